@@ -1,0 +1,3 @@
+from megac.cli.app import main
+
+main()

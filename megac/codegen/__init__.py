@@ -1,0 +1,1 @@
+"""From a certified schedule to CUDA source, and from that to a cubin."""

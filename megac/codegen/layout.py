@@ -1,0 +1,28 @@
+"""The order of the address and tensor-map arrays that the runtime passes to the kernel."""
+
+from itertools import accumulate
+
+from megac.ir import block
+from megac.ir.ops import Product
+from megac.ir.schedule import Schedule, Weight
+
+
+class Layout:
+    """Addresses are those of the vector weights, pass by pass, then of the tables, then of the caches."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.weights = {weight.name: weight for weight in schedule.weights}
+        multiplied = {name for _, op in schedule.ops() if isinstance(op, Product) for name in op.matrices}
+        self.vectors = [self.weights[name] for name in block.vectors(schedule)]
+        self.matrices = [weight for weight in schedule.weights if weight.name in multiplied]
+        self.vector_slots, end = _slots(self.vectors)
+        self.map_slots, self.maps = _slots(self.matrices)
+        self.table_slots = {table.name: end + k for k, table in enumerate(schedule.tables)}
+        end += len(schedule.tables)
+        self.cache_slots = {cache.name: end + k for k, cache in enumerate(schedule.caches)}
+        self.addresses = end + len(schedule.caches)
+
+
+def _slots(weights: list[Weight]) -> tuple[dict[str, int], int]:
+    *starts, end = accumulate((len(weight.tensors) for weight in weights), initial=0)
+    return {weight.name: start for weight, start in zip(weights, starts, strict=True)}, end

@@ -1,0 +1,172 @@
+"""Render a certified schedule as one CUDA file."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from megac.codegen.formula import Formula, Formulas, literal
+from megac.codegen.layout import Layout
+from megac.codegen.tally import Tally, affine
+from megac.ir import block
+from megac.ir.expr import Total, totals
+from megac.ir.ops import Attention, Choose, Map, Op, Product
+from megac.ir.schedule import Phase, Schedule, Stage, Task
+from megac.validator.certify import Certified
+
+KERNEL_NAME = "megac_decode"
+PATIENCE_SECONDS = 2  # how long a thread waits for one thing before the kernel gives up
+
+_GEOMETRY = ("WARPS", "THREADS", "UNIT_ROWS", "STRIP_BYTES", "SLOT_BYTES", "ROUND_DOTS", "CHUNK_STEP")
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """The tasks of an op that share their waits and signal, and so their code."""
+
+    name: str
+    function: str
+    waits: list[tuple[int, str]]  # a counter's offset, and the value to wait for
+    acquire: bool
+    signal: int | None
+    release: bool
+
+
+@dataclass(frozen=True)
+class _Struct:
+    name: str
+    comment: str
+    types: dict[str, str]
+    constants: dict[str, int | str]
+    tag: str
+    formulas: list[Formula]
+    kinds: list[_Kind]
+
+
+def template(name: str) -> str:
+    return (files("megac.codegen") / "templates" / name).read_text(encoding="utf-8")
+
+
+def render(certified: Certified) -> str:
+    schedule = certified.schedule
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    return environment.from_string(template("kernel.cu.j2")).render(
+        source=template, primitives=template("primitives.cuh"), arch=schedule.target.arch, **_Kernel(schedule).view()
+    )
+
+
+class _Kernel:
+    """What the template needs. Only numbers and fixed words become code; a label goes, cleaned, into a comment."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.layout = schedule, Layout(schedule)
+        self.signals = Tally(schedule, lambda phase: Counter(t.signal.counter for t in phase.tasks if t.signal))
+        self.writes = Tally(schedule, lambda phase: Counter({r.buffer for t in phase.tasks for r in t.writes}))
+        self.formulas = Formulas(schedule, self.layout, self.writes)
+        self.counters = {counter.name: counter.offset for counter in schedule.arena.counters}
+        self.structs: list[_Struct] = []
+        self.queues = [[(0, 0, 0)] * len(schedule.phases()) for _ in range(schedule.sms)]
+
+    def view(self) -> dict[str, Any]:
+        schedule, stages, place, turn = self.schedule, [], 0, 0
+        for stage in schedule.stages:
+            phases = []
+            for k, phase in enumerate(stage.phases):
+                own_turn = affine(turn + k, (len(stage.phases) * (stage.repeat > 1), "role.layer"))
+                phases.append({"place": place + k, "turn": own_turn, "kinds": self.add_phase(stage, place + k, phase)})
+            stages.append({"repeat": stage.repeat, "phases": phases})
+            place, turn = place + len(phases), turn + stage.repeat * len(phases)
+        constants = {name: getattr(block, name) for name in _GEOMETRY} | {
+            "SMS": schedule.sms,
+            "PHASES": place,
+            "SLOTS": schedule.ring.slots,
+            "IN_FLIGHT": schedule.ring.in_flight,
+            "PARTS": block.parts(schedule),
+            "TOTALS": block.most_totals(schedule),
+            "ADDRESSES": max(self.layout.addresses, 1),
+            "MAPS": self.layout.maps,
+            "STAGING_BYTES": block.staging_bytes(schedule),
+            "SHARED_BYTES": block.shared_bytes(schedule),
+            "PATIENCE_NS": PATIENCE_SECONDS * 10**9,
+        }
+        return {"constants": constants, "ops": self.structs, "queues": self.queues, "stages": stages}
+
+    def add_phase(self, stage: Stage, place: int, phase: Phase) -> list[_Kind]:
+        structs = [self.struct(f"Op{place}_{k}", stage, place, op) for k, op in enumerate(phase.ops)]
+        self.structs += structs
+        numbers: dict[object, int] = {}
+        kinds: list[_Kind] = []
+        for task in phase.tasks:
+            number = numbers.setdefault((task.op, task.waits, task.signal), len(numbers))
+            if number == len(kinds):
+                kinds.append(self.kind(f"Task{place}_{number}", place, phase.ops[task.op], task))
+                structs[task.op].kinds.append(kinds[-1])
+            self.queues[task.sm][place] = (number + 1, task.start, task.stop)
+        return kinds
+
+    def kind(self, name: str, place: int, op: Op, task: Task) -> _Kind:
+        return _Kind(
+            name,
+            function=type(op).__name__.lower(),
+            waits=[(self.counters[w.counter], self.signals.before(place, w.counter, w.extra)) for w in task.waits],
+            acquire=any(wait.acquire for wait in task.waits),
+            signal=self.counters[task.signal.counter] if task.signal else None,
+            release=bool(task.signal and task.signal.release),
+        )
+
+    def struct(self, name: str, stage: Stage, place: int, op: Op) -> _Struct:
+        comment, buffers = re.sub(r"[^A-Za-z0-9_.*]", "_", op.label)[:100], self.formulas.buffers
+        if isinstance(op, Choose):
+            return _Struct(name, comment, {}, {"PICKS": buffers[op.picks].offset}, "", [], [])
+        if isinstance(op, Product):
+            types, constants, formulas = self.product(stage, place, op)
+        elif isinstance(op, Attention):
+            types, constants, formulas = self.attention(place, op)
+        else:
+            types, constants, formulas = self.map(place, op)
+        output = buffers[op.output]
+        tag = self.writes.before(place, output.name, 1) if output.tagged else "0"
+        return _Struct(name, comment, types, constants | {"OUTPUT": output.offset}, tag, formulas, [])
+
+    def product(self, stage: Stage, place: int, op: Product) -> tuple[dict, dict, list[Formula]]:
+        early: list[Total] = totals(op.input, *(total.args[0] for total in totals(op.result)))
+        ordered = list(dict.fromkeys(early + totals(op.result)))
+        constants = {
+            "ROWS": op.rows,
+            "COLUMNS": op.columns,
+            "CHUNK": block.chunk_columns(self.schedule, op),
+            "MATRICES": len(op.matrices),
+            "FIRST_MAP": self.layout.map_slots[op.matrices[0]],
+            "LAST_MAP": self.layout.map_slots[op.matrices[-1]],
+            "LAYERS": stage.repeat,
+            "TOTALS": len(ordered),
+            "EARLY_TOTALS": len(early),
+            "PICKS": str(op.picks).lower(),
+        }
+        formulas = [
+            self.formulas.build("Input", op.input, place, op.columns, ordered),
+            self.formulas.build("Result", op.result, place, op.rows, ordered),
+        ]
+        return {"Weight": self.layout.weights[op.matrices[0]].dtype}, constants, formulas
+
+    def attention(self, place: int, op: Attention) -> tuple[dict, dict, list[Formula]]:
+        shape, cache = op.shape, next(cache for cache in self.schedule.caches if cache.name == op.cache)
+        constants = {
+            "HEADS": shape.heads,
+            "KV_HEADS": shape.kv_heads,
+            "HEAD_SIZE": shape.head_size,
+            "SCALE": literal(shape.scale),
+            "SOFTCAP": literal(shape.softcap),
+            "WINDOW": shape.window,
+            "CACHE": self.layout.cache_slots[cache.name],
+            "POSITIONS": cache.positions,
+        }
+        parts = (("Query", op.query, shape.heads), ("Key", op.key, shape.kv_heads), ("Value", op.value, shape.kv_heads))
+        formulas = [self.formulas.build(name, expr, place, n * shape.head_size, []) for name, expr, n in parts]
+        return {"Cached": cache.dtype}, constants, formulas
+
+    def map(self, place: int, op: Map) -> tuple[dict, dict, list[Formula]]:
+        return {}, {"WIDTH": op.width}, [self.formulas.build("Term", op.term, place, op.size * op.width, [])]

@@ -1,0 +1,180 @@
+// Every PTX instruction and CUDA intrinsic that the kernel uses, each behind a name.
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define DEVICE_TABLE __device__ const
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+
+struct __align__(64) TensorMap { u8 opaque[128]; };
+
+// Threads
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int block_index() { return blockIdx.x; }
+DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return dynamic_shared;
+}
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+template <int COUNT> DEVICE void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory"); }
+template <int COUNT> DEVICE bool sync_threads_any(bool vote) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any) : "r"((u32)vote), "n"(COUNT) : "memory");
+  return any;
+}
+DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
+DEVICE u32 warp_min(u32 x) { return __reduce_min_sync(~0u, x); }
+DEVICE u32 nanoseconds() {
+  u32 now;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+  return now;
+}
+
+// Global memory that other SMs write. A vector access counts as separate words.
+
+DEVICE u32 load_relaxed(const u32* p) {
+  u32 word;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(p) : "memory");
+  return word;
+}
+DEVICE u64 load_relaxed(const u64* p) {
+  u64 word;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(p) : "memory");
+  return word;
+}
+DEVICE void load_relaxed4(u32* to, const u32* p) {
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(p) : "memory");
+}
+DEVICE u32 load_acquire(const u32* p) {
+  u32 word;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(p) : "memory");
+  return word;
+}
+DEVICE void store_relaxed(u32* p, u32 word) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(p), "r"(word) : "memory");
+}
+DEVICE void store_relaxed(u16* p, u16 half) {
+  asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(p), "h"(half) : "memory");
+}
+DEVICE void increment_relaxed(u32* p) { asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory"); }
+DEVICE void increment_release(u32* p) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory"); }
+DEVICE void lower_to(u64* p, u64 x) { asm volatile("red.relaxed.gpu.global.min.u64 [%0], %1;" ::"l"(p), "l"(x) : "memory"); }
+
+// Global memory that nothing writes during a launch. Volatile, so that a load stays ahead of the wait that hides it.
+
+DEVICE u32 load_constant(const u16* p) {
+  u32 half;
+  asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(half) : "l"(p));
+  return half;
+}
+DEVICE u32 load_constant(const u32* p) {
+  u32 word;
+  asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(word) : "l"(p));
+  return word;
+}
+DEVICE void load_constant2(u32* to, const void* p) {
+  asm volatile("ld.global.nc.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(p));
+}
+DEVICE void load_constant4(u32* to, const void* p) {
+  asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(p));
+}
+
+// Shared memory: a flag, barriers, and the bulk copies that complete on them
+
+DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
+DEVICE u32 load_flag(const u32* flag) {
+  u32 word;
+  asm volatile("ld.relaxed.cta.shared.u32 %0, [%1];" : "=r"(word) : "r"(shared_address(flag)) : "memory");
+  return word;
+}
+DEVICE void raise_flag(u32* flag) { asm volatile("st.relaxed.cta.shared.u32 [%0], 1;" ::"r"(shared_address(flag)) : "memory"); }
+DEVICE void barrier_init(u64* barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+DEVICE void barrier_arrive(u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+DEVICE void barrier_expect(u64* barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+DEVICE bool barrier_passed(u64* barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  return passed;
+}
+DEVICE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+// The host may have rewritten the map since the last launch.
+DEVICE void acquire_map(const TensorMap* map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
+}
+DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+DEVICE void copy_strips(void* to, const TensorMap* map, int row, int strip, u64* barrier, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {0, %2, %3}], [%4], %5;"
+               ::"r"(shared_address(to)), "l"(map), "r"(row), "r"(strip), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
+DEVICE void copy_strip(void* to, const TensorMap* map, int row, int column, u64* barrier, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
+
+// Arithmetic
+
+DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 to_bits(float x) { return __float_as_uint(x); }
+DEVICE float from_f16(u32 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((u16)bits));
+  return x;
+}
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+DEVICE u32 pack_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+// These four are within two units in the last place, and none calls a slow path.
+DEVICE float divide(float a, float b) {
+  float x;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b));
+  return x;
+}
+DEVICE float square_root(float a) {
+  float x;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(x) : "f"(a));
+  return x;
+}
+DEVICE float inverse_root(float a) { return rsqrtf(a); }
+DEVICE float power_of_two(float a) {
+  float x;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(a));
+  return x;
+}
+// sum (16 by 8) += a (16 by 16) times b (16 by 8), in mma.m16n8k16's fragments.
+DEVICE void mma_bf16(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+DEVICE void mma_f16(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}

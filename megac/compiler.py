@@ -1,0 +1,125 @@
+"""`megac.compile`: load, trace, schedule, validate, and hand the result to an executor."""
+
+import logging
+import os
+from functools import cache
+
+import torch
+from transformers import PreTrainedModel
+
+from megac import options, stored
+from megac.errors import InputError
+from megac.generation import Engine, compiled_model
+from megac.ir import serial
+from megac.ir.schedule import Schedule
+from megac.ir.target import CPU
+from megac.models import load
+from megac.models.trace import trace
+from megac.models.twin import twin
+from megac.runtime.cpu import CpuExecutor
+from megac.runtime.cuda import CudaExecutor
+from megac.runtime.driver import device_target
+from megac.runtime.executor import Executor, room_for
+from megac.schedule.plan import plan
+from megac.validator.certify import certify
+
+log = logging.getLogger("megac")
+
+
+def compile(
+    model: str | os.PathLike[str] | PreTrainedModel,
+    *,
+    precision: str | None = None,
+    max_context: int | None = None,
+    device: str | int | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    schedule: str | os.PathLike[str] | None = None,
+) -> PreTrainedModel:
+    """Compile a causal language model, and return a model whose `generate()` runs as one kernel.
+
+    Args:
+        model: A hub id, a folder, or a loaded model. A loaded model is left as it was, and its weights
+            are shared unless `device` or `dtype` asks for others.
+        precision: "fast" (the default) keeps the KV cache in the model's dtype. "exact" keeps it in fp32
+            and gives the tokens of transformers in fp32.
+        max_context: The most tokens in a sequence, prompt included. By default 4096, or the model's limit.
+        device: "cuda", "cuda:N" or "cpu". By default the loaded model's, or else the GPU if there is one.
+        dtype: The weights' dtype. By default the checkpoint's or the loaded model's.
+        schedule: A `schedule.json`, or the folder that holds one, to run in place of a fresh schedule.
+            It sets the precision and `max_context`.
+    """
+    asked = None if precision is None else options.parse_precision(precision)
+    weight_dtype = options.parse_dtype(dtype)
+    if isinstance(model, str | os.PathLike):
+        where, config = options.parse_device(device), load.load_config(model)
+    else:
+        load.check_causal(model)
+        where, config = options.parse_device(_device_of(model) if device is None else device), model.config
+    context = options.parse_context(max_context, config)
+    target = device_target(where) if where.type == "cuda" else CPU
+    certified = None if schedule is None else certify(_read_schedule(schedule, asked, max_context))
+    if certified and where.type == "cuda":
+        stored.check_fits(certified.schedule, target)
+
+    if isinstance(model, str | os.PathLike):
+        traced = trace(load.load_shell(config, weight_dtype))  # refuses a model before its weights are fetched
+        loaded = load.load_pretrained(model, weight_dtype or config.dtype or None)
+        if _dtypes_differ(loaded, traced.graph.parameters):
+            traced = trace(loaded)
+        placed = _placed(loaded, where, None)
+    else:
+        placed = _placed(model, where, weight_dtype)
+        traced = trace(placed)
+    if certified:
+        stored.check_computes(certified.schedule, traced.graph)
+    else:
+        certified = certify(plan(traced.graph, target, asked or "fast", context))
+
+    tables = traced.tables.compute(certified.schedule.max_context)
+    executor: Executor
+    if where.type == "cuda":
+        executor = CudaExecutor(certified, tables, where)
+    else:
+        _announce_cpu()
+        executor = CpuExecutor(certified, tables)
+    return compiled_model(placed, Engine(certified.schedule, executor))
+
+
+def _read_schedule(path: object, precision: str | None, max_context: int | None) -> Schedule:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"schedule must be the path of a schedule.json or of its folder, not {type(path).__name__}.")
+    schedule = serial.load(os.fspath(path))
+    for name, given, own in ("precision", precision, schedule.precision), ("max_context", max_context, schedule.max_context):
+        if given not in (None, own):
+            raise InputError(f"{name}={given!r} contradicts the schedule's {own!r}. Leave it out, or compile again.")
+    return schedule
+
+
+def _device_of(model: PreTrainedModel) -> torch.device:
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) > 1:
+        raise InputError(f"The model is spread over {', '.join(sorted(map(str, devices)))}. Pass one device.")
+    return model.device if model.device.type != "meta" else torch.device("cpu")
+
+
+def _dtypes_differ(model: PreTrainedModel, traced: dict) -> bool:
+    """A checkpoint's dtypes may not be those that its config states."""
+    return any(str(model.get_parameter(name).dtype) != f"torch.{known.dtype}" for name, known in traced.items())
+
+
+def _placed(model: PreTrainedModel, device: torch.device, dtype: torch.dtype | None) -> PreTrainedModel:
+    """The model itself where it is already as asked; else a copy."""
+    parameters = list(model.parameters())
+    if any(parameter.is_meta for parameter in parameters):
+        raise InputError("The model has weights on the meta device, or offloaded. Load them all onto one device.")
+    if all(parameter.device == device and dtype in (None, parameter.dtype) for parameter in parameters):
+        return model
+    size = sum(parameter.numel() * (dtype or parameter.dtype).itemsize for parameter in parameters)
+    with room_for("the model's weights", size, device, "Free some, or take a smaller model or dtype."):
+        return twin(model, lambda parameter: parameter.to(device, dtype), lambda buffer: buffer.to(device))
+
+
+@cache
+def _announce_cpu() -> None:
+    cause = "the model is on the CPU" if torch.cuda.is_available() else "there is no GPU"
+    log.warning("megac: %s, so the schedule runs on the CPU executor, which is correct and slow.", cause)

@@ -1,0 +1,1 @@
+"""Plain frozen data: the op graph, the schedule and GPU targets."""

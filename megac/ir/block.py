@@ -1,0 +1,66 @@
+"""The fixed geometry of a thread block, and the shared memory that a schedule needs.
+
+The kernel takes these constants from here and asserts, when it compiles, that its layout fits.
+"""
+
+from megac.ir.expr import totals
+from megac.ir.graph import ITEM_BYTES
+from megac.ir.ops import Attention, Product, operands
+from megac.ir.schedule import Schedule
+
+WARPS = 8  # that compute; one more streams the weights
+THREADS = 32 * (WARPS + 1)
+UNIT_ROWS = 8  # rows of a matrix in one copy; a ring slot holds two such units
+STRIP_BYTES = 128  # the part of a row that one warp multiplies at a time
+SLOT_BYTES = 2 * UNIT_ROWS * WARPS * STRIP_BYTES
+ROUND_DOTS = 128  # dot products that are summed across the warps together
+CHUNK_STEP = 1024  # columns that the block stages with one load a thread
+MAX_CHUNK = 16384  # the staged columns pass through registers
+MAX_HEAD_SIZE = 32 * WARPS
+MAX_WAITS = 32  # of one task: a warp polls them together
+ROW_ALIGNMENT = 16  # bytes; tensor maps and vector loads need it
+MAX_COUNT = 2**31 - 1
+
+
+def parts(schedule: Schedule) -> int:
+    """Into how many 16-bit numbers an fp32 activation is split for the tensor cores."""
+    return 3 if schedule.precision == "exact" else 2
+
+
+def chunk_columns(schedule: Schedule, op: Product) -> int:
+    """How many columns of a product's input are staged at a time. A total needs them all at once."""
+    whole = -(-op.columns // CHUNK_STEP) * CHUNK_STEP
+    return whole if totals(op.input, op.result) else min(whole, schedule.ring.chunk)
+
+
+def staging_bytes(schedule: Schedule) -> int:
+    """Room for a product's staged input, or for attention's current head and its partial results."""
+    dtypes = {weight.name: weight.dtype for weight in schedule.weights}
+    needs = [16]
+    for _, op in schedule.ops():
+        if isinstance(op, Product):
+            columns = chunk_columns(schedule, op)
+            wide = ITEM_BYTES[dtypes[op.matrices[0]]] == 4
+            needs.append(4 * columns if wide else parts(schedule) * (2 * columns + 16))
+        elif isinstance(op, Attention):
+            needs.append(4 * (3 + WARPS) * (op.shape.head_size + 4))
+    return max(needs)
+
+
+def most_totals(schedule: Schedule) -> int:
+    return max([1, *(len(totals(op.input, op.result)) for _, op in schedule.ops() if isinstance(op, Product))])
+
+
+def vectors(schedule: Schedule) -> list[str]:
+    """The weights that expressions load. Each SM keeps their addresses in shared memory."""
+    loaded = {load.name for _, op in schedule.ops() for load in operands(op) if load.space in ("weight", "embedding")}
+    return [weight.name for weight in schedule.weights if weight.name in loaded]
+
+
+def shared_bytes(schedule: Schedule) -> int:
+    named = set(vectors(schedule))
+    addresses = sum(len(weight.tensors) for weight in schedule.weights if weight.name in named)
+    pointers = 8 * (addresses + len(schedule.tables) + len(schedule.caches))
+    sums = 4 * WARPS * (ROUND_DOTS + most_totals(schedule) + 2)
+    ring = schedule.ring.slots * (SLOT_BYTES + 16)
+    return ring + staging_bytes(schedule) + sums + pointers + 16 * len(schedule.phases()) + 64

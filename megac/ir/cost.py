@@ -1,0 +1,45 @@
+"""What a schedule reads and keeps."""
+
+from math import prod
+
+from megac.ir.graph import ITEM_BYTES
+from megac.ir.ops import Attention, Product, operands
+from megac.ir.schedule import Schedule
+
+
+def weight_bytes(schedule: Schedule) -> int:
+    """Bytes of weights that one token reads. An embedding counts as one row."""
+    weights = {weight.name: weight for weight in schedule.weights}
+    sizes = {}
+    for _, op in schedule.ops():
+        for load in operands(op):
+            if load.space in ("weight", "embedding"):
+                sizes[load.name] = prod(weights[load.name].shape[load.space == "embedding" :])
+        if isinstance(op, Product):
+            sizes |= dict.fromkeys(op.matrices, op.rows * op.columns)
+    return sum(
+        size * len(set(weights[name].tensors)) * ITEM_BYTES[weights[name].dtype] for name, size in sizes.items()
+    )
+
+
+def attended_bytes(schedule: Schedule, position: int) -> int:
+    """Bytes of cached keys and values that the token at `position` reads."""
+    item_bytes = {cache.name: ITEM_BYTES[cache.dtype] for cache in schedule.caches}
+    total = 0
+    for stage, op in schedule.ops():
+        if isinstance(op, Attention):
+            past = min(position, op.shape.window - 1) if op.shape.window else position
+            total += stage.repeat * 2 * past * op.shape.kv_heads * op.shape.head_size * item_bytes[op.cache]
+    return total
+
+
+def cache_bytes(schedule: Schedule) -> int:
+    return sum(2 * c.layers * c.heads * c.positions * c.head_size * ITEM_BYTES[c.dtype] for c in schedule.caches)
+
+
+def phase_count(schedule: Schedule) -> int:
+    return sum(stage.repeat * len(stage.phases) for stage in schedule.stages)
+
+
+def task_count(schedule: Schedule) -> int:
+    return sum(stage.repeat * len(phase.tasks) for stage in schedule.stages for phase in stage.phases)

@@ -1,0 +1,102 @@
+"""The op graph: one decode step as operations on flat fp32 vectors.
+
+Nodes are in topological order and name their arguments by place. The last node is the logits.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from megac.ir.index import Index
+
+DType = Literal["bfloat16", "float16", "float32"]
+ITEM_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+# The elementwise primitives, with their arities. The tracer spells every other function in these.
+FUNCTIONS = dict.fromkeys(("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf"), 1) | dict.fromkeys(
+    ("add", "sub", "mul", "div", "maximum", "minimum"), 2
+)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """The same number at every place."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Source:
+    """A whole parameter, the current token's row of one, or the current position's row of a table."""
+
+    space: Literal["weight", "embedding", "table"]
+    name: str
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    function: str
+
+
+@dataclass(frozen=True)
+class View:
+    """Element i is the argument's element `index(i)`."""
+
+    index: Index
+
+
+@dataclass(frozen=True)
+class Join:
+    """Element i comes from the first argument where `index(i) < bound`, else from the second."""
+
+    index: Index
+    bound: int
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Sums each run of `width` elements."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class MatVec:
+    """A row-major [out, in] parameter times the argument."""
+
+    weight: str
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Causal attention of (query, key, value) over a cache of its own."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int  # counts the current token; 0 for none
+    softcap: float  # 0 for none
+
+
+Operation = Constant | Source | Elementwise | View | Join | Sum | MatVec | Heads
+
+
+@dataclass(frozen=True)
+class Node:
+    operation: Operation
+    args: tuple[int, ...]
+    size: int
+    module: str  # where in the model it came from
+
+
+@dataclass(frozen=True)
+class Parameter:
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    parameters: dict[str, Parameter]
+    tables: dict[str, int]  # the width of each

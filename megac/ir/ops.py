@@ -1,0 +1,87 @@
+"""The four kinds of work that a task can do. A task runs a range of one op's `extent`."""
+
+from dataclasses import dataclass
+
+from megac.ir.expr import Expr, Load, loads
+from megac.ir.graph import Heads
+
+
+@dataclass(frozen=True)
+class Product:
+    """output[i] = result(i), where `Dot(m)` is row i of `matrices[m]` times `input`.
+
+    With `picks`, the results are the logits, and a task on SM s writes its best logit and that
+    logit's id to words 2s and 2s + 1 of the output.
+    """
+
+    label: str
+    input: Expr
+    matrices: tuple[str, ...]
+    rows: int
+    columns: int
+    result: Expr
+    output: str
+    picks: bool
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Attends with a range of query heads. The first head of each group appends to the cache."""
+
+    label: str
+    query: Expr
+    key: Expr
+    value: Expr
+    shape: Heads
+    cache: str
+    output: str
+
+
+@dataclass(frozen=True)
+class Map:
+    """output[i] is the sum of `term` over [i * width, (i + 1) * width)."""
+
+    label: str
+    term: Expr
+    size: int
+    width: int
+    output: str
+
+
+@dataclass(frozen=True)
+class Choose:
+    """Takes the best of all SMs' picks as the next token, and tests for the end. Every SM runs it."""
+
+    label: str
+    picks: str
+
+
+Op = Product | Attention | Map | Choose
+
+_FORMULAS: dict[type, tuple[str, ...]] = {
+    Product: ("input", "result"),
+    Attention: ("query", "key", "value"),
+    Map: ("term",),
+    Choose: (),
+}
+
+
+def formulas(op: Op) -> dict[str, Expr]:
+    """An op's expressions, by field name."""
+    return {field: getattr(op, field) for field in _FORMULAS[type(op)]}
+
+
+def operands(op: Op) -> list[Load]:
+    return loads(*formulas(op).values())
+
+
+def extent(op: Op) -> int:
+    """How many rows, heads or elements the op's tasks share."""
+    match op:
+        case Product():
+            return op.rows
+        case Attention():
+            return op.shape.heads
+        case Map():
+            return op.size
+    return 0

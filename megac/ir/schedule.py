@@ -1,0 +1,161 @@
+"""The schedule: all that the kernel does for one token, down to each SM's tasks and waits.
+
+A step runs the stages in order, a stage runs its phases `repeat` times, and in each phase an SM has
+at most one task. That is *program order*. It gives every SM its queue, and it says which write each
+read is meant to see. Nothing but the waits makes one SM keep to it against another.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from megac.ir.graph import DType
+from megac.ir.ops import Op
+from megac.ir.target import Target
+
+Precision = Literal["fast", "exact"]
+
+
+@dataclass(frozen=True)
+class Region:
+    """Words of a buffer, or KV heads of a cache: their past positions when read, the current one when written."""
+
+    buffer: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Waits until a counter holds every signal that precedes this phase in program order, plus `extra`."""
+
+    counter: str
+    acquire: bool
+    extra: int = 0
+
+
+@dataclass(frozen=True)
+class Signal:
+    """Adds one to a counter when the task is done."""
+
+    counter: str
+    release: bool
+
+
+@dataclass(frozen=True)
+class Task:
+    sm: int
+    op: int  # its place in the phase
+    start: int
+    stop: int
+    reads: tuple[Region, ...]
+    writes: tuple[Region, ...]
+    waits: tuple[Wait, ...] = ()
+    signal: Signal | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    ops: tuple[Op, ...]
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    repeat: int
+    phases: tuple[Phase, ...]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The model's parameters that play one part: one for each pass of the stage that uses them."""
+
+    name: str
+    tensors: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Table:
+    """One fp32 row for each position."""
+
+    name: str
+    width: int
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """32-bit words in the arena. In a tagged buffer, a word's two low bits count the phases that wrote the buffer."""
+
+    name: str
+    offset: int
+    size: int
+    tagged: bool
+
+
+@dataclass(frozen=True)
+class Counter:
+    name: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Arena:
+    """Device memory for counters and buffers. Each launch zeroes its first `cleared` words."""
+
+    words: int
+    cleared: int
+    counters: tuple[Counter, ...]
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Keys and values as [layers, 2, heads, positions, head_size]; a layer is a pass of the stage."""
+
+    name: str
+    layers: int
+    heads: int
+    positions: int
+    head_size: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Ring:
+    """How weights stream through each SM's shared memory."""
+
+    slots: int
+    in_flight: int  # the most slots that are requested and have not landed
+    chunk: int  # the most columns of an input that are staged at a time, unless it is normalised
+
+
+@dataclass(frozen=True)
+class Schedule:
+    target: Target
+    sms: int
+    precision: Precision
+    max_context: int
+    ring: Ring
+    arena: Arena
+    weights: tuple[Weight, ...]
+    tables: tuple[Table, ...]
+    caches: tuple[Cache, ...]
+    stages: tuple[Stage, ...]
+
+    def phases(self) -> list[Phase]:
+        """Every phase once, however often its stage repeats."""
+        return [phase for stage in self.stages for phase in stage.phases]
+
+    def ops(self) -> Iterator[tuple[Stage, Op]]:
+        return ((stage, op) for stage in self.stages for phase in stage.phases for op in phase.ops)
+
+
+def program_order(stages: tuple[Stage, ...]) -> Iterator[tuple[int, int]]:
+    """One step, as (the phase's place among all stages' phases, the pass of its stage)."""
+    first = 0
+    for stage in stages:
+        for layer in range(stage.repeat):
+            yield from ((first + place, layer) for place in range(len(stage.phases)))
+        first += len(stage.phases)

@@ -1,0 +1,107 @@
+"""schedule.json: a versioned, strictly typed JSON form of the schedule."""
+
+import json
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from megac.errors import InputError
+from megac.ir.expr import Expr
+from megac.ir.ops import Op
+from megac.ir.schedule import Schedule
+
+FORMAT, VERSION = "megac-schedule", 1
+FILE_NAME = "schedule.json"
+MAX_FILE_BYTES = 16 << 20
+MAX_DEPTH = 200
+
+_TAGGED = frozenset(get_args(Expr) + get_args(Op))  # these carry their class as "kind"
+
+
+def dumps(schedule: Schedule) -> str:
+    return json.dumps({"format": FORMAT, "version": VERSION, **_encode(schedule)}, separators=(",", ":")) + "\n"
+
+
+def loads(text: str | bytes, origin: str = "The schedule") -> Schedule:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid JSON ({error}). Write it again with `megac compile`.") from None
+    if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
+        raise InputError(f'{origin} is not a megac schedule: it lacks "format": "{FORMAT}".')
+    version = data.pop("version", None)
+    if type(version) is not int or version != VERSION:
+        raise InputError(
+            f"{origin} has format version {version!r}, and this megac reads version {VERSION}. "
+            "Upgrade megac, or write the file again with `megac compile`."
+        )
+    try:
+        schedule: Schedule = _decode(Schedule, data, "schedule", 0)
+    except ValueError as error:
+        raise InputError(f"{origin} is damaged: {error}.") from None
+    return schedule
+
+
+def load(path: str | Path) -> Schedule:
+    """Read a schedule from its file, or from the folder that `megac compile` wrote."""
+    path = Path(path)
+    path = path / FILE_NAME if path.is_dir() else path
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the schedule {path}: {error.strerror}.") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a schedule may take.")
+    return loads(text, str(path))
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_encode(item) for item in value]
+    if not is_dataclass(value):
+        return value
+    tag = {"kind": type(value).__name__.lower()} if type(value) in _TAGGED else {}
+    return tag | {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
+
+
+@cache
+def _layout(kind: type) -> tuple[dict[str, Any], set[str]]:
+    return get_type_hints(kind), {field.name for field in fields(kind) if field.default is MISSING}
+
+
+def _decode(kind: Any, data: Any, where: str, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{where[:80]}... is nested more than {MAX_DEPTH} deep")
+    if kind in (int, str, bool, float):
+        if kind is float and type(data) is int and abs(data) < 2**63:
+            return float(data)
+        if type(data) is not kind or (kind is int and abs(data) >= 2**40):
+            raise ValueError(f"{where} is {data!r:.40}, not a valid {kind.__name__}")
+        return data
+    origin, options = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        if data not in options:
+            raise ValueError(f"{where} is {data!r:.40}, not one of {', '.join(options)}")
+        return data
+    if origin is tuple:
+        if not isinstance(data, list) or (options[-1] is not ... and len(data) != len(options)):
+            raise ValueError(f"{where} is not a list of the right length")
+        return tuple(_decode(options[0], item, f"{where}[{i}]", depth + 1) for i, item in enumerate(data))
+    if origin is UnionType and NoneType in options:
+        return None if data is None else _decode(options[0], data, where, depth)
+    if not isinstance(data, dict):
+        raise ValueError(f"{where} is not an object")
+    if origin is UnionType:
+        name = data.pop("kind", None)
+        kind = next((option for option in options if option.__name__.lower() == name), None)
+        if kind is None:
+            raise ValueError(f"{where} has the unknown kind {name!r:.40}")
+    hints, required = _layout(kind)
+    if unknown := data.keys() - hints.keys():
+        raise ValueError(f"{where} has the unknown field {min(unknown)!r:.40}")
+    if missing := required - data.keys():
+        raise ValueError(f"{where} lacks the field {min(missing)!r}")
+    return kind(**{name: _decode(hints[name], item, f"{where}.{name}", depth + 1) for name, item in data.items()})

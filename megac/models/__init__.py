@@ -1,0 +1,1 @@
+"""Load a HuggingFace model and trace it into the op graph."""

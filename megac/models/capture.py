@@ -1,0 +1,93 @@
+"""Run a model's own forward for one token on fake tensors, and record the aten ops."""
+
+import threading
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from transformers import PreTrainedModel
+
+from megac.errors import MegacError, UnsupportedModelError
+from megac.models import hooks
+from megac.models.twin import twin, widened
+
+_TRACING = threading.Lock()  # torch's tracer keeps global state
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A functional graph. Each node has its module's path in `meta["module"]`."""
+
+    module: fx.GraphModule
+    token: fx.Node
+    position: fx.Node
+    parameters: dict[fx.Node, str]
+    buffers: dict[fx.Node, torch.Tensor]
+
+
+class _ModulePaths:
+    """Notes which module is running as the tracer adds nodes."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.stack = [type(model).__name__]
+        self.changes: dict[int, str] = {}
+        for path, module in model.named_modules():
+            if path:
+                module.register_forward_pre_hook(partial(self._note, path), prepend=True)
+                module.register_forward_hook(partial(self._note, None))
+
+    def _note(self, entered: str | None, *_: Any) -> None:
+        self.stack = [*self.stack, entered] if entered else self.stack[:-1]
+        mode: Any = get_proxy_mode()
+        self.changes[len(mode.tracer.graph.nodes)] = self.stack[-1]
+
+    def label(self, graph: fx.Graph) -> None:
+        path = self.stack[0]
+        for place, node in enumerate(graph.nodes):
+            path = node.meta["module"] = self.changes.get(place, path)
+
+
+def capture(model: PreTrainedModel) -> Capture:
+    """Trace an fp32 twin of the model, so that the graph is the reference's and holds no rounding."""
+    hooks.register()
+    shell = twin(model, lambda p: widened(p.to("meta")), lambda b: widened(b).cpu())
+    shell.config._attn_implementation = hooks.IMPLEMENTATION
+    paths = _ModulePaths(shell)
+    parameters = dict(shell.named_parameters(remove_duplicate=False))
+    buffers = dict(shell.named_buffers(remove_duplicate=False))
+    state = parameters | buffers
+
+    def step(token: torch.Tensor, position: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
+        inputs = {"input_ids": token, "position_ids": position, "attention_mask": torch.ones_like(token)}
+        given = dict(zip(state, tensors, strict=True))
+        options = {"use_cache": False, "return_dict": True}
+        return torch.func.functional_call(shell, given, (), inputs | options, tie_weights=False).logits
+
+    with _TRACING, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in state.values()]
+            token, position = (torch.empty(1, 1, dtype=torch.long, device="cpu") for _ in range(2))
+        try:
+            module = make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(token, position, fakes)
+        except MegacError:
+            raise
+        except Exception as error:
+            cause = (str(error).strip().splitlines() or [""])[0]
+            raise UnsupportedModelError(
+                f"{paths.stack[-1]} cannot be traced ({type(error).__name__}: {cause:.200}). "
+                "It may branch on a tensor's value. Run this model with transformers instead."
+            ) from error
+    paths.label(module.graph)
+    token_node, position_node, *rest = module.graph.find_nodes(op="placeholder")
+    names = dict(zip(rest, state, strict=True))
+    return Capture(
+        module,
+        token_node,
+        position_node,
+        {node: name for node, name in names.items() if name in parameters},
+        {node: buffers[name] for node, name in names.items() if name in buffers},
+    )

@@ -1,0 +1,131 @@
+"""Find a model on the hub or in a folder, and load it with weights, without, or with random ones."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from huggingface_hub import errors as hub
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from megac.errors import InputError, MegacError, UnsupportedModelError
+
+Name = str | os.PathLike[str]
+
+
+def load_config(name: Name) -> PreTrainedConfig:
+    path = Path(name)
+    if path.is_file():
+        raise InputError(f"{name} is a file. Give the model's folder, or its hub id.")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise InputError(f"The folder {name} has no config.json, so it is not a HuggingFace model.")
+    with _loading(name, "config"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise _not_causal(f"{name} ({config.model_type})")
+    _check_config(config, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], str(name))
+    return config
+
+
+def check_causal(model: object) -> None:
+    if not isinstance(model, PreTrainedModel):
+        raise InputError(f"Expected a hub id, a folder or a transformers model, and got {type(model).__name__}.")
+    if not model.can_generate():
+        raise _not_causal(type(model).__name__)
+    _check_config(model.config, type(model), type(model).__name__)
+
+
+def load_shell(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrainedModel:
+    """The model with real buffers and no weights: all that tracing needs."""
+    thread = threading.get_ident()
+
+    def to_meta(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
+        if threading.get_ident() != thread or parameter.is_meta:
+            return None
+        return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(to_meta):
+        return _from_config(config, dtype)
+
+
+def load_random(config: PreTrainedConfig, dtype: torch.dtype | None, device: torch.device) -> PreTrainedModel:
+    """The model's shape with seeded random weights, made on the device."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(0)
+        return _from_config(config, dtype)
+
+
+def load_pretrained(name: Name, dtype: torch.dtype | None) -> PreTrainedModel:
+    with _loading(name, "weights"):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+        )
+    if report["missing_keys"]:
+        raise InputError(f"The checkpoint {name} lacks the weight {min(report['missing_keys'])}.")
+    return model.eval()
+
+
+def load_tokenizer(name: Name) -> PreTrainedTokenizerBase:
+    with _loading(name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where there are no files
+        raise InputError(f"{name} has no tokenizer files.")
+    return tokenizer
+
+
+def _from_config(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrainedModel:
+    with _loading(config.name_or_path or config.model_type, "architecture"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype or torch.float32)
+    return model.eval().requires_grad_(False)
+
+
+def _check_config(config: PreTrainedConfig, kind: type, name: str) -> None:
+    encoder = getattr(config, "is_decoder", True) is False and hasattr(config, "type_vocab_size")
+    saved_as = getattr(config, "architectures", None) or [kind.__name__]
+    generates = any(a == kind.__name__ or a.endswith(("CausalLM", "LMHeadModel", "Generation")) for a in saved_as)
+    if getattr(config, "is_encoder_decoder", False) or encoder or not generates:
+        raise _not_causal(f"{name} ({saved_as[0]})")
+    if getattr(config, "quantization_config", None):
+        raise UnsupportedModelError(f"{name} is quantised. megac takes bfloat16, float16 and float32 weights.")
+
+
+def _not_causal(name: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"{name} is not a causal language model. megac compiles decoder-only models.")
+
+
+@contextmanager
+def _loading(name: Name, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (MegacError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(_explain(name, part, error)) from error
+
+
+def _explain(name: Name, part: str, error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, hub.GatedRepoError):
+            return f"{name} is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
+        if isinstance(cause, hub.RepositoryNotFoundError | hub.HFValidationError):
+            return (
+                f"{name} is neither a folder nor a model on the hub. "
+                "Check the name, and run `hf auth login` if the model is private."
+            )
+        if isinstance(cause, hub.LocalEntryNotFoundError):
+            return f"{name} is not a folder and is not downloaded, and the hub cannot be reached or refused it."
+        cause = cause.__cause__ or cause.__context__
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return f"Cannot load the {part} of {name}: {lines[0]}"

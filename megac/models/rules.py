@@ -1,0 +1,107 @@
+"""How each aten op is spelled in the op graph's primitives. To add an op, add its rule here."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megac.ir.graph import Heads
+from megac.models.builder import CannotLower, Value
+
+# Ops that only move elements. They run as they are, on element ids.
+MOVEMENTS = frozenset(
+    {
+        *("view", "_unsafe_view", "reshape", "expand", "squeeze", "unsqueeze", "t", "transpose", "permute"),
+        *("slice", "select", "split", "split_with_sizes", "unbind", "alias", "detach", "clone"),
+    }
+)
+
+
+def _power(x: Value, exponent: float | Value) -> Value:
+    if exponent in (0.5, -0.5):
+        return x.apply("sqrt" if exponent == 0.5 else "rsqrt")
+    if isinstance(exponent, Value) or exponent not in (1, 2, 3, 4):
+        raise CannotLower("with an exponent other than 1, 2, 3, 4, 0.5 or -0.5")
+    return x if exponent == 1 else _power(x, exponent - 1) * x
+
+
+def _divide(x: Value, y: Value | float, rounding_mode: str | None = None) -> Value:
+    if rounding_mode:
+        raise CannotLower("with rounding")
+    return x / y
+
+
+def _convert(x: Value, dtype: torch.dtype | None = None, **_: Any) -> Value:
+    if dtype not in (None, torch.float32):
+        raise CannotLower(f"to convert an activation to {dtype}")
+    return x
+
+
+def _sum(x: Value, dim: list[int] | None = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
+    return x.builder.sum(_convert(x, dtype), dim, keepdim)
+
+
+def _mean(x: Value, dim: list[int] | None = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
+    total = _sum(x, dim, keepdim, dtype)
+    return total * (total.ids.numel() / x.ids.numel())
+
+
+def _layer_norm(x: Value, shape: list[int], gain: Value | None, bias: Value | None, eps: float) -> list[Value]:
+    dims = list(range(-len(shape), 0))
+    mean = _mean(x, dims, True)
+    centred = x - mean
+    scale = (_mean(centred * centred, dims, True) + eps).apply("rsqrt")
+    result = centred * scale if gain is None else centred * scale * gain
+    return [result if bias is None else result + bias, mean, scale]
+
+
+def _gelu(x: Value, approximate: str = "none") -> Value:
+    if approximate == "tanh":
+        return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh") + 1)
+    return x * 0.5 * ((x * math.sqrt(0.5)).apply("erf") + 1)
+
+
+def _clamp(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+    x = x if min is None else x.apply("maximum", min)
+    return x if max is None else x.apply("minimum", max)
+
+
+def _stack(values: list[Value], dim: int = 0) -> Value:
+    return values[0].builder.concatenate([Value(v.builder, v.node, v.ids.unsqueeze(dim)) for v in values], dim)
+
+
+def _attention(query: Value, key: Value, value: Value, scale: float, window: int, softcap: float) -> Value:
+    (batch, heads, length, size), kv_heads = query.ids.shape, key.ids.shape[1]
+    if (batch, length) != (1, 1) or not key.ids.shape == value.ids.shape == (1, kv_heads, 1, size) or heads % kv_heads:
+        raise CannotLower("with queries, keys and values of unlike shapes")
+    args = tuple(query.builder.flat(part) for part in (query, key, value))
+    return query.builder.value(Heads(heads, kv_heads, size, scale, window, softcap), args, (1, 1, heads, size))
+
+
+def _primitive(function: str) -> Callable[..., Value]:
+    return lambda x, *others: x.apply(function, *others)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **{name: _primitive(name) for name in ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf")},
+    **{name: _primitive(name) for name in ("mul", "maximum", "minimum")},
+    "add": lambda x, y, alpha=1: x + (y if alpha == 1 else y * alpha),
+    "sub": lambda x, y, alpha=1: x - (y if alpha == 1 else y * alpha),
+    "rsub": lambda x, y, alpha=1: x * -alpha + y,
+    "div": _divide,
+    "reciprocal": lambda x: 1 / x,
+    "pow": _power,
+    "clamp": _clamp,
+    "relu": lambda x: _clamp(x, 0),
+    "sigmoid": lambda x: 1 / (x.apply("neg").apply("exp") + 1),
+    "silu": lambda x: x / (x.apply("neg").apply("exp") + 1),
+    "gelu": _gelu,
+    "sum": _sum,
+    "mean": _mean,
+    "native_layer_norm": _layer_norm,
+    "cat": lambda values, dim=0: values[0].builder.concatenate(values, dim),
+    "stack": _stack,
+    "_to_copy": _convert,
+    "attention": _attention,
+}

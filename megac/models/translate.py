@@ -1,0 +1,141 @@
+"""Translate a captured aten graph into the op graph."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from megac.errors import UnsupportedModelError
+from megac.ir.graph import MatVec, Node, Source
+from megac.models.builder import Builder, CannotLower, Value
+from megac.models.capture import Capture
+from megac.models.rules import MOVEMENTS, RULES
+from megac.models.tables import Tables
+
+_TOKEN = object()
+_MAX_VECTOR = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class _Parameter:
+    """A view of a parameter, kept as strides since a matrix has too many elements for ids."""
+
+    name: str
+    shape: torch.Size
+    view: torch.Tensor  # on the meta device
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).split(".")[0]
+
+
+def _refusal(node: fx.Node, detail: str = "") -> UnsupportedModelError:
+    op = f"{getattr(node.target, 'namespace', 'python')}.{_name(node)} {detail}".strip()
+    return UnsupportedModelError(
+        f"{node.meta['module']} uses {op}, which megac cannot lower. Run this model with transformers instead."
+    )
+
+
+class _Translator:
+    def __init__(self, capture: Capture, tables: Tables) -> None:
+        self.capture, self.tables, self.builder = capture, tables, Builder()
+        self.positional = {capture.position}
+        self.values: dict[fx.Node, Any] = {capture.token: _TOKEN}  # all that depends on the token or a parameter
+        for node, name in capture.parameters.items():
+            shape = node.meta["val"].shape
+            self.values[node] = _Parameter(name, shape, torch.empty(shape, device="meta"))
+
+    def run(self) -> tuple[Node, ...]:
+        graph = self.capture.module.graph
+        for node in graph.nodes:
+            tags = getattr(node.target, "tags", ())
+            if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+                raise _refusal(node, "to change a tensor in place")
+            if torch.Tag.nondeterministic_seeded in tags:
+                raise _refusal(node)
+        graph.eliminate_dead_code()
+        for node in graph.nodes:
+            if self.positional.intersection(node.all_input_nodes):
+                self.positional.add(node)
+            if node.op == "call_function" and any(arg in self.values for arg in node.all_input_nodes):
+                self.builder.module = node.meta["module"]
+                try:
+                    self.values[node] = self.translate(node)
+                except CannotLower as error:
+                    raise _refusal(node, str(error)) from None
+        (output,) = graph.find_nodes(op="output")
+        return tuple(self.builder.nodes[: self.builder.flat(self.vector(output.all_input_nodes[0])) + 1])
+
+    def translate(self, node: fx.Node) -> Any:
+        name, args = _name(node), node.args
+        if node.target is operator.getitem or name in MOVEMENTS:
+            return self.move(node)
+        if name == "embedding":
+            return self.embed(*map(self.operand, args[:2]))
+        if name == "mm":
+            return self.multiply(*args)
+        if name == "addmm" and not node.kwargs:
+            return self.multiply(*args[1:]) + self.vector(args[0])
+        if name not in RULES:
+            raise CannotLower
+        return RULES[name](*fx.map_arg(args, self.vector), **fx.map_arg(node.kwargs, self.vector))
+
+    def move(self, node: Any) -> Any:
+        source = self.operand(node.args[0])
+        if source is _TOKEN:
+            return source
+        if isinstance(source, list):
+            return source[node.args[1]]
+        if any(isinstance(arg, torch.dtype) for arg in node.args):
+            raise CannotLower("to reinterpret bits")
+        if isinstance(source, _Parameter) and _name(node) in ("t", "transpose", "permute", "alias", "detach"):
+            return _Parameter(source.name, source.shape, node.target(source.view, *node.args[1:], **node.kwargs))
+        value = self.vector(node.args[0])
+        ids = node.target(value.ids.contiguous(), *node.args[1:], **node.kwargs)
+        if isinstance(ids, torch.Tensor):
+            return Value(self.builder, value.node, ids)
+        return [Value(self.builder, value.node, part) for part in ids]
+
+    def embed(self, weight: Any, index: Any) -> Value:
+        if index is not _TOKEN or not isinstance(weight, _Parameter) or not weight.view.is_contiguous():
+            raise CannotLower("for something other than the token's row of a parameter")
+        return self.builder.value(Source("embedding", weight.name), (), (1, 1, weight.shape[1]))
+
+    def multiply(self, left: Any, right: Any) -> Value:
+        weight, x = self.operand(right), self.vector(left)
+        if not isinstance(weight, _Parameter) or x.ids.shape[0] != 1:
+            raise CannotLower("for something other than one vector times a parameter")
+        rows, columns = weight.shape
+        if weight.view.shape != (columns, rows) or not weight.view.T.is_contiguous():
+            raise CannotLower("on a weight stored as [in, out]")
+        return self.builder.value(MatVec(weight.name), (self.builder.flat(x),), (1, rows))
+
+    def operand(self, node: Any) -> Any:
+        """A translated node as it is. Any other becomes a constant or a view of a table."""
+        if node in self.values:
+            return self.values[node]
+        if _name(node) in MOVEMENTS and node.op == "call_function" and isinstance(node.meta["val"], torch.Tensor):
+            return self.move(node)
+        shape = tuple(node.meta["val"].shape)
+        if node not in self.positional:
+            numbers = self.tables.evaluate(node, torch.tensor(0))
+            if len(numbers.unique()) <= 1:
+                return self.builder.constant(numbers[:1].sum().item(), shape)
+        return self.builder.value(Source("table", self.tables.name(node)), (), shape)
+
+    def vector(self, node: Any) -> Value:
+        operand = self.operand(node)
+        if isinstance(operand, Value):
+            return operand
+        if not isinstance(operand, _Parameter):
+            raise CannotLower("on the token id")
+        if operand.view.numel() > _MAX_VECTOR:
+            raise CannotLower(f"on the whole of {operand.name}")
+        whole = self.builder.value(Source("weight", operand.name), (), tuple(operand.shape))
+        return Value(self.builder, whole.node, whole.ids.as_strided(operand.view.shape, operand.view.stride()))
+
+
+def translate(capture: Capture, tables: Tables) -> tuple[Node, ...]:
+    return _Translator(capture, tables).run()

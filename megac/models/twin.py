@@ -1,0 +1,20 @@
+"""Copies of a model that leave the original as it was."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from transformers import PreTrainedModel
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+
+
+def twin(model: PreTrainedModel, parameter: Convert, buffer: Convert) -> PreTrainedModel:
+    """A model with its own modules and config, whose tensors are made from the original's. Ties are kept."""
+    memo: dict[int, object] = {id(b): buffer(b) for b in model.buffers()}
+    memo |= {id(p): torch.nn.Parameter(parameter(p.detach()), requires_grad=False) for p in model.parameters()}
+    return copy.deepcopy(model, memo).eval()
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor

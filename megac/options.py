@@ -1,0 +1,56 @@
+"""Check and complete the options of `compile`."""
+
+from typing import cast, get_args
+
+import torch
+from transformers import PreTrainedConfig
+
+from megac.errors import DeviceError, InputError
+from megac.ir.graph import ITEM_BYTES
+from megac.ir.schedule import Precision
+from megac.validator.form import MAX_EXTENT
+
+DEFAULT_CONTEXT = 4096  # or the model's own limit, where that is lower
+
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def parse_precision(precision: object) -> Precision:
+    if precision not in get_args(Precision):
+        raise InputError(f'precision must be "fast" or "exact", not {precision!r}.')
+    return cast(Precision, precision)
+
+
+def parse_dtype(dtype: object) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).removeprefix("torch.")
+    name = _SHORT_DTYPES.get(name, name)
+    if name not in ITEM_BYTES:
+        raise InputError(f"dtype must be one of {', '.join(ITEM_BYTES)}, not {dtype!r}.")
+    return cast(torch.dtype, getattr(torch, name))
+
+
+def parse_device(device: str | int | torch.device | None) -> torch.device:
+    """With no device given: the GPU, if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise InputError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}.')
+    if parsed.type == "cpu":
+        return torch.device("cpu")
+    if (parsed.index or 0) >= torch.cuda.device_count():
+        raise DeviceError(f"There is no {parsed}: torch sees {torch.cuda.device_count()} GPUs. Run `megac doctor`.")
+    return torch.device("cuda", torch.cuda.current_device() if parsed.index is None else parsed.index)
+
+
+def parse_context(max_context: object, config: PreTrainedConfig) -> int:
+    if max_context is None:
+        return min(getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    if isinstance(max_context, bool) or not isinstance(max_context, int) or not 2 <= max_context <= MAX_EXTENT:
+        raise InputError(f"max_context must be a whole number from 2 to {MAX_EXTENT}, not {max_context!r}.")
+    return max_context

@@ -1,0 +1,1 @@
+"""Bind weights, own the KV cache, and run a certified schedule on the GPU or the CPU."""

@@ -1,0 +1,29 @@
+"""Explain a kernel that gave up a wait."""
+
+from megac.codegen.source import PATIENCE_SECONDS
+from megac.errors import DeviceError
+from megac.ir.schedule import Schedule, program_order
+
+RUNNING = -1
+
+
+def stall_error(schedule: Schedule, halt: int) -> DeviceError:
+    """`halt` is the earliest place in program order at which a thread gave up, packed by block.cuh."""
+    position, turn, sm = (halt >> 40) - 1, halt >> 24 & 0xFFFF, halt >> 14 & 0x3FF
+    awaited, detail = halt >> 12 & 3, halt & 0xFFF
+    place, layer = list(program_order(schedule.stages))[turn]
+    phase = schedule.phases()[place]
+    task = next((task for task in phase.tasks if task.sm == sm), None)
+    if task is None or awaited == 2:
+        what = "a copy of weights into its ring"
+    elif awaited == 0:
+        what = f"the counter {task.waits[detail].counter}"
+    else:
+        tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}
+        what = f"fresh words in {' or '.join(sorted({region.buffer for region in task.reads} & tagged))}"
+    label = phase.ops[task.op].label if task else "no task"
+    return DeviceError(
+        f"The kernel gave up after {PATIENCE_SECONDS} s: at position {position}, SM {sm} was in {label} "
+        f"(phase {place}, pass {layer}), waiting for {what}. The call returned nothing, and the model can generate "
+        "again. Please report this with the model's name."
+    )

@@ -1,0 +1,1 @@
+"""Passes from the op graph to a schedule: fuse, roll, place, plan memory, derive the waits."""

@@ -1,0 +1,71 @@
+"""Plan memory: which buffers carry tags, where they lie in the arena, the caches and the ring."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from megac.errors import UnsupportedModelError
+from megac.ir import block
+from megac.ir.graph import DType
+from megac.ir.ops import Attention, Product
+from megac.ir.schedule import Arena, Buffer, Cache, Counter, Schedule, Stage, program_order
+
+_LINE_WORDS = 32  # counters and buffers start on cache lines of their own
+
+
+def buffer_sizes(stages: tuple[Stage, ...]) -> dict[str, int]:
+    phases = [phase for stage in stages for phase in stage.phases]
+    caches = {op.cache for phase in phases for op in phase.ops if isinstance(op, Attention)}
+    sizes: dict[str, int] = {}
+    for region in (region for phase in phases for task in phase.tasks for region in task.writes):
+        if region.buffer not in caches:
+            sizes[region.buffer] = max(sizes.get(region.buffer, 0), region.stop)
+    return sizes
+
+
+def taggable(stages: tuple[Stage, ...], sizes: dict[str, int]) -> set[str]:
+    """The buffers whose every write is read whole, so that no old tag can linger. The picks need all their bits."""
+    phases = [phase for stage in stages for phase in stage.phases]
+    refused = {op.output for phase in phases for op in phase.ops if isinstance(op, Product) and op.picks}
+    unread = {name: np.zeros(size, bool) for name, size in sizes.items()}
+    for place, _ in program_order(tuple(replace(stage, repeat=min(stage.repeat, 3)) for stage in stages)):
+        tasks = phases[place].tasks
+        for region in {region for task in tasks for region in task.reads if region.buffer in sizes}:
+            unread[region.buffer][region.start : region.stop] = False
+        for name in {region.buffer for task in tasks for region in task.writes} & sizes.keys():
+            if unread[name].any():
+                refused.add(name)
+            unread[name][:] = True
+    return {name for name in sizes if not unread[name].any()} - refused
+
+
+def plan_arena(stages: tuple[Stage, ...], sizes: dict[str, int], tagged: set[str]) -> Arena:
+    tasks = [task for stage in stages for phase in stage.phases for task in phase.tasks]
+    names = dict.fromkeys(task.signal.counter for task in tasks if task.signal)
+    counters = tuple(Counter(name, _LINE_WORDS * k) for k, name in enumerate(names))
+    end = cleared = _LINE_WORDS * len(counters)
+    buffers = []
+    for name in sorted(sizes, key=lambda name: name not in tagged):
+        buffers.append(Buffer(name, end, sizes[name], name in tagged))
+        end += -(-sizes[name] // _LINE_WORDS) * _LINE_WORDS
+        cleared = end if name in tagged else cleared
+    return Arena(end, cleared, counters, tuple(buffers))
+
+
+def plan_caches(stages: tuple[Stage, ...], positions: int, dtype: DType) -> tuple[Cache, ...]:
+    return tuple(
+        Cache(op.cache, stage.repeat, op.shape.kv_heads, positions, op.shape.head_size, dtype)
+        for stage in stages
+        for phase in stage.phases
+        for op in phase.ops
+        if isinstance(op, Attention)
+    )
+
+
+def fit_ring(schedule: Schedule) -> Schedule:
+    """Shrink the ring to the shared memory that is left."""
+    for slots in range(schedule.ring.slots, 0, -1):
+        ring = replace(schedule.ring, slots=slots, in_flight=min(slots, schedule.ring.in_flight))
+        if block.shared_bytes(replace(schedule, ring=ring)) <= schedule.target.shared_bytes:
+            return replace(schedule, ring=ring)
+    raise UnsupportedModelError(f"This model's activations do not fit the shared memory of {schedule.target.name}.")

@@ -1,0 +1,107 @@
+"""Derive each task's waits and signal from the regions that the tasks declare.
+
+A phase has one counter. An op waits for the earlier phases that it conflicts with, unless its SMs
+already know them to be done. The KV cache needs no wait of its own: the hand-over of the picks is
+fenced, joins all SMs, and lies between an append and the next step's read.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cache, reduce
+from operator import and_, or_
+
+from megac.ir.schedule import Phase, Region, Signal, Stage, Task, Wait, program_order
+
+_PASSES, _STEPS = 3, 2  # enough to meet every conflict: within a pass, between passes, between steps
+
+
+@dataclass
+class _Known:
+    """Runs of phases, as bits: those known to be done, and those whose writes are visible too."""
+
+    done: int = 0
+    visible: int = 0
+
+
+def counter_name(place: int) -> str:
+    return f"phase{place}"
+
+
+def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str]) -> tuple[Stage, ...]:
+    """Give the tasks their waits. With no tagged buffer at all, every wait is fenced."""
+    phases = [phase for stage in stages for phase in stage.phases]
+    waits = _derive(stages, phases, tagged, plain)
+    released: dict[int, bool] = defaultdict(bool)
+    for earlier, acquire in (item for of_op in waits.values() for item in of_op.items()):
+        released[earlier] |= acquire
+
+    def finish(place: int) -> Phase:
+        signal = Signal(counter_name(place), released[place]) if place in released else None
+        tasks = []
+        for task in phases[place].tasks:
+            own = tuple(Wait(counter_name(earlier), fenced) for earlier, fenced in sorted(waits[place, task.op].items()))
+            tasks.append(replace(task, waits=own, signal=signal))
+        return replace(phases[place], tasks=tuple(tasks))
+
+    finished = map(finish, range(len(phases)))
+    return tuple(replace(stage, phases=tuple(next(finished) for _ in stage.phases)) for stage in stages)
+
+
+def _derive(
+    stages: tuple[Stage, ...], phases: list[Phase], tagged: set[str], plain: set[str]
+) -> dict[tuple[int, int], dict[int, bool]]:
+    """For each (phase, op): the phases that it waits for, and whether with acquire."""
+    buffers = tagged | plain
+    written = [{r.buffer for task in phase.tasks for r in task.writes} & buffers for phase in phases]
+    touched = [{r.buffer for task in phase.tasks for r in task.reads + task.writes} & buffers for phase in phases]
+
+    @cache
+    def conflict(earlier: int, place: int, op: int) -> bool | None:
+        """None for no conflict; else whether it needs a fence."""
+        before, tasks = phases[earlier].tasks, [task for task in phases[place].tasks if task.op == op]
+        on_written, on_read = written[earlier] & touched[place], touched[earlier] & written[place]
+        if _overlap(before, "writes", tasks, ("reads", "writes"), on_written & plain):
+            return True
+        if _overlap(before, "writes", tasks, ("reads", "writes"), on_written & tagged):
+            return False
+        return not tagged if _overlap(before, "reads", tasks, ("writes",), on_read) else None
+
+    waits: dict[tuple[int, int], dict[int, bool]] = defaultdict(dict)
+    on_sm: dict[int, _Known] = defaultdict(_Known)
+    latest: dict[int, _Known] = {}  # what a wait for each phase's last run tells; the newest is last
+    short = tuple(replace(stage, repeat=min(stage.repeat, _PASSES)) for stage in stages)
+    for run, (place, _) in enumerate(list(program_order(short)) * _STEPS):
+        for op in range(len(phases[place].ops)):
+            sms = [on_sm[task.sm] for task in phases[place].tasks if task.op == op]
+            done, visible = reduce(and_, (sm.done for sm in sms)), reduce(and_, (sm.visible for sm in sms))
+            for earlier, told in reversed(latest.items()):
+                fenced, bit = conflict(earlier, place, op), 1 << told.done.bit_length() - 1
+                if fenced is not None and not bit & (visible if fenced else done):
+                    waits[place, op][earlier] = fenced
+                if earlier in waits[place, op]:
+                    done |= told.done
+                    visible |= told.visible if waits[place, op][earlier] else 0
+            for sm in sms:
+                sm.done, sm.visible = sm.done | done, sm.visible | visible
+        sms = [on_sm[task.sm] for task in phases[place].tasks]
+        latest.pop(place, None)
+        latest[place] = _Known(
+            reduce(or_, (sm.done for sm in sms), 1 << run), reduce(or_, (sm.visible for sm in sms), 1 << run)
+        )
+    return waits
+
+
+def _overlap(
+    before: tuple[Task, ...], access: str, tasks: list[Task], accesses: tuple[str, ...], buffers: set[str]
+) -> bool:
+    """Whether two tasks on different SMs touch the same word of one of these buffers."""
+
+    def regions(among: tuple[Task, ...] | list[Task], kinds: tuple[str, ...]) -> list[tuple[int, Region]]:
+        return [(t.sm, r) for t in among for kind in kinds for r in getattr(t, kind) if r.buffer in buffers]
+
+    later = regions(tasks, accesses)
+    return any(
+        sm != other_sm and a.buffer == b.buffer and a.start < b.stop and b.start < a.stop
+        for sm, a in regions(before, (access,))
+        for other_sm, b in later
+    )

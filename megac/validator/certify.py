@@ -1,0 +1,50 @@
+"""The validator's driver. Code is generated, and executors are built, only from a `Certified`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from megac.errors import UnsafeScheduleError
+from megac.ir.schedule import Schedule
+from megac.validator import footprint, form
+from megac.validator.deadlock import deadlock
+from megac.validator.races import races
+from megac.validator.verdict import Problem
+
+MAX_PROBLEMS = 8
+
+# Each check may rely on those before it.
+CHECKS: tuple[Callable[[Schedule], Iterator[Problem]], ...] = (
+    form.limits,
+    form.names,
+    form.shapes,
+    form.placement,
+    form.ending,
+    form.storage,
+    form.reset,
+    form.resources,
+    footprint.bounds,
+    footprint.declared,
+    footprint.in_place,
+    deadlock,
+    races,
+)
+
+
+@dataclass(frozen=True)
+class Certified:
+    schedule: Schedule
+
+
+def validate(schedule: Schedule) -> list[Problem]:
+    """The first few problems that the first failing check finds. A safe schedule has none."""
+    for check in CHECKS:
+        if problems := list(islice(check(schedule), MAX_PROBLEMS)):
+            return problems
+    return []
+
+
+def certify(schedule: Schedule) -> Certified:
+    if problems := validate(schedule):
+        raise UnsafeScheduleError(f"The validator refused the schedule: {problems[0]}")
+    return Certified(schedule)

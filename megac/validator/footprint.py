@@ -1,0 +1,149 @@
+"""Rules on what the ops really touch: it is in bounds, and it is what the tasks declare."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from megac.ir.expr import Load, loads, totals
+from megac.ir.index import IDENTITY, Ints
+from megac.ir.ops import Attention, Choose, Map, Op, Product, formulas
+from megac.ir.schedule import Region, Schedule, Task
+from megac.validator.form import domain
+from megac.validator.verdict import Problem, region_name, task_name
+
+
+def _evaluations(op: Op) -> Iterator[tuple[str, Load]]:
+    """Each load, with the field whose elements it is evaluated for. A total runs over the input's."""
+    for field, expr in formulas(op).items():
+        yield from ((field, load) for load in loads(expr, into_totals=False))
+        yield from (("input", load) for load in loads(*totals(expr)))
+
+
+def bounds(schedule: Schedule) -> Iterator[Problem]:
+    """Every load, matrix, output and cache access is in bounds, for every token, layer and position."""
+    weights = {weight.name: weight for weight in schedule.weights}
+    caches = {cache.name: cache for cache in schedule.caches}
+    sizes = {
+        "buffer": {buffer.name: buffer.size for buffer in schedule.arena.buffers},
+        "table": {table.name: table.width for table in schedule.tables},
+        "weight": {name: prod(weight.shape) for name, weight in weights.items()},
+        "embedding": {name: prod(weight.shape[1:]) for name, weight in weights.items()},
+    }
+    vocabulary = max((op.rows for _, op in schedule.ops() if isinstance(op, Product) and op.picks), default=0)
+    cache_users = Counter(op.cache for _, op in schedule.ops() if isinstance(op, Attention))
+    for stage, op in schedule.ops():
+        faults = []
+        used = list(op.matrices) if isinstance(op, Product) else []
+        for field, load in _evaluations(op):
+            places, size = load.index.over(0, domain(op, field)), sizes[load.space][load.name]
+            if places.min() < 0 or places.max() >= size:
+                faults.append(f"reads {load.name}[{places.min()}:{places.max() + 1}], which has {size} elements")
+            if load.space == "embedding" and (*weights[load.name].shape, 0)[0] < vocabulary:
+                faults.append(f"looks up any of {vocabulary} tokens in {load.name}, which has fewer rows")
+            used += [load.name] if load.space in ("weight", "embedding") else []
+        faults += [f"has no {name} for each pass" for name in used if len(weights[name].tensors) != stage.repeat]
+        if isinstance(op, Product):
+            wrong = [name for name in op.matrices if weights[name].shape != (op.rows, op.columns)]
+            faults += [f"takes {name} as {op.rows} by {op.columns}, not {weights[name].shape}" for name in wrong]
+        if isinstance(op, Attention):
+            cache, shape = caches[op.cache], op.shape
+            if cache.positions < schedule.max_context:
+                faults.append(f"appends at {schedule.max_context} positions to {cache.name}, of {cache.positions}")
+            if (cache.layers, cache.heads, cache.head_size) != (stage.repeat, shape.kv_heads, shape.head_size):
+                faults.append(f"has other layers, heads or head size than {cache.name}")
+            if cache_users[op.cache] > 1:
+                faults.append(f"shares {cache.name} with another op")
+        yield from (Problem("bounds", f"{op.label} {fault}.") for fault in faults)
+    yield from (Problem("bounds", f"No op uses {name}.") for name in caches.keys() - cache_users.keys())
+    limits = sizes["buffer"] | {name: cache.heads for name, cache in caches.items()}
+    for place, phase in enumerate(schedule.phases()):
+        for task in phase.tasks:
+            for region in task.reads + task.writes:
+                if not 0 <= region.start < region.stop <= limits[region.buffer]:
+                    name = task_name(place, phase, task)
+                    message = f"{name} touches {region_name(region)}, out of the bounds [0:{limits[region.buffer]}]."
+                    yield Problem("bounds", message, (name,), region)
+
+
+def declared(schedule: Schedule) -> Iterator[Problem]:
+    """A task declares exactly the words that its op touches, so the rules of order judge the real accesses."""
+    for place, phase in enumerate(schedule.phases()):
+        footprints = [_Footprint(op, schedule.sms) for op in phase.ops]
+        for task in phase.tasks:
+            footprint = footprints[task.op]
+            for verb, said, real in (
+                ("reads", task.reads, footprint.reads(task)),
+                ("writes", task.writes, footprint.writes(task)),
+            ):
+                if differing := set(_joined(list(said))) ^ set(_joined(real)):
+                    name, region = task_name(place, phase, task), min(differing, key=region_name)
+                    message = f"{name} does not declare what it really {verb}: see {region_name(region)}."
+                    yield Problem("declared", message, (name,), region)
+
+
+def in_place(schedule: Schedule) -> Iterator[Problem]:
+    """An op reads its own output buffer only where each thread reads the one word that it then writes."""
+    for _, op in schedule.ops():
+        for field, load in _evaluations(op):
+            if load.space == "buffer" and load.name == getattr(op, "output", None):
+                own_word = (field == "result" and not getattr(op, "picks", False)) or getattr(op, "width", 0) == 1
+                if not own_word or load.index != IDENTITY:
+                    yield Problem("in-place", f"The threads of {op.label} overwrite {load.name} while they read it.")
+
+
+class _Footprint:
+    def __init__(self, op: Op, sms: int) -> None:
+        self.op, self.sms = op, sms
+        self.loads: dict[str, list[Load]] = defaultdict(list)
+        for field, load in _evaluations(op):
+            if load.space == "buffer":
+                self.loads[field].append(load)
+        self.input = _joined(self.touched("input", 0, op.columns)) if isinstance(op, Product) else []
+
+    def touched(self, field: str, start: int, stop: int) -> list[Region]:
+        return [run for load in self.loads[field] for run in _runs(load.name, load.index.over(start, stop))]
+
+    def reads(self, task: Task) -> list[Region]:
+        op, start, stop = self.op, task.start, task.stop
+        if isinstance(op, Choose):
+            return [Region(op.picks, 0, 2 * self.sms)]
+        if start == stop:
+            return []
+        if isinstance(op, Product):
+            return self.input + self.touched("result", start, stop)
+        if isinstance(op, Map):
+            return self.touched("term", start * op.width, stop * op.width)
+        size, kv_heads = op.shape.head_size, np.arange(start, stop) * op.shape.kv_heads // op.shape.heads
+        (cached,) = _runs(op.cache, kv_heads)
+        current = [r for field in ("key", "value") for r in self.touched(field, cached.start * size, cached.stop * size)]
+        return [cached, *current, *self.touched("query", start * size, stop * size)]
+
+    def writes(self, task: Task) -> list[Region]:
+        op, start, stop = self.op, task.start, task.stop
+        if isinstance(op, Product) and op.picks:
+            return [Region(op.output, 2 * task.sm, 2 * task.sm + 2)]
+        if isinstance(op, Choose):
+            return []
+        if isinstance(op, Attention):
+            size, group, heads = op.shape.head_size, op.shape.heads // op.shape.kv_heads, np.arange(start, stop)
+            return [Region(op.output, start * size, stop * size), *_runs(op.cache, heads[heads % group == 0] // group)]
+        return [Region(op.output, start, stop)]
+
+
+def _runs(buffer: str, words: Ints) -> list[Region]:
+    words = np.sort(words)
+    gaps = np.flatnonzero(words[1:] > words[:-1] + 1)
+    starts, lasts = words[:1].tolist() + words[gaps + 1].tolist(), words[gaps].tolist() + words[-1:].tolist()
+    return [Region(buffer, start, last + 1) for start, last in zip(starts, lasts, strict=True)]
+
+
+def _joined(regions: list[Region]) -> list[Region]:
+    joined: list[Region] = []
+    for region in sorted(regions, key=lambda r: (r.buffer, r.start)):
+        if joined and joined[-1].buffer == region.buffer and region.start <= joined[-1].stop:
+            joined[-1] = Region(region.buffer, joined[-1].start, max(region.stop, joined[-1].stop))
+        else:
+            joined.append(region)
+    return joined

@@ -1,0 +1,215 @@
+"""Rules on a schedule's form. The later rules rely on them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import isfinite
+
+from megac.ir import block
+from megac.ir.expr import Apply, Dot, Expr, Load, Select, Total, totals, walk
+from megac.ir.graph import FUNCTIONS, ITEM_BYTES
+from megac.ir.ops import Attention, Choose, Map, Op, Product, extent, formulas, operands
+from megac.ir.schedule import Schedule
+from megac.validator.verdict import Problem, task_name
+
+MAX_SMS = 1024
+MAX_PHASES = 20_000  # in a step
+MAX_TASKS = 2_000_000  # in a step
+MAX_EXTENT = 1 << 22  # rows, columns, elements or positions
+MAX_ARENA_WORDS = 1 << 24
+MAX_TERMS = 1 << 30  # over all ops: the parts of each expression times the elements that it is evaluated for
+
+
+def domain(op: Op, field: str) -> int:
+    """For how many elements one of an op's expressions is evaluated."""
+    match op:
+        case Product():
+            return op.columns if field == "input" else op.rows
+        case Attention(shape=shape):
+            return (shape.heads if field == "query" else shape.kv_heads) * shape.head_size
+        case Map():
+            return op.size * op.width
+    return 0
+
+
+def limits(schedule: Schedule) -> Iterator[Problem]:
+    """Every size is positive and within what the validator and the kernel's 32-bit indices can take."""
+    stages, ops = schedule.stages, [op for _, op in schedule.ops()]
+    sizes = [
+        ("SMs", schedule.sms, MAX_SMS),
+        ("max_context", schedule.max_context, MAX_EXTENT),
+        ("arena words", schedule.arena.words, MAX_ARENA_WORDS),
+        *(("passes of a stage", stage.repeat, MAX_PHASES) for stage in stages),
+        *(("phases of a stage", len(stage.phases), MAX_PHASES) for stage in stages),
+        *(("tasks of a phase", len(phase.tasks), MAX_SMS) for phase in schedule.phases()),
+        ("phases a step", sum(stage.repeat * len(stage.phases) for stage in stages), MAX_PHASES),
+        ("tasks a step", sum(stage.repeat * len(p.tasks) for stage in stages for p in stage.phases), MAX_TASKS),
+        *((f"elements of {op.label}", domain(op, field), MAX_EXTENT) for op in ops for field in formulas(op)),
+        *((f"the extent of {op.label}", extent(op), MAX_EXTENT) for op in ops if not isinstance(op, Choose)),
+        *((f"a side of {w.name}", side, MAX_EXTENT) for w in schedule.weights for side in w.shape),
+        *((f"the width of {table.name}", table.width, MAX_EXTENT) for table in schedule.tables),
+        *((f"the size of {buffer.name}", buffer.size, MAX_ARENA_WORDS) for buffer in schedule.arena.buffers),
+        *((f"positions of {cache.name}", cache.positions, MAX_EXTENT) for cache in schedule.caches),
+    ]
+    terms = sum(sum(1 for _ in walk(expr)) * domain(op, field) for op in ops for field, expr in formulas(op).items())
+    for what, size, most in [*sizes, ("expression terms", terms, MAX_TERMS)]:
+        if not 1 <= size <= most:
+            yield Problem("limits", f"{what}: {size} is outside 1 to {most}.")
+
+
+def names(schedule: Schedule) -> Iterator[Problem]:
+    """Each name is given once, and each that is used is given."""
+    buffers, caches = [b.name for b in schedule.arena.buffers], [c.name for c in schedule.caches]
+    given = {
+        "buffer": buffers,
+        "cache": caches,
+        "buffer or cache": buffers + caches,
+        "counter": [counter.name for counter in schedule.arena.counters],
+        "weight": [weight.name for weight in schedule.weights],
+        "table": [table.name for table in schedule.tables],
+    }
+    for kind, listed in given.items():
+        for name in (name for name, count in Counter(listed).items() if count > 1):
+            yield Problem("names", f"More than one {kind} is called {name!r}.")
+    used: set[tuple[str, str]] = set()
+    for _, op in schedule.ops():
+        used |= {("weight" if load.space == "embedding" else load.space, load.name) for load in operands(op)}
+        used.add(("buffer", op.picks if isinstance(op, Choose) else op.output))
+        used |= {("weight", name) for name in op.matrices} if isinstance(op, Product) else set()
+        used |= {("cache", op.cache)} if isinstance(op, Attention) else set()
+    for place, phase in enumerate(schedule.phases()):
+        for task in phase.tasks:
+            if not 0 <= task.op < len(phase.ops):
+                yield Problem("names", f"A task of phase {place} runs op {task.op}, which that phase lacks.")
+            used |= {("buffer or cache", region.buffer) for region in task.reads + task.writes}
+            used |= {("counter", edge.counter) for edge in (*task.waits, task.signal) if edge}
+    for kind, name in sorted(used - {(kind, name) for kind, listed in given.items() for name in listed}):
+        yield Problem("names", f"There is no {kind} called {name!r}.")
+
+
+def shapes(schedule: Schedule) -> Iterator[Problem]:
+    """Each op is one that the kernel can run."""
+    weights = {weight.name: weight for weight in schedule.weights}
+    for _, op in schedule.ops():
+        faults = [fault for field, expr in formulas(op).items() for fault in _expression_faults(op, field, expr)]
+        if isinstance(op, Product):
+            matrices = [weights[name] for name in op.matrices]
+            if len(matrices) not in (1, 2) or len({(len(w.shape), w.dtype) for w in matrices}) > 1:
+                faults.append("needs one matrix, or two of one dtype")
+            elif op.columns * ITEM_BYTES[matrices[0].dtype] % block.ROW_ALIGNMENT:
+                faults.append(f"has rows that are not a multiple of {block.ROW_ALIGNMENT} bytes")
+        elif isinstance(op, Attention):
+            shape = op.shape
+            if shape.kv_heads < 1 or shape.heads % shape.kv_heads:
+                faults.append("has query heads that do not divide among its KV heads")
+            if shape.head_size % 8 or not 0 < shape.head_size <= block.MAX_HEAD_SIZE:
+                faults.append(f"has a head size that is not a multiple of 8 up to {block.MAX_HEAD_SIZE}")
+            if not (0 <= shape.window <= MAX_EXTENT and shape.softcap >= 0 and isfinite(shape.scale + shape.softcap)):
+                faults.append("has a bad window, scale or soft-cap")
+        yield from (Problem("shapes", f"{op.label} {fault}.") for fault in faults)
+
+
+def _expression_faults(op: Op, field: str, expr: Expr) -> Iterator[str]:
+    arity = {Select: 2, Total: 1}
+    for part in walk(expr):
+        if isinstance(part, Apply) and len(part.args) != FUNCTIONS.get(part.function):
+            yield f"applies {part.function!r:.40} to {len(part.args)} arguments, which is no known function"
+        if isinstance(part, Select | Total) and len(part.args) != arity[type(part)]:
+            yield f"has a {type(part).__name__.lower()} of {len(part.args)} arguments"
+        if isinstance(part, Total) and (not isinstance(op, Product) or any(isinstance(e, Dot) for e in walk(part))):
+            yield "has a total of something other than a product's input"
+        if isinstance(part, Dot) and not (field == "result" and 0 <= part.matrix < len(getattr(op, "matrices", ()))):
+            yield "uses a dot product that it does not have"
+        if isinstance(part, Load | Select):
+            index, most = part.index, max(domain(op, name) for name in formulas(op))
+            if any(not 1 <= divisor <= MAX_EXTENT for divisor, _ in index.terms) or len(index.terms) > 8:
+                yield "has an index with a bad divisor or too many terms"
+                continue
+            reach = abs(index.offset) + sum(abs(stride) * (most // divisor + 1) for divisor, stride in index.terms)
+            if max(reach, abs(getattr(part, "bound", 0))) > block.MAX_COUNT or not 0 <= (index.top or 0) <= 2**30:
+                yield "has an index that overflows 32 bits"
+
+
+def placement(schedule: Schedule) -> Iterator[Problem]:
+    """An SM has at most one task a phase, and the tasks of an op cover it exactly."""
+    for place, phase in enumerate(schedule.phases()):
+        busy = Counter(task.sm for task in phase.tasks)
+        for task in phase.tasks:
+            name, op = task_name(place, phase, task), phase.ops[task.op]
+            if not 0 <= task.sm < schedule.sms or busy[task.sm] > 1:
+                yield Problem("placement", f"{name} has no SM of its own among the {schedule.sms}.", (name,))
+            if not 0 <= task.start <= task.stop <= extent(op):
+                message = f"{name} runs the tile [{task.start}:{task.stop}], out of the bounds [0:{extent(op)}]."
+                yield Problem("placement", message, (name,))
+            if task.start == task.stop and not (isinstance(op, Choose) or getattr(op, "picks", False)):
+                yield Problem("placement", f"{name} runs an empty tile, as only a task that picks may.", (name,))
+        for number, op in enumerate(phase.ops):
+            tiles = sorted((t.start, t.stop) for t in phase.tasks if t.op == number and t.start < t.stop)
+            if [0, *(stop for _, stop in tiles)] != [*(start for start, _ in tiles), extent(op)]:
+                yield Problem("placement", f"The tiles of {op.label} (phase {place}) leave a gap or overlap.")
+
+
+def ending(schedule: Schedule) -> Iterator[Problem]:
+    """Every SM ends the step by choosing the same valid token, so that all stop together."""
+    last = schedule.stages[-1].phases[-1]
+    chooses = [op for _, op in schedule.ops() if isinstance(op, Choose)]
+    heads = [(stage, op) for stage, op in schedule.ops() if isinstance(op, Product) and op.picks]
+    if len(chooses) != 1 or last.ops != (*chooses,) or schedule.stages[-1].repeat > 1 or len(last.tasks) < schedule.sms:
+        yield Problem("ending", "A step must end with one phase in which every SM chooses the token, or some never stop.")
+        return
+    picks = chooses[0].picks
+    writers = [op for _, op in schedule.ops() if getattr(op, "output", None) == picks]
+    tagged = any(buffer.tagged for buffer in schedule.arena.buffers if buffer.name == picks)
+    if len(heads) != 1 or writers != [heads[0][1]] or heads[0][0].repeat > 1 or tagged:
+        yield Problem("ending", f"The picks in {picks} must be untagged, and come from the one product that picks.")
+
+
+def storage(schedule: Schedule) -> Iterator[Problem]:
+    """Counters and buffers lie apart, aligned, inside the arena."""
+    arena = schedule.arena
+    spans = [(c.offset, c.offset + 1, c.name) for c in arena.counters]
+    spans += [(b.offset, b.offset + b.size, b.name) for b in arena.buffers]
+    end, previous = 0, "the arena's start"
+    for start, stop, name in sorted(spans):
+        if start < end or start % 4:
+            yield Problem("storage", f"{name} at word {start} overlaps {previous}, or is not aligned to 4 words.")
+        if stop > arena.words:
+            yield Problem("storage", f"{name} ends at word {stop}, past the arena's {arena.words} words.")
+        end, previous = max(end, stop), name
+    if not 0 <= arena.cleared <= arena.words:
+        yield Problem("storage", f"A launch clears {arena.cleared} words of an arena of {arena.words}.")
+
+
+def reset(schedule: Schedule) -> Iterator[Problem]:
+    """Counters and tags start each launch at zero, and no counter overflows within one."""
+    arena = schedule.arena
+    ends = [(c.name, c.offset + 1) for c in arena.counters]
+    ends += [(b.name, b.offset + b.size) for b in arena.buffers if b.tagged]
+    for name in (name for name, end in ends if end > arena.cleared):
+        yield Problem("reset", f"{name} lies past the words that a launch clears, so it starts stale.")
+    signals: Counter[str] = Counter()
+    tasks = [(stage.repeat, task) for stage in schedule.stages for phase in stage.phases for task in phase.tasks]
+    for repeat, task in tasks:
+        signals.update({task.signal.counter: repeat} if task.signal else {})
+    extra = max((abs(wait.extra) for _, task in tasks for wait in task.waits), default=0)
+    for name, count in (signals or {"A counter": 0}).items():
+        if count * schedule.max_context + extra > block.MAX_COUNT:
+            yield Problem("reset", f"{name} would overflow within {schedule.max_context} steps. Lower max_context.")
+
+
+def resources(schedule: Schedule) -> Iterator[Problem]:
+    """All blocks are resident at once on the target, and the ring can always advance."""
+    target, ring = schedule.target, schedule.ring
+    if schedule.sms > target.sms:
+        yield Problem("resources", f"{schedule.sms} blocks cannot all be resident on {target.name}'s {target.sms} SMs.")
+    if not 1 <= ring.in_flight <= ring.slots <= 32:
+        yield Problem("resources", f"A ring of {ring.slots} slots with {ring.in_flight} in flight cannot advance.")
+    if ring.chunk % block.CHUNK_STEP or not 0 < ring.chunk <= block.MAX_CHUNK:
+        yield Problem("resources", f"The chunk must be a multiple of {block.CHUNK_STEP} up to {block.MAX_CHUNK}.")
+    if (needed := block.shared_bytes(schedule)) > target.shared_bytes:
+        yield Problem("resources", f"A block needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}.")
+    for _, op in schedule.ops():
+        if isinstance(op, Product) and totals(op.input, op.result) and op.columns > block.MAX_CHUNK:
+            yield Problem("resources", f"{op.label} sums over more than {block.MAX_CHUNK} columns.")
+    for place, phase in enumerate(schedule.phases()):
+        if any(len(task.waits) > block.MAX_WAITS for task in phase.tasks):
+            yield Problem("resources", f"A task of phase {place} has more than {block.MAX_WAITS} waits.")

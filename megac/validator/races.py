@@ -1,0 +1,148 @@
+"""No races: each access follows, in the order that it needs, the last conflicting one in program order."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from megac.ir.index import Mask
+from megac.ir.schedule import Region, Schedule
+from megac.validator.clocks import Clocks, Times
+from megac.validator.runs import Run, Runs
+from megac.validator.verdict import Problem, region_name
+
+MAX_CELLS = 1 << 31  # over a step's phases: SMs times the pieces of the buffers that each touches
+
+_Accesses = list[tuple[int, Region]]  # (SM, region)
+
+
+class _History:
+    """Who last wrote and read each piece of a buffer. The pieces lie between the edges of all declared regions."""
+
+    def __init__(self, name: str, tagged: bool, regions: list[Region], read: list[Region], runs: Runs) -> None:
+        self.name, self.tagged, self.runs = name, tagged, runs
+        self.edges = sorted({edge for region in regions for edge in (region.start, region.stop)})
+        self.places = {edge: k for k, edge in enumerate(self.edges)}
+        self.ever_read = self.mask([(0, region) for region in read], 1)[0]
+
+    def start(self, sms: int) -> None:
+        pieces = len(self.ever_read)
+        self.writer, self.written = np.zeros(pieces, np.int64), np.zeros(pieces, np.int32)
+        self.read = np.zeros((sms, pieces), np.int32)
+
+    def mask(self, accesses: _Accesses, sms: int) -> Mask:
+        mask = np.zeros((sms, len(self.edges) - 1), bool)
+        for sm, region in accesses:
+            mask[sm, self.places[region.start] : self.places[region.stop]] = True
+        return mask
+
+    def problem(self, rule: str, text: str, piece: int, *tasks: str) -> Problem:
+        region = Region(self.name, self.edges[piece], self.edges[piece + 1])
+        return Problem(rule, text.format(*tasks, region=region_name(region)), tasks, region)
+
+    def last_writer(self, piece: int) -> str:
+        return self.runs.at(int(self.written[piece])).name(int(self.writer[piece]))
+
+    def unordered_after_write(self, mask: Mask, clock: Times) -> Iterator[tuple[int, int]]:
+        return _first(mask & (clock[:, self.writer] < self.written))
+
+    def check_reads(self, run: Run, mask: Mask, clock: Times) -> Iterator[Problem]:
+        for sm, piece in _first(mask & (self.written == 0)):
+            yield self.problem("unwritten", "{} reads {region}, which nothing has written.", piece, run.name(sm))
+        for sm, piece in self.unordered_after_write(mask, clock):
+            text = "{} may read {region} before it sees the write by {}."
+            yield self.problem("read-after-write", text, piece, run.name(sm), self.last_writer(piece))
+        self.read[mask] = run.time
+
+    def check_writes(self, run: Run, mask: Mask, clock: Times, progress: Times) -> Iterator[Problem]:
+        pieces, owner = mask.any(0), mask.argmax(0)
+        for _, piece in _first(mask & (mask.sum(0) > 1)):
+            both = (run.name(int(sm)) for sm in np.flatnonzero(mask[:, piece])[:2])
+            yield self.problem("write-after-write", "{} and {} both write {region}.", piece, *both)
+        for sm, piece in self.unordered_after_write(mask, clock):
+            text = "{} may write {region} before the write by {} has landed."
+            yield self.problem("write-after-write", text, piece, run.name(sm), self.last_writer(piece))
+        unfinished = (progress[owner].T < self.read) & pieces
+        unfinished[owner, np.arange(len(owner))] = False  # a task's own read is the in-place rule's matter
+        for sm, piece in _first(unfinished):
+            reader = self.runs.at(int(self.read[sm, piece])).name(sm)
+            text = "{} may overwrite {region} before {} has read it."
+            yield self.problem("write-after-read", text, piece, run.name(int(owner[piece])), reader)
+        if self.tagged:
+            yield from self.check_tags(run, int(owner[pieces][0]), pieces)
+
+    def check_tags(self, run: Run, sm: int, pieces: Mask) -> Iterator[Problem]:
+        """A two-bit tag proves a word fresh only if the word's last value was written and was seen to arrive."""
+        for _, piece in _first((self.ever_read & ~pieces)[None]):
+            text = "The phase of {} advances the tag and does not write {region}, whose tag goes stale."
+            yield self.problem("stale-tag", text, piece, run.name(sm))
+        unseen = (self.written > 0) & (self.read.max(0) <= self.written)
+        for _, piece in _first((self.ever_read & unseen)[None]):
+            text = "The phase of {} rewrites {region}, but no task has seen the write by {} land, so its tag can wrap."
+            yield self.problem("tag-wrap", text, piece, run.name(sm), self.last_writer(piece))
+
+    def record_writes(self, run: Run, mask: Mask) -> None:
+        pieces = mask.any(0)
+        self.writer[pieces], self.written[pieces] = mask.argmax(0)[pieces], run.time
+
+
+def _first(mask: Mask) -> Iterator[tuple[int, int]]:
+    if mask.any():
+        yield divmod(int(mask.argmax()), mask.shape[1])
+
+
+def races(schedule: Schedule) -> Iterator[Problem]:
+    runs, phases, sms = Runs(schedule), schedule.phases(), schedule.sms
+    reads: list[dict[str, _Accesses]] = [defaultdict(list) for _ in phases]
+    writes: list[dict[str, _Accesses]] = [defaultdict(list) for _ in phases]
+    read: dict[str, list[Region]] = defaultdict(list)
+    touched: dict[str, list[Region]] = defaultdict(list)
+    for place, phase in enumerate(phases):
+        for task in phase.tasks:
+            for region in task.reads:
+                reads[place][region.buffer].append((task.sm, region))
+                read[region.buffer].append(region)
+            for region in task.writes:
+                writes[place][region.buffer].append((task.sm, region))
+            for region in task.reads + task.writes:
+                touched[region.buffer].append(region)
+    histories = {
+        buffer.name: _History(buffer.name, buffer.tagged, touched[buffer.name], read[buffer.name], runs)
+        for buffer in schedule.arena.buffers
+        if buffer.name in touched
+    }
+    pieces = [sum(len(histories[n].edges) for n in (*r, *w) if n in histories) for r, w in zip(reads, writes, strict=True)]
+    if (cells := sum(sms * (sms + pieces[run.place]) for run in runs.all if run.step == 0)) > MAX_CELLS:
+        yield Problem("limits", f"Ordering this schedule takes {cells} cells, more than {MAX_CELLS}.")
+        return
+    for history in histories.values():
+        history.start(sms)
+    masks = [
+        [[(histories[n], histories[n].mask(a, sms)) for n, a in side.items() if n in histories] for side in sides]
+        for sides in zip(reads, writes, strict=True)
+    ]
+    clocks, step_length = Clocks(schedule, runs), sum(run.step == 0 for run in runs.all)
+    for run in runs.all:
+        for cache in reads[run.place].keys() - histories.keys() if run.step else ():
+            appends = runs.at(run.time - step_length), writes[run.place][cache]
+            yield from _check_cache(run, reads[run.place][cache], *appends, clocks.visible)
+        clocks.wait(run)
+        read_masks, write_masks = masks[run.place]
+        for history, mask in read_masks:
+            yield from history.check_reads(run, mask, clocks.progress if history.tagged else clocks.visible)
+        for history, mask in write_masks:
+            yield from history.check_writes(run, mask, clocks.progress if history.tagged else clocks.visible, clocks.progress)
+            history.record_writes(run, mask)
+        clocks.finish(run)
+    yield from clocks.overtaking()
+
+
+def _check_cache(run: Run, reads: _Accesses, earlier: Run, appends: _Accesses, visible: Times) -> Iterator[Problem]:
+    """A task starts to read the cache before its own waits, so the last step's append must be visible already."""
+    for writer, appended in appends:
+        for sm, region in reads:
+            if region.start < appended.stop and appended.start < region.stop and visible[sm, writer] < earlier.time:
+                tasks = run.name(sm), earlier.name(writer)
+                message = f"{tasks[0]} may read {region_name(appended)} before it sees the append by {tasks[1]}."
+                yield Problem("cache-lead", message, tasks, appended)
+                return
