@@ -132,6 +132,10 @@ DEVICE void copy_strip(void* to, const TensorMap* map, int row, int column, u64*
                " [%0], [%1, {%2, %3}], [%4], %5;"
                ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "l"(policy) : "memory");
 }
+DEVICE void copy_bytes(void* to, const void* from, u32 bytes, u64* barrier, u64 policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
 
 // Arithmetic
 

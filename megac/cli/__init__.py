@@ -1,0 +1,1 @@
+"""The `megac` command. A command imports torch only when it runs."""

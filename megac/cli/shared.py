@@ -1,0 +1,35 @@
+"""Options and helpers that several commands share."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+JSON_VERSION = 1
+
+Model = Annotated[str, Argument(help="A hub id or a folder.", show_default=False)]
+Precision = Annotated[str | None, Option(help="fast (the default), or exact for the tokens of transformers in fp32.")]
+MaxContext = Annotated[int | None, Option(help="The most tokens in a sequence. By default 4096, or the model's limit.")]
+Device = Annotated[str | None, Option(help="cuda, cuda:N or cpu. By default the GPU, if there is one.")]
+DType = Annotated[str | None, Option(help="bfloat16, float16 or float32. By default the checkpoint's.")]
+Schedule = Annotated[Path | None, Option(help="A schedule.json, or its folder, to run in place of a fresh schedule.")]
+RandomWeights = Annotated[bool, Option("--random-weights", help="Use seeded random weights: only the config is read.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def progress(text: str) -> None:
+    print(f"megac: {text}", file=sys.stderr)
+
+
+def print_json(result: dict) -> None:
+    print(json.dumps({"version": JSON_VERSION, **result}, indent=2))
+
+
+def quiet_transformers() -> None:
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()

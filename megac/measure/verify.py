@@ -1,0 +1,117 @@
+"""Compare a compiled model with the reference: the same weights in transformers, in fp32 with eager attention."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+
+from megac.generation import decode, schedule_of, uncompiled_model
+from megac.models.twin import twin, widened
+from megac.runtime.executor import Request, room_for, vocabulary
+
+FAST_RATIO = 1.25  # of transformers' own RMS error in the model's dtype
+EXACT_TIE = 1e-4  # of the logits' range: tokens this close to the reference's best count as a tie
+EXACT_RMS = 1e-3  # of the logits' range: far above fp32's noise, and a guard against right tokens by luck
+CHUNK = 256  # tokens that transformers is fed at a time
+
+PLAIN_GREEDY: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
+
+PROMPTS = (
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "Once upon a time, in a village at the edge of a great forest, there lived",
+    "Q: What is 17 times 3?\nA:",
+    "The three primary colours are red, yellow and blue. Mixing the first two gives",
+)
+
+
+@dataclass(frozen=True)
+class Parity:
+    promise: str  # "fast" or "exact"
+    holds: bool
+    positions: int
+    agreeing: int  # positions at which the best token is the reference's
+    ties: int  # other positions, at which the reference's own best tokens tie
+    rms_error: float
+    allowed_rms_error: float
+    greedy: bool  # whether generate() gave the best token of the kernel's own logits everywhere
+
+    def __str__(self) -> str:
+        return (
+            f'The "{self.promise}" promise {"holds" if self.holds else "IS BROKEN"}: over {self.positions} positions '
+            f"the logits' RMS error is {self.rms_error:.3g} (allowed: {self.allowed_rms_error:.3g}), and the best "
+            f"token is the reference's at {self.agreeing}" + (f", with {self.ties} ties" if self.ties else "")
+        ) + ("." if self.greedy else ". generate() did not follow its own logits.")
+
+
+def random_prompts(model: PreTrainedModel, lengths: list[int]) -> list[list[int]]:
+    generator, size = torch.Generator().manual_seed(0), vocabulary(schedule_of(model))
+    return [torch.randint(size, (length,), generator=generator).tolist() for length in lengths]
+
+
+def continuation(model: PreTrainedModel, prompt: list[int], new_tokens: int) -> list[int]:
+    """Greedy tokens through the public generate(), with no early stop."""
+    ids = torch.tensor([prompt], device=model.device)
+    settings = PLAIN_GREEDY | {"max_new_tokens": new_tokens, "max_length": None, "eos_token_id": None}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0].tolist()
+
+
+def verify(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> Parity:
+    """Generate from each prompt, feed the same tokens to transformers, and compare at every position.
+
+    With fp32 weights the two precisions are one, and transformers has no rounding error to compare
+    with, so the "exact" promise is checked.
+    """
+    exact = all(cache.dtype == "float32" for cache in schedule_of(model).caches)
+    original = uncompiled_model(model)
+    positions = agreeing = ties = 0
+    squares = own_squares = ranges = 0.0
+    greedy = True
+    size = 4 * model.num_parameters()
+    with room_for("the fp32 reference", size, model.device, "Verify on a larger GPU."), _true_fp32():
+        reference = twin(original, widened, widened)
+        reference.set_attn_implementation("eager")
+        for prompt in prompts:
+            tokens = continuation(model, prompt, new_tokens)
+            logits = decode(model, Request(tokens, len(tokens), keep_logits=True)).logits
+            assert logits is not None
+            greedy &= logits.argmax(1).tolist()[len(prompt) - 1 :] == tokens[len(prompt) :]
+            baseline = None if exact else _logits(original, tokens[:-1])
+            for ours, expected in zip(logits.split(CHUNK), _logits(reference, tokens[:-1]), strict=True):
+                chosen, spread = ours.argmax(1), expected.amax(1) - expected.amin(1)
+                same = chosen == expected.argmax(1)
+                close = expected.amax(1) - expected.gather(1, chosen[:, None])[:, 0] <= EXACT_TIE * spread
+                positions, agreeing, ties = positions + len(ours), agreeing + int(same.sum()), ties + int((close & ~same).sum())
+                squares, ranges = squares + _squares(ours, expected), ranges + float(spread.sum())
+                own_squares += _squares(next(baseline), expected) if baseline else 0
+    error = (squares / positions) ** 0.5
+    allowed = EXACT_RMS * ranges / positions if exact else FAST_RATIO * (own_squares / positions) ** 0.5
+    holds = greedy and math.isfinite(error) and error <= allowed and (not exact or agreeing + ties == positions)
+    return Parity("exact" if exact else "fast", holds, positions, agreeing, ties, error, allowed, greedy)
+
+
+def _squares(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """The sum over positions of the mean squared error. transformers' overflows count as infinite errors."""
+    return float((logits - expected).square().mean(1).sum().nan_to_num(torch.inf, torch.inf))
+
+
+def _logits(model: PreTrainedModel, tokens: list[int]) -> Iterator[torch.Tensor]:
+    cache = DynamicCache(config=model.config)
+    for chunk in torch.tensor([tokens], device=model.device).split(CHUNK, 1):
+        yield model(input_ids=chunk, past_key_values=cache, use_cache=True).logits[0].float()
+
+
+@contextmanager
+def _true_fp32() -> Iterator[None]:
+    """No TF32 in the reference, and no gradients."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        matmul.fp32_precision = before

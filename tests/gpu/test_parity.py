@@ -1,0 +1,32 @@
+"""The two promises, through the public interface, on real weights and on a full-size shape."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import megac
+from megac.measure.verify import continuation, random_prompts, verify
+from megac.models import load
+from tests import real, tiny
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize("case", ["pythia-14m", "smollm2-cut", "llama-3.2-1b"])
+def test_promise(case, precision):
+    if case == "llama-3.2-1b":
+        model = load.load_random(load.load_config(real.SHAPES / case), None, torch.device("cuda"))
+        compiled = megac.compile(model, precision=precision)
+        prompts = random_prompts(compiled, [1, 5, 9, 13, 17])
+    else:
+        name = real.PYTHIA if case == "pythia-14m" else real.smollm2_cut()
+        model, compiled = AutoModelForCausalLM.from_pretrained(name).cuda(), megac.compile(name, precision=precision)
+        prompts = real.prompts(name, model.config.vocab_size)
+    parity = verify(compiled, prompts, 64)
+    print(f"\n{case}: {parity}")
+    assert parity.holds and parity.promise == precision
+    if precision == "exact":
+        reference = tiny.reference(model)
+        for prompt in prompts:
+            assert continuation(compiled, prompt, 64) == continuation(reference, prompt, 64)

@@ -1,0 +1,101 @@
+"""Tiny random models whose faults show, and their references."""
+
+import copy
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megac.ir.target import TARGETS
+from megac.models.trace import trace
+from megac.runtime.executor import Request
+from megac.schedule.plan import Knobs, plan
+from megac.validator.certify import certify
+
+SMALL = dict(vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4)
+LLAMA3 = dict(
+    rope_type="llama3",
+    rope_theta=10000.0,
+    factor=32.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=32,
+)
+WIDE = dict(hidden_size=1088, intermediate_size=1160, num_hidden_layers=1, num_attention_heads=2, head_dim=128)
+
+# name: (model type, dtype, what differs from SMALL)
+CASES = {
+    "llama": ("llama", torch.bfloat16, dict(num_key_value_heads=2, rope_parameters=LLAMA3, num_hidden_layers=3)),
+    "neox": ("gpt_neox", torch.float16, dict(num_hidden_layers=3)),
+    "llama-fp32": ("llama", torch.float32, dict(num_key_value_heads=2, tie_word_embeddings=True)),
+    "neox-serial": ("gpt_neox", torch.bfloat16, dict(use_parallel_residual=False, hidden_size=96, vocab_size=257)),
+    "wide": ("llama", torch.bfloat16, dict(WIDE, num_key_value_heads=1, initializer_range=0.05, vocab_size=40)),
+    "odd-group": ("qwen2", torch.float16, dict(hidden_size=112, num_attention_heads=7, num_key_value_heads=1)),
+    "head-norms": ("qwen3", torch.bfloat16, dict(num_key_value_heads=2, head_dim=32)),
+    "window-softcap": (
+        "gemma2",
+        torch.bfloat16,
+        dict(num_key_value_heads=2, head_dim=16, sliding_window=5, attn_logit_softcapping=2.0),
+    ),
+}
+
+
+def build(model_type, dtype=torch.bfloat16, **changes):
+    settings = SMALL | dict(initializer_range=0.2, tie_word_embeddings=False) | copy.deepcopy(changes)
+    tokens = dict(bos_token_id=None, eos_token_id=None, pad_token_id=None)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **tokens | settings), dtype=dtype)
+    for parameter in model.requires_grad_(False).parameters():
+        if parameter.dim() == 1:
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def model(name):
+    model_type, dtype, changes = CASES[name]
+    return build(model_type, dtype, **changes)
+
+
+def reference(model):
+    """The same weights in fp32, with eager attention."""
+    wide = copy.deepcopy(model).float()
+    wide.set_attn_implementation("eager")
+    return wide
+
+
+@dataclass(frozen=True)
+class Lowered:
+    model: torch.nn.Module
+    certified: object
+    tables: dict
+
+    @property
+    def schedule(self):
+        return self.certified.schedule
+
+    def decode(self, executor, prompt, length, stops=()):
+        weights = dict(self.model.named_parameters(remove_duplicate=False))
+        return executor.decode(weights, Request(prompt, length, stops, keep_logits=True))
+
+    def check(self, executor, prompt, length, tolerance=2e-5):
+        """The reference's tokens, and its logits to within `tolerance` of their range."""
+        decoded = self.decode(executor, prompt, length)
+        assert len(decoded.tokens) == length
+        expected = reference(self.model)(torch.tensor([decoded.tokens[:-1]], device=self.model.device)).logits[0]
+        assert (decoded.logits - expected).abs().max() <= tolerance * (expected.max() - expected.min())
+        chosen = (expected if self.schedule.precision == "exact" else decoded.logits).argmax(1).tolist()
+        assert decoded.tokens == prompt + chosen[len(prompt) - 1 :]
+        return decoded
+
+
+def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], **knobs):
+    traced = trace(model)
+    schedule = plan(traced.graph, target, precision, max_context, Knobs(**knobs))
+    return Lowered(model, certify(schedule), traced.tables.compute(max_context))
+
+
+@cache
+def lowered(name, precision="exact", **knobs):
+    """Shared between tests, which must leave the model as it is."""
+    return lower(model(name), precision, **knobs)

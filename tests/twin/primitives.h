@@ -1,0 +1,151 @@
+// The host's twin of megac/codegen/templates/primitives.cuh.
+
+#include "machine.h"
+
+#define DEVICE inline
+#define KERNEL(threads) static void
+#define DEVICE_TABLE static const
+
+// As TwinExecutor.encode writes it.
+struct TensorMap { u64 address, item_bytes, sides[3], strides[2], box[3], unused[6]; };
+
+inline float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
+
+// Threads
+
+inline int thread_index() { return twin::machine->current->thread; }
+inline int block_index() { return twin::machine->current->sm; }
+inline u8* shared_memory() { return twin::sm().shared; }
+inline void sync_block() { twin::meet(twin::sm().block, 0, twin::sm().fibers.size()); }
+inline void sync_warp() { twin::exchange({}); }
+template <int COUNT> inline bool sync_threads_any(bool vote) {
+  twin::Meeting& meeting = twin::sm().named;
+  meeting.any[meeting.round & 1] |= vote;
+  return meeting.any[twin::meet(meeting, 0, COUNT)];
+}
+template <int COUNT> inline void sync_threads() { sync_threads_any<COUNT>(false); }
+inline float shuffle_xor(float x, int lanes) { return from_bits(twin::exchange({to_bits(x)})[thread_index() % 32 ^ lanes][0]); }
+inline u32 warp_max(u32 x) {
+  const auto all = twin::exchange({x});
+  for (int lane = 0; lane < 32; lane++) x = std::max(x, all[lane][0]);
+  return x;
+}
+inline u32 warp_min(u32 x) { return ~warp_max(~x); }
+inline u32 nanoseconds() { return twin::machine->now * twin::TICK_NS; }
+
+// Global memory
+
+template <class Word> inline Word load_relaxed(const Word* p) {
+  twin::yield();
+  Word word;
+  twin::load(&word, p, sizeof word);
+  return word;
+}
+inline void load_relaxed4(u32* to, const u32* p) { twin::yield(), twin::load(to, p, 16); }
+inline u32 load_acquire(const u32* p) { return load_relaxed(p); }
+inline void store_relaxed(u32* p, u32 word) { twin::store(p, word, 4); }
+inline void store_relaxed(u16* p, u16 half) { twin::store(p, half, 2); }
+inline void increment_relaxed(u32* p) { twin::check_global(p, 4, 4), twin::later(twin::latency(), [p] { ++*p; }); }
+inline void increment_release(u32* p) { twin::land_all(twin::sm()), increment_relaxed(p); }
+inline void lower_to(u64* p, u64 x) { twin::check_global(p, 8, 8), *p = std::min(*p, x); }
+
+template <class Word> inline u32 load_constant(const Word* p) { return twin::check_global(p, sizeof *p, sizeof *p), *p; }
+inline void load_constant2(u32* to, const void* p) { twin::check_global(p, 8, 8), memcpy(to, p, 8); }
+inline void load_constant4(u32* to, const void* p) { twin::check_global(p, 16, 16), memcpy(to, p, 16); }
+
+// Shared memory
+
+namespace twin {
+
+struct Barrier {
+  int bytes;
+  u8 arrivals, pending, phase;
+};
+
+inline void complete(Sm& on, Barrier* barrier, int arrivals, int bytes) {
+  barrier->pending -= arrivals, barrier->bytes -= bytes;
+  if (!barrier->pending && !barrier->bytes) barrier->pending = barrier->arrivals, barrier->phase ^= 1, wake(on, barrier);
+}
+
+// The box is garbage until the copy lands. It lands with the 128-byte swizzle, and zeros past the tensor's sides.
+inline void copy(void* to, const TensorMap* map, u64 x, u64 y, u64 z, u64* barrier) {
+  Sm& own = sm();
+  check_global(map, sizeof *map, 64);
+  check_global((void*)map->address, (map->sides[1] - 1) * map->strides[0] + (map->sides[2] - 1) * map->strides[1] + map->sides[0] * map->item_bytes, 16);
+  const u64 lines = map->box[1] * map->box[2];
+  require(map->box[0] * map->item_bytes == 128 && (u64)to % 1024 == 0, "a copy that the swizzle does not fit");
+  require((u8*)to >= own.shared && (u8*)to + 128 * lines <= own.shared + machine->shared_bytes, "a copy outside shared memory");
+  memset(to, 0xff, 128 * lines);
+  own.copies++;
+  later(latency(), [=, &own] {
+    for (u64 line = 0; line < lines; line++) {
+      const u64 row = y + line % map->box[1], strip = z + line / map->box[1];
+      for (u64 byte = 0; byte < 128; byte += 16) {
+        u8* piece = (u8*)to + 128 * line + (byte ^ line % 8 * 16);
+        const u64 along = x * map->item_bytes + byte;
+        if (row >= map->sides[1] || strip >= map->sides[2] || along >= map->sides[0] * map->item_bytes) memset(piece, 0, 16);
+        else memcpy(piece, (u8*)map->address + row * map->strides[0] + strip * map->strides[1] + along, 16);
+      }
+    }
+    own.copies--;
+    complete(own, (Barrier*)barrier, 0, 128 * lines);
+  });
+}
+
+}  // namespace twin
+
+inline u32 load_flag(const u32* flag) { return twin::yield(), *flag; }
+inline void raise_flag(u32* flag) { *flag = 1; }
+inline void barrier_init(u64* barrier, u32 arrivals) { *(twin::Barrier*)barrier = {0, (u8)arrivals, (u8)arrivals, 0}; }
+inline void barrier_arrive(u64* barrier) { twin::complete(twin::sm(), (twin::Barrier*)barrier, 1, 0); }
+inline void barrier_expect(u64* barrier, u32 bytes) { twin::complete(twin::sm(), (twin::Barrier*)barrier, 1, -bytes); }
+inline bool barrier_passed(u64* barrier, u32 parity) {
+  if (((twin::Barrier*)barrier)->phase == parity) twin::sleep_on(barrier, twin::machine->now + 500);
+  return ((twin::Barrier*)barrier)->phase != parity;
+}
+inline u64 evict_first_policy() { return 0; }
+inline void acquire_map(const TensorMap* map) { twin::check_global(map, sizeof *map, 64); }
+inline void prefetch_map(const TensorMap* map) { acquire_map(map); }
+inline void copy_strips(void* to, const TensorMap* map, int row, int strip, u64* barrier, u64) { twin::copy(to, map, 0, row, strip, barrier); }
+inline void copy_strip(void* to, const TensorMap* map, int row, int column, u64* barrier, u64) { twin::copy(to, map, column, row, 0, barrier); }
+
+// Arithmetic
+
+inline float from_bf16(u32 bits) { return from_bits(bits << 16); }
+inline float from_f16(u32 bits) {
+  const u32 exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float size = exponent == 31 ? (fraction ? NAN : INFINITY) : exponent ? from_bits((exponent + 112) << 23 | fraction << 13) : fraction * 0x1p-24f;
+  return bits & 0x8000 ? -size : size;
+}
+inline u32 to_bf16(float x) { return x != x ? 0x7fff : (to_bits(x) + 0x7fff + (to_bits(x) >> 16 & 1)) >> 16; }
+inline u32 to_f16(float x) {
+  const u32 sign = to_bits(x) >> 16 & 0x8000, bits = to_bits(fabsf(x));
+  if (x != x) return 0x7fff;
+  if (fabsf(x) < 0x1p-14f) return sign | (u32)nearbyintf(fabsf(x) * 0x1p24f);
+  return sign | std::min(0x7c00u, (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13);
+}
+inline u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+inline u32 pack_f16(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
+inline float divide(float a, float b) { return a / b; }
+inline float square_root(float a) { return sqrtf(a); }
+inline float inverse_root(float a) { return 1 / sqrtf(a); }
+inline float power_of_two(float a) { return exp2f(a); }
+
+// In mma.m16n8k16, lane 4g + t holds rows g and g + 8 of A, column g of B, and columns 2t and 2t + 1 of the sum.
+template <float widen(u32)> inline void mma(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  const auto lanes = twin::exchange({a0, a1, a2, a3, b0, b1});
+  const int g = thread_index() % 32 / 4, t = thread_index() % 4;
+  for (int k = 0; k < 4; k++) {
+    double exact = sum[k];
+    for (int quarter = 0; quarter < 4; quarter++) {
+      for (int half = 0; half < 2; half++) {
+        const u32 a = lanes[4 * g + quarter][2 * half + k / 2], b = lanes[4 * (2 * t + k % 2) + quarter][4 + half];
+        exact += (double)widen(a & 0xffff) * widen(b & 0xffff) + (double)widen(a >> 16) * widen(b >> 16);
+      }
+    }
+    sum[k] = exact;
+  }
+}
+inline void mma_bf16(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { mma<from_bf16>(sum, a0, a1, a2, a3, b0, b1); }
+inline void mma_f16(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { mma<from_f16>(sum, a0, a1, a2, a3, b0, b1); }
