@@ -63,7 +63,7 @@ def compile(
 
     if isinstance(model, str | os.PathLike):
         traced = trace(load.load_shell(config, weight_dtype))  # refuses a model before its weights are fetched
-        loaded = load.load_pretrained(model, weight_dtype or config.dtype or None)
+        loaded = load.load_pretrained(model, weight_dtype)
         if _dtypes_differ(loaded, traced.graph.parameters):
             traced = trace(loaded)
         placed = _placed(loaded, where, None)
@@ -89,7 +89,10 @@ def _read_schedule(path: object, precision: str | None, max_context: int | None)
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"schedule must be the path of a schedule.json or of its folder, not {type(path).__name__}.")
     schedule = serial.load(os.fspath(path))
-    for name, given, own in ("precision", precision, schedule.precision), ("max_context", max_context, schedule.max_context):
+    for name, given, own in (
+        ("precision", precision, schedule.precision),
+        ("max_context", max_context, schedule.max_context),
+    ):
         if given not in (None, own):
             raise InputError(f"{name}={given!r} contradicts the schedule's {own!r}. Leave it out, or compile again.")
     return schedule

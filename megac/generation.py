@@ -72,7 +72,9 @@ class _Compiled:
             raise _unsupported(type(extra).__name__, advice)
         if attention_mask is not None and not all(attention_mask[0].tolist()):
             raise _unsupported("padding", "Remove the pad tokens, or pass an attention_mask of ones to attend to them.")
-        stops = [token for c in stopping_criteria if isinstance(c, EosTokenCriteria) for token in c.eos_token_id.tolist()]
+        stops = [
+            token for c in stopping_criteria if isinstance(c, EosTokenCriteria) for token in c.eos_token_id.tolist()
+        ]
         decoded = decode(self, Request(input_ids[0].tolist(), generation_config.max_length, tuple(stops)))
         return torch.tensor([decoded.tokens], dtype=torch.long, device=input_ids.device)
 
@@ -106,7 +108,8 @@ def _compiled_class(original: type) -> type:
 
 def compiled_model(model: PreTrainedModel, engine: Engine) -> PreTrainedModel:
     """A second model object over the same submodules, and so the same weights."""
-    compiled: Any = object.__new__(_compiled_class(type(model)))
+    kind: Any = type(model)
+    compiled: Any = object.__new__(_compiled_class(kind))
     vars(compiled).update({name: copy.copy(v) if isinstance(v, dict | set) else v for name, v in vars(model).items()})
     vars(compiled).pop("generate", None)  # a checkpoint's custom generate() would bypass the kernel
     compiled.generation_config = copy.deepcopy(model.generation_config)

@@ -31,7 +31,9 @@ def smollm2_cut():
 
 
 def prompts(name, vocabulary):
-    return [[token % vocabulary for token in ids] for ids in AutoTokenizer.from_pretrained(name)(list(PROMPTS)).input_ids]
+    return [
+        [token % vocabulary for token in ids] for ids in AutoTokenizer.from_pretrained(name)(list(PROMPTS)).input_ids
+    ]
 
 
 if __name__ == "__main__":

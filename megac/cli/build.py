@@ -39,7 +39,11 @@ def compile(
     schedule = plan(trace(load.load_shell(config, weight_dtype)).graph, gpu, promise, context)
     text = source.render(certify.certify(schedule))
     compiled = cache.build(text, gpu.arch)
-    files = {"kernel.cu": text.encode(), "kernel.cubin": compiled.cubin, serial.FILE_NAME: serial.dumps(schedule).encode()}
+    files = {
+        "kernel.cu": text.encode(),
+        "kernel.cubin": compiled.cubin,
+        serial.FILE_NAME: serial.dumps(schedule).encode(),
+    }
     try:
         output.mkdir(parents=True, exist_ok=True)
         for name, data in files.items():

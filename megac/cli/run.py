@@ -35,7 +35,9 @@ def _compile(
         size = load.load_shell(config, weight_dtype).get_memory_footprint()
         with room_for("the model's weights", size, where, "Free some, or take a smaller model or dtype."):
             model = load.load_random(config, weight_dtype, where)
-    return megac.compile(model, precision=precision, max_context=max_context, device=device, dtype=dtype, schedule=schedule)
+    return megac.compile(
+        model, precision=precision, max_context=max_context, device=device, dtype=dtype, schedule=schedule
+    )
 
 
 def generate(
@@ -63,7 +65,9 @@ def generate(
     tokenizer = load.load_tokenizer(model)
     if tokenizer.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True).input_ids
+        ids = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        ).input_ids
     else:
         ids = tokenizer(prompt, return_tensors="pt").input_ids
     compiled = _compile(model, False, precision, max_context, device, dtype, schedule)
@@ -73,7 +77,8 @@ def generate(
     seconds = time.perf_counter() - start
     print(tokenizer.decode(tokens[known:], skip_special_tokens=True))
     steps = len(tokens) - 1  # a prompt token costs a step too
-    print(f"\n{steps / seconds:.1f} tokens/s on {compiled.device} ({known} of prompt and {len(tokens) - known} new, in {seconds:.2f} s)")
+    counts = f"{known} of prompt and {len(tokens) - known} new, in {seconds:.2f} s"
+    print(f"\n{steps / seconds:.1f} tokens/s on {compiled.device} ({counts})")
     if allowed < max_new_tokens and len(tokens) == context:
         shared.progress(f"stopped at max_context={context}; raise --max-context for more")
 
@@ -106,7 +111,9 @@ def verify(
         prompts = measure.random_prompts(compiled, [1, 5, 9, 13, 17])
     room = schedule_of(compiled).max_context - max(map(len, prompts))
     if new_tokens > room:
-        raise InputError(f"The prompts leave room for {max(room, 0)} new tokens. Lower --new-tokens, or raise --max-context.")
+        raise InputError(
+            f"The prompts leave room for {max(room, 0)} new tokens. Lower --new-tokens, or raise --max-context."
+        )
     parity = measure.verify(compiled, prompts, new_tokens)
     if as_json:
         shared.print_json({"model": model, "device": str(compiled.device), **asdict(parity)})

@@ -8,13 +8,14 @@ from typing import Any
 
 import jinja2
 
+from megac import __version__
 from megac.codegen.formula import Formula, Formulas, literal
 from megac.codegen.layout import Layout
 from megac.codegen.tally import Tally, affine
 from megac.ir import block
 from megac.ir.expr import Total, totals
 from megac.ir.ops import Attention, Choose, Map, Op, Product
-from megac.ir.schedule import Phase, Schedule, Stage, Task
+from megac.ir.schedule import Phase, Schedule, Task
 from megac.validator.certify import Certified
 
 KERNEL_NAME = "megac_decode"
@@ -54,7 +55,11 @@ def render(certified: Certified) -> str:
     schedule = certified.schedule
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     return environment.from_string(template("kernel.cu.j2")).render(
-        source=template, primitives=template("primitives.cuh"), arch=schedule.target.arch, **_Kernel(schedule).view()
+        version=__version__,
+        source=template,
+        primitives=template("primitives.cuh"),
+        arch=schedule.target.arch,
+        **_Kernel(schedule).view(),
     )
 
 
@@ -76,7 +81,7 @@ class _Kernel:
             phases = []
             for k, phase in enumerate(stage.phases):
                 own_turn = affine(turn + k, (len(stage.phases) * (stage.repeat > 1), "role.layer"))
-                phases.append({"place": place + k, "turn": own_turn, "kinds": self.add_phase(stage, place + k, phase)})
+                phases.append({"place": place + k, "turn": own_turn, "kinds": self.add_phase(place + k, phase)})
             stages.append({"repeat": stage.repeat, "phases": phases})
             place, turn = place + len(phases), turn + stage.repeat * len(phases)
         constants = {name: getattr(block, name) for name in _GEOMETRY} | {
@@ -94,8 +99,8 @@ class _Kernel:
         }
         return {"constants": constants, "ops": self.structs, "queues": self.queues, "stages": stages}
 
-    def add_phase(self, stage: Stage, place: int, phase: Phase) -> list[_Kind]:
-        structs = [self.struct(f"Op{place}_{k}", stage, place, op) for k, op in enumerate(phase.ops)]
+    def add_phase(self, place: int, phase: Phase) -> list[_Kind]:
+        structs = [self.struct(f"Op{place}_{k}", place, op) for k, op in enumerate(phase.ops)]
         self.structs += structs
         numbers: dict[object, int] = {}
         kinds: list[_Kind] = []
@@ -117,12 +122,12 @@ class _Kernel:
             release=bool(task.signal and task.signal.release),
         )
 
-    def struct(self, name: str, stage: Stage, place: int, op: Op) -> _Struct:
+    def struct(self, name: str, place: int, op: Op) -> _Struct:
         comment, buffers = re.sub(r"[^A-Za-z0-9_.*]", "_", op.label)[:100], self.formulas.buffers
         if isinstance(op, Choose):
             return _Struct(name, comment, {}, {"PICKS": buffers[op.picks].offset}, "", [], [])
         if isinstance(op, Product):
-            types, constants, formulas = self.product(stage, place, op)
+            types, constants, formulas = self.product(place, op)
         elif isinstance(op, Attention):
             types, constants, formulas = self.attention(place, op)
         else:
@@ -131,7 +136,7 @@ class _Kernel:
         tag = self.writes.before(place, output.name, 1) if output.tagged else "0"
         return _Struct(name, comment, types, constants | {"OUTPUT": output.offset}, tag, formulas, [])
 
-    def product(self, stage: Stage, place: int, op: Product) -> tuple[dict, dict, list[Formula]]:
+    def product(self, place: int, op: Product) -> tuple[dict, dict, list[Formula]]:
         early: list[Total] = totals(op.input, *(total.args[0] for total in totals(op.result)))
         ordered = list(dict.fromkeys(early + totals(op.result)))
         constants = {
@@ -141,7 +146,6 @@ class _Kernel:
             "MATRICES": len(op.matrices),
             "FIRST_MAP": self.layout.map_slots[op.matrices[0]],
             "LAST_MAP": self.layout.map_slots[op.matrices[-1]],
-            "LAYERS": stage.repeat,
             "TOTALS": len(ordered),
             "EARLY_TOTALS": len(early),
             "PICKS": str(op.picks).lower(),

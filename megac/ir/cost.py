@@ -17,9 +17,7 @@ def weight_bytes(schedule: Schedule) -> int:
                 sizes[load.name] = prod(weights[load.name].shape[load.space == "embedding" :])
         if isinstance(op, Product):
             sizes |= dict.fromkeys(op.matrices, op.rows * op.columns)
-    return sum(
-        size * len(set(weights[name].tensors)) * ITEM_BYTES[weights[name].dtype] for name, size in sizes.items()
-    )
+    return sum(size * len(set(weights[name].tensors)) * ITEM_BYTES[weights[name].dtype] for name, size in sizes.items())
 
 
 def attended_bytes(schedule: Schedule, position: int) -> int:

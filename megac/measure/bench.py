@@ -16,6 +16,7 @@ from megac.measure.ceiling import ceiling_seconds, device_seconds
 from megac.measure.verify import PLAIN_GREEDY, Parity, random_prompts, verify
 
 SPAN = 128  # positions that are timed
+_REPLAYS = 8  # of a CUDA graph in one timing, so that their launches overlap
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def bench(model: PreTrainedModel, context: int, compiled_baseline: bool, progres
             "transformers": lambda: generate_seconds(original, prompt, repeats=1),
         }
         if compiled_baseline:
-            timers["transformers, compiled"] = lambda: generate_seconds(original, prompt, 3, cache_implementation="static")
+            timers["transformers, compiled"] = lambda: generate_seconds(
+                original, prompt, 3, cache_implementation="static"
+            )
         times = {}
         for name, timer in timers.items():
             progress(f"timing {name}")
@@ -90,4 +93,9 @@ def _cublas_seconds(model: PreTrainedModel) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         multiply()
-    return device_seconds(lambda: [graph.replay() for _ in range(8)]) / 8
+
+    def replay() -> None:
+        for _ in range(_REPLAYS):
+            graph.replay()
+
+    return device_seconds(replay) / _REPLAYS

@@ -14,7 +14,8 @@ from megac.runtime.driver import Kernel, device_target
 from megac.runtime.executor import room_for
 
 _PIECE_BYTES = 16384
-_LAUNCH_BYTES = 32 << 30  # a launch reads the bytes over and over, about this many, so its own cost does not count
+_BUFFER_BYTES = 8 << 30  # at least, where there is room: going round a small buffer would read from the L2 cache
+_LAUNCH_BYTES = 32 << 30  # a launch reads many tokens' worth, so that its own cost does not count
 
 
 def read_source() -> str:
@@ -38,7 +39,7 @@ def ceiling_seconds(size: int, device: torch.device) -> float:
     """The fastest of several plain reads of `size` random bytes: by vector loads, and by bulk copies."""
     target = device_target(device)
     cubin = cache.build(read_source(), target.arch).cubin
-    buffer_pieces = max(1, min(size, torch.cuda.mem_get_info(device)[0] // 2) // _PIECE_BYTES)
+    buffer_pieces = max(1, min(max(size, _BUFFER_BYTES), torch.cuda.mem_get_info(device)[0] // 2) // _PIECE_BYTES)
     with room_for("the ceiling's buffer", size, device, "Free some."):
         buffer = torch.empty(buffer_pieces * _PIECE_BYTES // 4, dtype=torch.int32, device=device).random_()
     pieces = max(size, _LAUNCH_BYTES) // _PIECE_BYTES

@@ -85,7 +85,11 @@ def verify(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int) ->
                 chosen, spread = ours.argmax(1), expected.amax(1) - expected.amin(1)
                 same = chosen == expected.argmax(1)
                 close = expected.amax(1) - expected.gather(1, chosen[:, None])[:, 0] <= EXACT_TIE * spread
-                positions, agreeing, ties = positions + len(ours), agreeing + int(same.sum()), ties + int((close & ~same).sum())
+                positions, agreeing, ties = (
+                    positions + len(ours),
+                    agreeing + int(same.sum()),
+                    ties + int((close & ~same).sum()),
+                )
                 squares, ranges = squares + _squares(ours, expected), ranges + float(spread.sum())
                 own_squares += _squares(next(baseline), expected) if baseline else 0
     error = (squares / positions) ** 0.5

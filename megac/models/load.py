@@ -1,5 +1,6 @@
 """Find a model on the hub or in a folder, and load it with weights, without, or with random ones."""
 
+import copy
 import os
 import threading
 from collections.abc import Iterator
@@ -55,7 +56,7 @@ def load_shell(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTraine
             return None
         return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return _from_config(config, dtype)
 
 
@@ -86,7 +87,7 @@ def load_tokenizer(name: Name) -> PreTrainedTokenizerBase:
 
 def _from_config(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrainedModel:
     with _loading(config.name_or_path or config.model_type, "architecture"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype or torch.float32)
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype or config.dtype or torch.float32)
     return model.eval().requires_grad_(False)
 
 

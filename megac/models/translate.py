@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 from megac.errors import UnsupportedModelError
 from megac.ir.graph import MatVec, Node, Source
@@ -80,7 +81,8 @@ class _Translator:
             return self.multiply(*args[1:]) + self.vector(args[0])
         if name not in RULES:
             raise CannotLower
-        return RULES[name](*fx.map_arg(args, self.vector), **fx.map_arg(node.kwargs, self.vector))
+        args, kwargs = tree_map_only(fx.Node, self.vector, (tuple(args), dict(node.kwargs)))
+        return RULES[name](*args, **kwargs)
 
     def move(self, node: Any) -> Any:
         source = self.operand(node.args[0])

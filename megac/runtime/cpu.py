@@ -43,7 +43,8 @@ class CpuExecutor:
             tokens, logits = list(request.prompt), []
             for self.position in range(request.length - 1):
                 self.token = tokens[self.position]
-                for place, self.layer in program_order(self.schedule.stages):
+                for place, layer in program_order(self.schedule.stages):
+                    self.layer = layer
                     self.shared.clear()
                     for run in self.runs[place]:
                         run()
@@ -113,7 +114,10 @@ class CpuExecutor:
         """A function that evaluates the expression over [start, stop), each distinct part once."""
         places = {part: k for k, part in enumerate(dict.fromkeys(walk(expr, into_totals=False)))}
         steps = [
-            (self.step(part, start, stop, columns), [places[a] for a in part.args] if isinstance(part, Apply | Select) else [])
+            (
+                self.step(part, start, stop, columns),
+                [places[a] for a in part.args] if isinstance(part, Apply | Select) else [],
+            )
             for part in places
         ]
 

@@ -26,7 +26,9 @@ class CudaExecutor(KernelExecutor):
         cubin = cache.build(source.render(certified), schedule.target.arch).cubin
         self.kernel = driver.Kernel(cubin, source.KERNEL_NAME, block.THREADS, block.shared_bytes(schedule), device)
         if self.kernel.resident_blocks < schedule.sms:
-            raise DeviceError(f"The schedule needs {schedule.sms} blocks at once; {device} holds {self.kernel.resident_blocks}.")
+            raise DeviceError(
+                f"The schedule needs {schedule.sms} blocks at once; {device} holds {self.kernel.resident_blocks}."
+            )
         super().__init__(certified, tables, device)
         self.in_use = _IN_USE[device]
         self.side_stream = torch.cuda.Stream(device)
@@ -38,7 +40,9 @@ class CudaExecutor(KernelExecutor):
         with driver.on_device(self.device):
             encoded = driver.call(
                 "cuTensorMapEncodeTiled",
-                {2: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT32}[description.item_bytes],
+                {2: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT32}[
+                    description.item_bytes
+                ],
                 len(description.sides),
                 description.address,
                 [cu.cuuint64_t(side) for side in description.sides],

@@ -45,7 +45,7 @@ def on_device(device: torch.device) -> Iterator[None]:
 
 
 def device_target(device: torch.device) -> Target:
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     arch = 10 * found.major + found.minor
     if arch not in SUPPORTED_ARCHS:
         raise DeviceError(
@@ -74,7 +74,14 @@ class Kernel:
         pointers = (ctypes.c_void_p * len(args))(*map(ctypes.addressof, args))
         shape, stream = (blocks, 1, 1, self.threads, 1, 1), torch.cuda.current_stream(self.device).cuda_stream
         with on_device(self.device):
-            call("cuLaunchCooperativeKernel", self.function, *shape, self.shared_bytes, stream, ctypes.addressof(pointers))
+            call(
+                "cuLaunchCooperativeKernel",
+                self.function,
+                *shape,
+                self.shared_bytes,
+                stream,
+                ctypes.addressof(pointers),
+            )
 
 
 def _unload(module: Any, device: torch.device) -> None:

@@ -76,7 +76,9 @@ def bound_weights(schedule: Schedule, weights: Tensors, device: torch.device) ->
 
 def allocate_caches(schedule: Schedule, device: torch.device) -> dict[str, torch.Tensor]:
     shapes = {c.name: ((c.layers, 2, c.heads, c.positions, c.head_size), c.dtype) for c in schedule.caches}
-    return {name: torch.empty(shape, dtype=getattr(torch, dtype), device=device) for name, (shape, dtype) in shapes.items()}
+    return {
+        name: torch.empty(shape, dtype=getattr(torch, dtype), device=device) for name, (shape, dtype) in shapes.items()
+    }
 
 
 @contextmanager

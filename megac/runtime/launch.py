@@ -30,7 +30,10 @@ class Launch(ctypes.Structure):
     """Keep in step with Launch in block.cuh."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("arena", "addresses", "maps", "halt", "length", "stops", "tokens", "logits")),
+        *(
+            (name, ctypes.c_void_p)
+            for name in ("arena", "addresses", "maps", "halt", "length", "stops", "tokens", "logits")
+        ),
         *((name, ctypes.c_int) for name in ("stop_count", "prompt_length", "steps")),
     )
 
@@ -85,7 +88,9 @@ class KernelExecutor(ABC):
         words = [RUNNING, RUNNING, 1, 0, *prompt, *[0] * (request.length - len(prompt)), *stops]
         with self.lock:
             bound = bound_weights(self.schedule, weights, self.device)
-            with room_for("a call's tokens and logits", 4 * steps * size * request.keep_logits, self.device, "Free some."):
+            with room_for(
+                "a call's tokens and logits", 4 * steps * size * request.keep_logits, self.device, "Free some."
+            ):
                 self.bind(bound)
                 control = torch.tensor(words, dtype=torch.int32, device=self.device)
                 logits = self.arena.new_empty(steps, size, dtype=torch.float32) if request.keep_logits else None

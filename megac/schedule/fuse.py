@@ -4,7 +4,7 @@ Here an op's output is named after its node, and its weights after the model's p
 """
 
 from functools import reduce
-from os.path import commonprefix
+from itertools import takewhile
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class _Inliner:
     def product(self, output: str) -> Product:
         dots = [self.graph.nodes[place] for place in self.stored[self.root]]
         matrices = tuple(dot.operation.weight for dot in dots if isinstance(dot.operation, MatVec))
-        label = dots[0].module if len(dots) == 1 else commonprefix([dot.module for dot in dots]).rstrip(".")
+        label = _common_module(dots[0].module, dots[-1].module)
         parameter = self.graph.parameters[matrices[0]]
         rows, columns = parameter.shape
         if columns * ITEM_BYTES[parameter.dtype] % block.ROW_ALIGNMENT:
@@ -110,6 +110,11 @@ class _Inliner:
         if index is None:
             raise _refusal(self.node.module, "takes elements in an irregular order")
         return index
+
+
+def _common_module(first: str, second: str) -> str:
+    pairs = zip(first.split("."), second.split("."), strict=False)
+    return ".".join(part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) or first
 
 
 def _scale_after(x: Expr, result: Expr) -> tuple[Expr, Expr]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,13 +17,13 @@ _TYPICAL_POSITIONS = 512  # weighs attention against a product in the same phase
 
 def place(ops: list[Op], sms: int) -> Phase:
     if isinstance(ops[0], Choose):
-        reads = (Region(ops[0].picks, 0, 2 * sms),)
-        return Phase(tuple(ops), tuple(Task(sm, 0, 0, 0, reads, ()) for sm in range(sms)))
+        picks = (Region(ops[0].picks, 0, 2 * sms),)
+        return Phase(tuple(ops), tuple(Task(sm, 0, 0, 0, picks, ()) for sm in range(sms)))
     tasks: list[Task] = []
     for number, (op, count) in enumerate(zip(ops, _share(ops, sms), strict=True)):
         staged = _staged(op) if isinstance(op, Product) else ()
         edges = [min(extent(op), _grains(op) * k // count * _grain(op)) for k in range(count + 1)]
-        for start, stop in zip(edges, edges[1:], strict=False):
+        for start, stop in pairwise(edges):
             reads, writes = _regions(op, len(tasks), start, stop)
             tasks.append(Task(len(tasks), number, start, stop, _merge((*staged, *reads)) * (start < stop), writes))
     return Phase(tuple(ops), tuple(tasks))

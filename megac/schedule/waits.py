@@ -39,7 +39,9 @@ def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str]) -> t
         signal = Signal(counter_name(place), released[place]) if place in released else None
         tasks = []
         for task in phases[place].tasks:
-            own = tuple(Wait(counter_name(earlier), fenced) for earlier, fenced in sorted(waits[place, task.op].items()))
+            own = tuple(
+                Wait(counter_name(earlier), fenced) for earlier, fenced in sorted(waits[place, task.op].items())
+            )
             tasks.append(replace(task, waits=own, signal=signal))
         return replace(phases[place], tasks=tuple(tasks))
 

@@ -117,7 +117,9 @@ class _Footprint:
             return self.touched("term", start * op.width, stop * op.width)
         size, kv_heads = op.shape.head_size, np.arange(start, stop) * op.shape.kv_heads // op.shape.heads
         (cached,) = _runs(op.cache, kv_heads)
-        current = [r for field in ("key", "value") for r in self.touched(field, cached.start * size, cached.stop * size)]
+        current = [
+            r for field in ("key", "value") for r in self.touched(field, cached.start * size, cached.stop * size)
+        ]
         return [cached, *current, *self.touched("query", start * size, stop * size)]
 
     def writes(self, task: Task) -> list[Region]:

@@ -154,7 +154,9 @@ def ending(schedule: Schedule) -> Iterator[Problem]:
     chooses = [op for _, op in schedule.ops() if isinstance(op, Choose)]
     heads = [(stage, op) for stage, op in schedule.ops() if isinstance(op, Product) and op.picks]
     if len(chooses) != 1 or last.ops != (*chooses,) or schedule.stages[-1].repeat > 1 or len(last.tasks) < schedule.sms:
-        yield Problem("ending", "A step must end with one phase in which every SM chooses the token, or some never stop.")
+        yield Problem(
+            "ending", "A step must end with one phase in which every SM chooses the token, or some never stop."
+        )
         return
     picks = chooses[0].picks
     writers = [op for _, op in schedule.ops() if getattr(op, "output", None) == picks]
@@ -206,7 +208,9 @@ def resources(schedule: Schedule) -> Iterator[Problem]:
     if ring.chunk % block.CHUNK_STEP or not 0 < ring.chunk <= block.MAX_CHUNK:
         yield Problem("resources", f"The chunk must be a multiple of {block.CHUNK_STEP} up to {block.MAX_CHUNK}.")
     if (needed := block.shared_bytes(schedule)) > target.shared_bytes:
-        yield Problem("resources", f"A block needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}.")
+        yield Problem(
+            "resources", f"A block needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}."
+        )
     for _, op in schedule.ops():
         if isinstance(op, Product) and totals(op.input, op.result) and op.columns > block.MAX_CHUNK:
             yield Problem("resources", f"{op.label} sums over more than {block.MAX_CHUNK} columns.")

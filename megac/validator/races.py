@@ -55,14 +55,14 @@ class _History:
         self.read[mask] = run.time
 
     def check_writes(self, run: Run, mask: Mask, clock: Times, progress: Times) -> Iterator[Problem]:
-        pieces, owner = mask.any(0), mask.argmax(0)
+        pieces, owner = np.asarray(mask.any(0)), mask.argmax(0)
         for _, piece in _first(mask & (mask.sum(0) > 1)):
             both = (run.name(int(sm)) for sm in np.flatnonzero(mask[:, piece])[:2])
             yield self.problem("write-after-write", "{} and {} both write {region}.", piece, *both)
         for sm, piece in self.unordered_after_write(mask, clock):
             text = "{} may write {region} before the write by {} has landed."
             yield self.problem("write-after-write", text, piece, run.name(sm), self.last_writer(piece))
-        unfinished = (progress[owner].T < self.read) & pieces
+        unfinished = (self.read > progress[owner].T) & pieces
         unfinished[owner, np.arange(len(owner))] = False  # a task's own read is the in-place rule's matter
         for sm, piece in _first(unfinished):
             reader = self.runs.at(int(self.read[sm, piece])).name(sm)
@@ -111,7 +111,9 @@ def races(schedule: Schedule) -> Iterator[Problem]:
         for buffer in schedule.arena.buffers
         if buffer.name in touched
     }
-    pieces = [sum(len(histories[n].edges) for n in (*r, *w) if n in histories) for r, w in zip(reads, writes, strict=True)]
+    pieces = [
+        sum(len(histories[n].edges) for n in (*r, *w) if n in histories) for r, w in zip(reads, writes, strict=True)
+    ]
     if (cells := sum(sms * (sms + pieces[run.place]) for run in runs.all if run.step == 0)) > MAX_CELLS:
         yield Problem("limits", f"Ordering this schedule takes {cells} cells, more than {MAX_CELLS}.")
         return
@@ -131,7 +133,9 @@ def races(schedule: Schedule) -> Iterator[Problem]:
         for history, mask in read_masks:
             yield from history.check_reads(run, mask, clocks.progress if history.tagged else clocks.visible)
         for history, mask in write_masks:
-            yield from history.check_writes(run, mask, clocks.progress if history.tagged else clocks.visible, clocks.progress)
+            yield from history.check_writes(
+                run, mask, clocks.progress if history.tagged else clocks.visible, clocks.progress
+            )
             history.record_writes(run, mask)
         clocks.finish(run)
     yield from clocks.overtaking()

@@ -30,7 +30,10 @@ def test_few_sms_and_a_short_ring(knobs):
 
 @pytest.mark.parametrize("name", ["llama", "neox"])
 def test_the_fenced_hand_over_gives_the_same_bits(name):
-    runs = [lowered.decode(executor, [5], 600) for lowered, executor in (on_gpu(tiny.model(name), "fast", tagged=tagged) for tagged in (True, False))]
+    runs = [
+        lowered.decode(executor, [5], 600)
+        for lowered, executor in (on_gpu(tiny.model(name), "fast", tagged=tagged) for tagged in (True, False))
+    ]
     assert runs[0].tokens == runs[1].tokens
     assert torch.equal(runs[0].logits, runs[1].logits)
 

@@ -106,7 +106,6 @@ inline bool barrier_passed(u64* barrier, u32 parity) {
 }
 inline u64 evict_first_policy() { return 0; }
 inline void acquire_map(const TensorMap* map) { twin::check_global(map, sizeof *map, 64); }
-inline void prefetch_map(const TensorMap* map) { acquire_map(map); }
 inline void copy_strips(void* to, const TensorMap* map, int row, int strip, u64* barrier, u64) { twin::copy(to, map, 0, row, strip, barrier); }
 inline void copy_strip(void* to, const TensorMap* map, int row, int column, u64* barrier, u64) { twin::copy(to, map, column, row, 0, barrier); }
 

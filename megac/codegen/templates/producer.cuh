@@ -60,9 +60,6 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   typedef Tiling<Op> Cut;
   const TensorMap* first = p.launch.maps + Op::FIRST_MAP + p.layer;
   const TensorMap* second = p.launch.maps + Op::LAST_MAP + p.layer;
-#ifndef NO_PREFETCH
-  if (p.layer + 1 < Op::LAYERS) prefetch_map(first + 1), prefetch_map(second + 1);
-#endif
   for (int round = start; round < stop; round += Cut::ROUND_ROWS) {
     const int end = lesser(stop, round + Cut::ROUND_ROWS);
 #pragma unroll 1

@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint gpu
+
+demo: .venv/ready
+	$(BIN)/megac generate HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?" --max-new-tokens 64
+
+test: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not alone"
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu: .venv/ready
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash benchmarks/gpu.sh
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,59 @@
+"""The generated source itself, run on the host twin."""
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.twin.executor import TwinExecutor
+
+
+def twin(lowered, **options):
+    return TwinExecutor(lowered.certified, lowered.tables, **options)
+
+
+@pytest.mark.parametrize("name", tiny.CASES)
+def test_exact_matches_the_reference(name):
+    lowered = tiny.lowered(name, sms=3, chunk=1024)
+    lowered.check(twin(lowered), [1, 2, 3], 6 if name == "wide" else 24)
+
+
+def test_a_context_of_several_batches_of_keys():
+    lowered = tiny.lower(
+        tiny.build("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, head_dim=256),
+        max_context=80,
+        sms=2,
+    )
+    lowered.check(twin(lowered), [1, 2, 3], 80)
+
+
+def test_fast_gives_the_same_bits_under_any_timing_and_either_hand_over():
+    runs = []
+    for tagged in (True, False):
+        lowered = tiny.lowered("llama", "fast", sms=12, tagged=tagged, slots=2, in_flight=2)
+        runs += [lowered.check(twin(lowered, seed=seed), [1, 2], 7, tolerance=1e-2) for seed in (1, 2)]
+    assert all(torch.equal(run.logits, runs[0].logits) for run in runs)
+
+
+def test_a_stop_ends_the_launch_and_the_ring_drains():
+    lowered = tiny.lowered("llama", sms=3, chunk=1024)
+    executor = twin(lowered)
+    tokens = lowered.decode(executor, [1, 2, 3], 8).tokens
+    stops = (2, *[255] * 300, tokens[5])
+    assert lowered.decode(executor, [1, 2, 3], 64, stops).tokens == tokens[: tokens.index(tokens[5], 3) + 1]
+
+
+def test_fp16_weights_take_activations_beyond_their_range():
+    model = tiny.build("llama", torch.float16, num_key_value_heads=2)
+    for layer in model.model.layers:
+        layer.mlp.down_proj.weight *= 1e4
+    lowered = tiny.lower(model, sms=3)
+    lowered.check(twin(lowered), [1, 2, 3], 8)
+
+
+def test_ties_and_nan_follow_torchs_argmax():
+    lowered = tiny.lower(tiny.model("llama"), sms=3, chunk=1024)
+    executor, head = twin(lowered), lowered.model.lm_head.weight
+    head[:] = 0
+    assert lowered.decode(executor, [1], 3).tokens == [1, 0, 0]
+    head[[200, 77]] = torch.nan
+    assert lowered.decode(executor, [1], 3).tokens == [1, 77, 77]

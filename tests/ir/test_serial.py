@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from megac import InputError
+from megac.ir import serial
+from tests import tiny
+
+
+@pytest.fixture
+def text():
+    return serial.dumps(tiny.lowered("neox", sms=4).schedule)
+
+
+@pytest.mark.parametrize("name", tiny.CASES)
+def test_round_trip(name):
+    schedule = tiny.lowered(name, sms=4).schedule
+    assert serial.loads(serial.dumps(schedule)) == schedule
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version":1', '"version":2', "format version 2"),
+        ('"format":"megac-schedule"', '"format":"other"', "not a megac schedule"),
+        ('"sms":4', '"sms":"4"', r"schedule\.sms is '4', not a valid int"),
+        ('"sms":4', '"sms":true', "not a valid int"),
+        ('"sms":4', '"sms":4,"speed":11', "unknown field 'speed'"),
+        ('"sms":4,', "", "lacks the field 'sms'"),
+        ('"kind":"attention"', '"kind":"conv"', "unknown kind 'conv'"),
+        ('"precision":"exact"', '"precision":"best"', "not one of fast, exact"),
+    ],
+)
+def test_a_damaged_file_names_its_fault(text, old, new, message):
+    assert old in text
+    with pytest.raises(InputError, match=message):
+        serial.loads(text.replace(old, new))
+
+
+def test_a_truncated_file(text):
+    with pytest.raises(InputError, match="not valid JSON"):
+        serial.loads(text[: len(text) // 2])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved(text, tmp_path, encoding):
+    (tmp_path / "schedule.json").write_text(json.dumps(json.loads(text), indent=2), encoding, newline="\r\n")
+    assert serial.load(tmp_path) == serial.loads(text)
+
+
+def test_a_missing_or_huge_file(tmp_path):
+    with pytest.raises(InputError, match="No such file"):
+        serial.load(tmp_path)
+    (tmp_path / "schedule.json").write_bytes(b" " * (serial.MAX_FILE_BYTES + 1))
+    with pytest.raises(InputError, match="larger than the 16 MiB"):
+        serial.load(tmp_path)

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from megac import UnsupportedModelError
+from megac.ir.graph import Heads, MatVec
+from megac.models.trace import trace
+from megac.runtime.cpu import CpuExecutor
+from tests import tiny
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def with_activation(function):
+    model = tiny.build("llama", torch.float32, num_key_value_heads=2)
+    model.model.layers[1].mlp.act_fn = Function(function)
+    return model
+
+
+def test_the_graph_holds_each_layer_and_its_window():
+    operations = [node.operation for node in trace(tiny.model("window-softcap")).graph.nodes]
+    assert [(op.window, op.softcap) for op in operations if isinstance(op, Heads)] == [(5, 2.0), (0, 2.0)]
+    assert sum(isinstance(op, MatVec) for op in operations) == 2 * 7 + 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.nn.functional.gelu(x, approximate="tanh") + x.sigmoid() - x.relu() ** 2,
+        lambda x: (1 - x).clamp(-1, 2) / (x.abs() + 1).sqrt() + (x * x + 1).log() * (x.exp() + 1).reciprocal(),
+        lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * torch.linspace(0, 1, 128),
+        lambda x: (x.view(1, -1, 8, 16) - x.view(1, -1, 8, 16).mean(-2, keepdim=True)).flatten(-2),
+        lambda x: torch.maximum(x, x.sum(-1, keepdim=True) * 0.1),
+    ],
+)
+def test_the_models_own_forward_is_what_is_compiled(function):
+    lowered = tiny.lower(with_activation(function), sms=4)
+    lowered.check(CpuExecutor(lowered.certified, lowered.tables), [1, 2, 3], 12)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.cumsum(-1), r"model\.layers\.1\.mlp\.act_fn uses aten\.cumsum"),
+        (lambda x: x.half().float(), r"act_fn uses aten\._to_copy to convert an activation to torch\.float16"),
+        (lambda x: x.mul_(2), r"act_fn uses aten\.mul_ to change a tensor in place"),
+        (lambda x: x + torch.rand(128), r"act_fn uses aten\.rand"),
+        (lambda x: x if x.sum() > 0 else -x, r"act_fn cannot be traced"),
+    ],
+)
+def test_what_cannot_be_lowered_is_refused_with_its_module(function, message):
+    with pytest.raises(UnsupportedModelError, match=message):
+        trace(with_activation(function))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("lfm2", dict(layer_types=["conv", "full_attention"], num_key_value_heads=2)),
+        ("bloom", {}),
+        ("gptj", dict(rotary_dim=8)),
+    ],
+)
+def test_models_that_would_trace_wrongly_are_refused(model_type, changes):
+    with pytest.raises(UnsupportedModelError):
+        trace(tiny.build(model_type, **changes))

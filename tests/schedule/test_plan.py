@@ -1,0 +1,56 @@
+import pytest
+
+from megac import UnsupportedModelError
+from megac.ir import cost
+from megac.ir.expr import totals
+from megac.ir.ops import Product
+from tests import tiny
+
+
+def kinds(stage):
+    return [[type(op).__name__ for op in phase.ops] for phase in stage.phases]
+
+
+def test_a_llama_layer_is_five_phases_in_one_loop():
+    embedding, layers, head = tiny.lowered("llama").schedule.stages
+    assert (kinds(embedding), kinds(head)) == ([["Map"]], [["Product"], ["Choose"]])
+    assert layers.repeat == 3
+    assert kinds(layers) == [["Product"] * 3, ["Attention"], ["Product"], ["Product"], ["Product"]]
+    assert len(layers.phases[3].ops[0].matrices) == 2
+
+
+def test_a_parallel_residual_runs_the_mlp_beside_attention():
+    assert kinds(tiny.lowered("neox").schedule.stages[1]) == [
+        ["Product", "Product"],
+        ["Attention", "Product"],
+        ["Product"],
+    ]
+
+
+def test_an_rms_norms_scale_comes_after_the_product():
+    products = [op for _, op in tiny.lowered("llama").schedule.ops() if isinstance(op, Product)]
+    assert sum(bool(totals(op.result)) for op in products) == 5
+    assert not any(totals(op.input) for op in products)
+
+
+def test_only_the_picks_are_fenced_unless_asked():
+    def fences(schedule):
+        return [wait.acquire for phase in schedule.phases() for task in phase.tasks for wait in task.waits]
+
+    assert sum(fences(tiny.lowered("llama").schedule)) == 132
+    assert all(fences(tiny.lowered("llama", tagged=False).schedule))
+
+
+def test_bytes_a_token():
+    lowered = tiny.lowered("llama", "fast")
+    assert cost.weight_bytes(lowered.schedule) == 2 * (lowered.model.num_parameters() - 255 * 64)
+    assert cost.attended_bytes(lowered.schedule, 10) == 3 * 2 * 10 * 32 * 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [(dict(intermediate_size=100), "down_proj has rows of 100 bfloat16"), (dict(head_dim=12), "heads of size 12")],
+)
+def test_sizes_that_the_kernel_cannot_take_are_refused(changes, message):
+    with pytest.raises(UnsupportedModelError, match=message):
+        tiny.lower(tiny.build("llama", num_key_value_heads=2, **changes))
