@@ -77,7 +77,7 @@ def verify(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int) ->
         reference.set_attn_implementation("eager")
         for prompt in prompts:
             tokens = continuation(model, prompt, new_tokens)
-            logits = decode(model, Request(tokens, len(tokens), keep_logits=True)).logits
+            logits = decode(model, Request(tokens[:-1], len(tokens), keep_logits=True)).logits
             assert logits is not None
             greedy &= logits.argmax(1).tolist()[len(prompt) - 1 :] == tokens[len(prompt) :]
             baseline = None if exact else _logits(original, tokens[:-1])

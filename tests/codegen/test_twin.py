@@ -17,6 +17,12 @@ def test_exact_matches_the_reference(name):
     lowered.check(twin(lowered), [1, 2, 3], 6 if name == "wide" else 24)
 
 
+def test_one_sm_needs_no_wait():
+    lowered = tiny.lowered("neox", sms=1)
+    assert not lowered.schedule.arena.counters
+    lowered.check(twin(lowered), [1, 2, 3], 16)
+
+
 def test_a_context_of_several_batches_of_keys():
     lowered = tiny.lower(
         tiny.build("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, head_dim=256),

@@ -103,6 +103,7 @@ struct Consumer : Role {
   }
 
   // Every task ends with a sync before this, so all its reads are done and all its writes are issued.
+  // That sync is also what orders an SM's own queue.
   template <bool RELEASE> DEVICE void signal(int offset) {
     if (thread == 0) RELEASE ? increment_release(launch.arena + offset) : increment_relaxed(launch.arena + offset);
   }

@@ -17,16 +17,18 @@ struct Pick {
   }
 };
 
-// Writes the block's best pick. The thread that signals is the one that writes.
+// Writes the block's best pick.
 DEVICE void publish_pick(Consumer& c, Pick pick, int offset) {
   pick.settle_in_warp();
   if (c.lane == 0) c.shared.best[0][c.warp] = pick.rank, c.shared.best[1][c.warp] = pick.id;
   c.sync();
-  if (c.thread != 0) return;
+  if (c.thread == 0) {
 #pragma unroll
-  for (int w = 1; w < WARPS; w++) pick.offer(c.shared.best[0][w], c.shared.best[1][w]);
-  store_relaxed(c.launch.arena + offset + 2 * block_index(), pick.rank);
-  store_relaxed(c.launch.arena + offset + 2 * block_index() + 1, pick.id);
+    for (int w = 1; w < WARPS; w++) pick.offer(c.shared.best[0][w], c.shared.best[1][w]);
+    store_relaxed(c.launch.arena + offset + 2 * block_index(), pick.rank);
+    store_relaxed(c.launch.arena + offset + 2 * block_index() + 1, pick.id);
+  }
+  c.sync();
 }
 
 // Every warp of every SM makes the same choice, so the token and the stop need no further hand-over.
