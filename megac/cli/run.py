@@ -98,7 +98,6 @@ def verify(
     from megac.generation import schedule_of
     from megac.measure import verify as measure
     from megac.models.load import load_tokenizer
-    from megac.runtime.executor import vocabulary
 
     shared.quiet_transformers()
     compiled = _compile(model, random_weights, precision, max_context, device, dtype, schedule)
@@ -106,7 +105,7 @@ def verify(
         prompts = [] if random_weights else load_tokenizer(model)(list(measure.PROMPTS)).input_ids
     except InputError:
         prompts = []
-    if not prompts or max(map(max, prompts)) >= vocabulary(schedule_of(compiled)):
+    if not prompts or max(map(max, prompts)) >= schedule_of(compiled).vocabulary():
         shared.progress("the prompts are random token ids, for want of a tokenizer that fits these weights")
         prompts = measure.random_prompts(compiled, [1, 5, 9, 13, 17])
     room = schedule_of(compiled).max_context - max(map(len, prompts))

@@ -36,7 +36,7 @@ def build(source: str, arch: int) -> nvrtc.Compiled:
             compiled = _read(folder, key)
             if not compiled:
                 compiled = nvrtc.compile_source(source, arch)
-                entry = {"version": VERSION, "key": key, "cubin": _digest(compiled.cubin), "log": compiled.log}
+                entry = {"version": VERSION, "key": key, "digest": _seal(compiled), "log": compiled.log}
                 write_whole(folder / "kernel.cu", source.encode())
                 write_whole(folder / "kernel.cubin", compiled.cubin)
                 write_whole(folder / "entry.json", json.dumps(entry).encode())
@@ -58,10 +58,16 @@ def write_whole(path: Path, data: bytes) -> None:
 def _read(folder: Path, key: str) -> nvrtc.Compiled | None:
     try:
         entry, cubin = json.loads((folder / "entry.json").read_bytes()), (folder / "kernel.cubin").read_bytes()
-        sound = (entry["version"], entry["key"], entry["cubin"]) == (VERSION, key, _digest(cubin))
-        return nvrtc.Compiled(cubin, str(entry["log"])) if sound else None
-    except (OSError, ValueError, KeyError, TypeError):
+        compiled = nvrtc.Compiled(cubin, str(entry["log"]))
+        return (
+            compiled if (entry["version"], entry["key"], entry["digest"]) == (VERSION, key, _seal(compiled)) else None
+        )
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
+
+
+def _seal(compiled: nvrtc.Compiled) -> str:
+    return _digest(compiled.cubin + compiled.log.encode())
 
 
 def _digest(data: bytes) -> str:

@@ -87,6 +87,7 @@ class _Kernel:
         constants = {name: getattr(block, name) for name in _GEOMETRY} | {
             "SMS": schedule.sms,
             "PHASES": place,
+            "VOCABULARY": schedule.vocabulary(),
             "SLOTS": schedule.ring.slots,
             "IN_FLIGHT": schedule.ring.in_flight,
             "PARTS": block.parts(schedule),

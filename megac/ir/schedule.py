@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megac.ir.graph import DType
-from megac.ir.ops import Op
+from megac.ir.ops import Op, Product
 from megac.ir.target import Target
 
 Precision = Literal["fast", "exact"]
@@ -150,6 +150,9 @@ class Schedule:
 
     def ops(self) -> Iterator[tuple[Stage, Op]]:
         return ((stage, op) for stage in self.stages for phase in stage.phases for op in phase.ops)
+
+    def vocabulary(self) -> int:
+        return next(op.rows for _, op in self.ops() if isinstance(op, Product) and op.picks)
 
 
 def program_order(stages: tuple[Stage, ...]) -> Iterator[tuple[int, int]]:

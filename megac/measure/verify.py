@@ -11,7 +11,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from megac.generation import decode, schedule_of, uncompiled_model
 from megac.models.twin import twin, widened
-from megac.runtime.executor import Request, room_for, vocabulary
+from megac.runtime.executor import Request, room_for
 
 FAST_RATIO = 1.25  # of transformers' own RMS error in the model's dtype
 EXACT_TIE = 1e-4  # of the logits' range: tokens this close to the reference's best count as a tie
@@ -49,7 +49,7 @@ class Parity:
 
 
 def random_prompts(model: PreTrainedModel, lengths: list[int]) -> list[list[int]]:
-    generator, size = torch.Generator().manual_seed(0), vocabulary(schedule_of(model))
+    generator, size = torch.Generator().manual_seed(0), schedule_of(model).vocabulary()
     return [torch.randint(size, (length,), generator=generator).tolist() for length in lengths]
 
 

@@ -24,6 +24,8 @@ from megac.errors import InputError, MegacError, UnsupportedModelError
 
 Name = str | os.PathLike[str]
 
+_LOADING = threading.RLock()  # transformers sets torch's default dtype and device while it builds a model
+
 
 def load_config(name: Name) -> PreTrainedConfig:
     path = Path(name)
@@ -56,7 +58,7 @@ def load_shell(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTraine
             return None
         return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with _LOADING, register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return _from_config(config, dtype)
 
 
@@ -108,7 +110,8 @@ def _not_causal(name: str) -> UnsupportedModelError:
 @contextmanager
 def _loading(name: Name, part: str) -> Iterator[None]:
     try:
-        yield
+        with _LOADING:
+            yield
     except (MegacError, torch.OutOfMemoryError):
         raise
     except Exception as error:

@@ -11,7 +11,7 @@ from megac.ir.graph import FUNCTIONS
 from megac.ir.index import Index
 from megac.ir.ops import Attention, Choose, Map, Product
 from megac.ir.schedule import Task, program_order
-from megac.runtime.executor import Decoded, Request, Tensors, allocate_caches, bound_weights, check_request, vocabulary
+from megac.runtime.executor import Decoded, Request, Tensors, allocate_caches, bound_weights, check_request
 from megac.validator.certify import Certified
 
 _BLOCK = 1 << 18  # weights that are widened to fp32 at a time: few enough to stay in the cache
@@ -28,7 +28,7 @@ class CpuExecutor:
         arena = torch.full((schedule.arena.words,), torch.nan, dtype=torch.float32, device=_CPU)
         self.buffers = {b.name: arena[b.offset : b.offset + b.size] for b in schedule.arena.buffers}
         self.scratch = arena.new_empty(max(_BLOCK, *(weight.shape[-1] for weight in schedule.weights if weight.shape)))
-        self.logits = arena.new_empty(vocabulary(schedule))
+        self.logits = arena.new_empty(schedule.vocabulary())
         self.weights: dict[str, list[torch.Tensor]] = {}
         self.token = self.position = self.layer = 0
         self.dots: list[torch.Tensor] = []

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from megac.errors import DeviceError, InputError
-from megac.ir.ops import Product
+from megac.ir import cost
 from megac.ir.schedule import Schedule
 
 Tensors = Mapping[str, torch.Tensor]
@@ -33,12 +33,8 @@ class Executor(Protocol):
         """Feed the prompt and go on greedily. `weights` are the model's live parameters, by name."""
 
 
-def vocabulary(schedule: Schedule) -> int:
-    return next(op.rows for _, op in schedule.ops() if isinstance(op, Product) and op.picks)
-
-
 def check_request(schedule: Schedule, request: Request) -> None:
-    prompt, most, size = request.prompt, schedule.max_context, vocabulary(schedule)
+    prompt, most, size = request.prompt, schedule.max_context, schedule.vocabulary()
     if not prompt:
         raise InputError("The prompt is empty. Give at least one token.")
     if min(prompt) < 0 or max(prompt) >= size:
@@ -75,15 +71,19 @@ def bound_weights(schedule: Schedule, weights: Tensors, device: torch.device) ->
 
 
 def allocate_caches(schedule: Schedule, device: torch.device) -> dict[str, torch.Tensor]:
-    shapes = {c.name: ((c.layers, 2, c.heads, c.positions, c.head_size), c.dtype) for c in schedule.caches}
-    return {
-        name: torch.empty(shape, dtype=getattr(torch, dtype), device=device) for name, (shape, dtype) in shapes.items()
-    }
+    what = f"a KV cache of {schedule.max_context} positions"
+    with room_for(what, cost.cache_bytes(schedule), device, "Compile with a smaller max_context."):
+        return {
+            c.name: torch.empty(
+                c.layers, 2, c.heads, c.positions, c.head_size, dtype=getattr(torch, c.dtype), device=device
+            )
+            for c in schedule.caches
+        }
 
 
 @contextmanager
 def room_for(what: str, size: int, device: torch.device, advice: str) -> Iterator[None]:
-    """Turn running out of GPU memory into one clear message."""
+    """Turn running out of memory into one clear message."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -92,3 +92,7 @@ def room_for(what: str, size: int, device: torch.device, advice: str) -> Iterato
             f"There is too little GPU memory for {what} ({size / 1e9:.2f} GB): "
             f"{device} has {free / 1e9:.2f} of {total / 1e9:.2f} GB free. {advice}"
         ) from None
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):
+            raise
+        raise DeviceError(f"There is too little main memory for {what} ({size / 1e9:.2f} GB). {advice}") from None

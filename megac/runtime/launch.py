@@ -9,7 +9,7 @@ import torch
 
 from megac.codegen.layout import Layout
 from megac.errors import InputError
-from megac.ir import block, cost
+from megac.ir import block
 from megac.runtime.executor import (
     Decoded,
     Request,
@@ -18,7 +18,6 @@ from megac.runtime.executor import (
     bound_weights,
     check_request,
     room_for,
-    vocabulary,
 )
 from megac.runtime.stall import RUNNING, stall_error
 from megac.validator.certify import Certified
@@ -64,10 +63,10 @@ class KernelExecutor(ABC):
     def __init__(self, certified: Certified, tables: Tensors, device: torch.device) -> None:
         self.schedule = schedule = certified.schedule
         self.layout, self.device = Layout(schedule), device
-        what = f"a KV cache of {schedule.max_context} positions"
-        with room_for(what, cost.cache_bytes(schedule), device, "Compile with a smaller max_context."):
+        self.caches = list(allocate_caches(schedule, device).values())
+        size = 4 * schedule.arena.words + sum(table.nbytes for table in tables.values())
+        with room_for("the activations and tables", size, device, "Compile with a smaller max_context."):
             self.tables = [tables[table.name].to(device) for table in schedule.tables]
-            self.caches = list(allocate_caches(schedule, device).values())
             self.arena = torch.empty(schedule.arena.words, dtype=torch.int32, device=device)
         self.bound_to: list[int] = []
         self.addresses = self.maps = self.arena[:0]
@@ -83,7 +82,7 @@ class KernelExecutor(ABC):
 
     def decode(self, weights: Tensors, request: Request) -> Decoded:
         check_request(self.schedule, request)
-        prompt, steps, size = request.prompt, request.length - 1, vocabulary(self.schedule)
+        prompt, steps, size = request.prompt, request.length - 1, self.schedule.vocabulary()
         stops = [token for token in request.stops if 0 <= token < size]
         words = [RUNNING, RUNNING, 1, 0, *prompt, *[0] * (request.length - len(prompt)), *stops]
         with self.lock:

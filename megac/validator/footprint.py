@@ -31,7 +31,7 @@ def bounds(schedule: Schedule) -> Iterator[Problem]:
         "weight": {name: prod(weight.shape) for name, weight in weights.items()},
         "embedding": {name: prod(weight.shape[1:]) for name, weight in weights.items()},
     }
-    vocabulary = max((op.rows for _, op in schedule.ops() if isinstance(op, Product) and op.picks), default=0)
+    vocabulary = schedule.vocabulary()
     cache_users = Counter(op.cache for _, op in schedule.ops() if isinstance(op, Attention))
     for stage, op in schedule.ops():
         faults = []

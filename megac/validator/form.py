@@ -9,6 +9,7 @@ from megac.ir.expr import Apply, Dot, Expr, Load, Select, Total, totals, walk
 from megac.ir.graph import FUNCTIONS, ITEM_BYTES
 from megac.ir.ops import Attention, Choose, Map, Op, Product, extent, formulas, operands
 from megac.ir.schedule import Schedule
+from megac.ir.target import SUPPORTED_ARCHS, TARGETS
 from megac.validator.verdict import Problem, task_name
 
 MAX_SMS = 1024
@@ -16,7 +17,7 @@ MAX_PHASES = 20_000  # in a step
 MAX_TASKS = 2_000_000  # in a step
 MAX_EXTENT = 1 << 22  # rows, columns, elements or positions
 MAX_ARENA_WORDS = 1 << 24
-MAX_TERMS = 1 << 30  # over all ops: the parts of each expression times the elements that it is evaluated for
+MAX_TERMS = 1 << 28  # over all ops: the parts of each expression times the elements that it is evaluated for
 
 
 def domain(op: Op, field: str) -> int:
@@ -201,6 +202,8 @@ def reset(schedule: Schedule) -> Iterator[Problem]:
 def resources(schedule: Schedule) -> Iterator[Problem]:
     """All blocks are resident at once on the target, and the ring can always advance."""
     target, ring = schedule.target, schedule.ring
+    if TARGETS.get(target.name, target) != target or target.arch not in SUPPORTED_ARCHS:
+        yield Problem("resources", f"The target {target.name} is not as the schedule describes it, or not supported.")
     if schedule.sms > target.sms:
         yield Problem("resources", f"{schedule.sms} blocks cannot all be resident on {target.name}'s {target.sms} SMs.")
     if not 1 <= ring.in_flight <= ring.slots <= 32:

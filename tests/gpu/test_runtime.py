@@ -8,16 +8,10 @@ import megac
 from megac.generation import decode, schedule_of
 from megac.ir import cost
 from megac.measure.verify import continuation
-from megac.models import load
 from megac.runtime.executor import Request
-from tests import real, tiny
+from tests import tiny
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
-
-
-@pytest.fixture(scope="module")
-def llama():
-    return load.load_random(load.load_config(real.SHAPES / "llama-3.2-1b"), None, torch.device("cuda"))
 
 
 def used_bytes():

@@ -40,13 +40,13 @@ struct Cursor {
 // Keep in step with megac/runtime/stall.py.
 enum Awaited { COUNTER, TAGS, COPY };
 
-// Where a thread is in the program. After it gives up one wait it skips all the others, so it
-// reaches the end of the step, and the block exits there.
+// Where a thread is in the program. Once it gives up a wait it skips all later waits for other SMs, so
+// it reaches the end of the step, and the block exits there. It keeps to the ring unless that failed too.
 struct Role {
   Shared& shared;
   const Launch& launch;
   int step = 0, layer = 0, turn = 0;  // the turn is the phase's place in the unrolled step
-  bool gave_up = false;
+  bool gave_up = false, ring_failed = false;
   Cursor cursor;
 
   DEVICE Role(Shared& shared, const Launch& launch) : shared(shared), launch(launch) {}
@@ -59,13 +59,14 @@ struct Role {
   // The one loop in which any thread waits for another SM or for a copy.
   template <class Done> DEVICE void until(Awaited awaited, u32 detail, Done done) {
     constexpr u32 POLLS_A_CHECK = 64, LONGEST_GAP = 50000000;  // a longer gap means that the GPU was taken away
-    for (u32 polls = 0, waited = 0, last = 0; !gave_up && !done();) {
+    bool& skip = awaited == COPY ? ring_failed : gave_up;
+    for (u32 polls = 0, waited = 0, last = 0; !skip && !done();) {
       if (++polls % POLLS_A_CHECK) continue;
       const u32 now = nanoseconds(), gap = polls == POLLS_A_CHECK ? 0 : now - last;
       waited += gap < LONGEST_GAP ? gap : LONGEST_GAP;
       last = now;
-      gave_up = waited > PATIENCE_NS || (awaited != COPY && load_relaxed(launch.halt) != RUNNING);
-      if (gave_up) lower_to(launch.halt, (u64)(step + 1) << 40 | (u64)turn << 24 | block_index() << 14 | awaited << 12 | detail);
+      skip = waited > PATIENCE_NS || (awaited != COPY && load_relaxed(launch.halt) != RUNNING);
+      if (skip) lower_to(launch.halt, (u64)(step + 1) << 40 | (u64)turn << 24 | block_index() << 14 | awaited << 12 | detail);
     }
   }
 };

@@ -48,12 +48,13 @@ template <class Op> DEVICE void choose(Consumer& c, int, int) {
   Pick pick;
   for (const u64 other : picks) pick.offer((u32)other, other >> 32);
   pick.settle_in_warp();
-  c.token = prompted ? given : pick.id;
+  // After an SM has given up, the picks may be garbage.
+  c.token = prompted ? given : pick.id < VOCABULARY ? pick.id : 0;
 
   bool ends = !prompted && c.token == stop;
   for (int k = CONSUMERS + c.thread; k < launch.stop_count; k += CONSUMERS)
     ends |= !prompted && c.token == load_constant(launch.stops + k);
-  c.stopped = sync_threads_any<CONSUMERS>(ends || halted || c.gave_up);
+  c.stopped = sync_threads_any<CONSUMERS>(ends || halted || c.gave_up || c.ring_failed);
   if (block_index() == 0 && c.thread == 0) {
     if (!prompted) launch.tokens[next] = c.token;
     *launch.length = next + 1;

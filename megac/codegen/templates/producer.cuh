@@ -28,7 +28,7 @@ struct Producer : Role {
   // False once the consumers have finished. Their waits are all bounded, so this one is too.
   DEVICE bool claim_slot() {
     if (in_flight == IN_FLIGHT) land_oldest();
-    ended |= gave_up;
+    ended |= ring_failed;
     while (!ended && !barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1)) ended = load_flag(&shared.finished);
     return !ended;
   }

@@ -1,0 +1,64 @@
+"""Faults planted in the templates. The host twin must show each, or it guards nothing."""
+
+import pytest
+
+from megac import DeviceError
+from megac.validator.certify import Certified
+from tests import tiny
+from tests.twin.executor import TwinExecutor, TwinFault
+from tests.validator.build import edit
+
+# name: (whether the hand-over is tagged, the template's text, what replaces it)
+FAULTS = {
+    "no wait for the counter": (False, ">= value; });", ">= 0; });"),
+    "no wait for the tags": (True, "return !(differences & 3);", "return true;"),
+    "no release": (False, "RELEASE ? increment_release", "false ? increment_release"),
+    "no wait for the copy": (
+        True,
+        "return barrier_passed(&c.shared.full[c.cursor.slot], c.cursor.lap);",
+        "return true;",
+    ),
+    "no wait for a free slot": (
+        True,
+        "while (!ended && !barrier_passed(&shared.empty",
+        "while (false && !barrier_passed(&shared.empty",
+    ),
+    "no barrier before the epilogue": (True, "c.sync();\n    if (has_row(round)) {", "if (has_row(round)) {"),
+    "wrong swizzle": (True, "a = weights[piece ^ row]", "a = weights[piece]"),
+    "wrong KV head": (True, "kv = head / GROUP_HEADS * SIZE", "kv = head % Op::KV_HEADS * SIZE"),
+    "wrong position in the cache": (
+        True,
+        "store_relaxed(keys + c.step * SIZE",
+        "store_relaxed(keys + (c.step + 1) * SIZE",
+    ),
+}
+
+
+@pytest.mark.parametrize("tagged", [True, False])
+def test_with_no_fault_the_same_check_passes(tagged):
+    lowered = tiny.lowered("llama", sms=3, tagged=tagged, slots=2)
+    lowered.check(TwinExecutor(lowered.certified, lowered.tables), [1, 2, 3], 24)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_shows(fault):
+    tagged, old, new = FAULTS[fault]
+    lowered = tiny.lowered("llama", sms=3, tagged=tagged, slots=2)
+
+    def plant(kernel):
+        if kernel.count(old) != 1:
+            pytest.fail("the template has changed, and this fault with it")
+        return kernel.replace(old, new)
+
+    executor = TwinExecutor(lowered.certified, lowered.tables, edit=plant)
+    with pytest.raises((AssertionError, DeviceError, TwinFault)):
+        lowered.check(executor, [1, 2, 3], 24)
+
+
+def test_a_deadlock_raises_and_names_its_place():
+    lowered = tiny.lowered("llama", sms=3)
+    stuck = edit(lowered.schedule, "stages.1.phases.2.tasks.1.waits.0.extra", 1)
+    with pytest.raises(
+        DeviceError, match=r"position 0, SM 1 was in \S+o_proj \(phase 3, pass 0\), waiting for the counter phase2"
+    ):
+        lowered.decode(TwinExecutor(Certified(stuck), lowered.tables), [1], 4)

@@ -1,0 +1,114 @@
+"""No hang, and the same bits under any timing."""
+
+import _thread
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import megac
+from megac.measure.verify import continuation
+from megac.runtime.driver import device_target
+from megac.runtime.executor import Request
+from megac.validator.certify import Certified
+from tests import real, tiny
+from tests.gpu import edited
+from tests.validator.build import edit
+
+pytestmark = pytest.mark.gpu
+
+SOAK = 1 if os.environ.get("SOAK") else 0.02  # the share of the full soak that runs
+
+
+def lower(model, **knobs):
+    return tiny.lower(model, "fast", 512, device_target(model.device), **knobs)
+
+
+def test_a_planted_deadlock_raises_and_the_process_goes_on():
+    lowered = lower(tiny.model("llama").cuda())
+    sound = edited.executor(lowered)
+    before = lowered.decode(sound, [1], 16).tokens
+    stuck = edit(lowered.schedule, "stages.1.phases.2.tasks.1.waits.0.extra", 1)
+    executor, start = edited.executor(lowered, certified=Certified(stuck)), time.perf_counter()
+    with pytest.raises(megac.DeviceError, match=r"SM 1 was in \S+o_proj .*waiting for the counter phase2"):
+        lowered.decode(executor, [1], 16)
+    print(f"a planted deadlock raised after {time.perf_counter() - start:.2f} s")
+    assert time.perf_counter() - start < 5
+    assert lowered.decode(sound, [1], 16).tokens == before
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_is_clean():
+    command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=megac", "--error-exitcode", "9"]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so each tensor has bounds of its own
+    script = [sys.executable, "-m", "tests.gpu.memcheck"]
+    result = subprocess.run(
+        [*command, *script], cwd=real.ROOT, env=environment, capture_output=True, text=True, timeout=200
+    )
+    print(result.stdout[-1500:])
+    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stderr[-1500:]
+
+
+@pytest.mark.alone
+def test_ctrl_c_stops_a_long_generation(llama):
+    compiled = megac.compile(llama)
+    before = continuation(compiled, [1, 2], 8)
+    for delay in (0.05, 0.3, 0.7):
+        threading.Timer(delay, _thread.interrupt_main).start()
+        start = time.perf_counter()
+        with pytest.raises(KeyboardInterrupt):
+            continuation(compiled, [1, 2], 4000)
+        torch.cuda.synchronize()
+        late = time.perf_counter() - start - delay
+        print(f"Ctrl-C stopped the kernel after {1000 * late:.1f} ms")
+        assert late < 1 and continuation(compiled, [1, 2], 8) == before
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(("name", "tokens"), [("pythia-14m", 1_000_000), ("llama-3.2-1b", 20_000)])
+def test_random_delays_change_no_bit(name, tokens, llama):
+    model = llama if name == "llama-3.2-1b" else AutoModelForCausalLM.from_pretrained(real.PYTHIA).cuda()
+    lowered, fenced = lower(model), lower(model, tagged=False)
+    plain, delayed, with_fences = (
+        edited.executor(lowered),
+        edited.executor(lowered, edited.with_delays),
+        edited.executor(fenced),
+    )
+    requests = [([11 * k + 1, 7 * k + 2], 100 + 37 * k) for k in range(8)]
+    expected = [lowered.decode(plain, *request) for request in requests]
+
+    def check(executor, k):
+        decoded = lowered.decode(executor, *requests[k])
+        assert decoded.tokens == expected[k].tokens
+        assert torch.equal(decoded.logits.view(torch.int32), expected[k].logits.view(torch.int32))
+        return len(decoded.logits)
+
+    assert all(check(with_fences, k) for k in range(len(requests)))
+    done, launches, start = 0, 0, time.perf_counter()
+    while done < SOAK * tokens:
+        done, launches = done + check(delayed, launches % len(requests)), launches + 1
+    print(
+        f"{name}: {done} delayed tokens in {launches} launches and {time.perf_counter() - start:.0f} s, the same bits"
+    )
+
+
+@pytest.mark.alone
+def test_bounding_the_waits_costs_under_one_percent(llama):
+    lowered, weights = lower(llama), dict(llama.named_parameters(remove_duplicate=False))
+    bounded, unbounded = edited.executor(lowered), edited.executor(lowered, edited.with_unbounded_waits)
+
+    def seconds(executor):
+        start = time.perf_counter()
+        executor.decode(weights, Request([1], 256))
+        return time.perf_counter() - start
+
+    cost = statistics.median(seconds(bounded) / seconds(unbounded) for _ in range(9)) - 1
+    print(f"bounded waits cost {cost:.2%}")
+    assert cost < 0.01

@@ -1,0 +1,160 @@
+"""For each refusal that the validator can make, a schedule that it is the first to refuse.
+
+So switching off any one of them fails a test here.
+"""
+
+import ast
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from megac.ir.expr import Apply, Dot, Total
+from megac.ir.index import Index
+from megac.ir.schedule import Region, Wait
+from megac.validator import certify, races
+from tests import tiny
+from tests.validator.build import edit, phase, schedule, tiles, work
+
+QKV, ATTENTION, OUT = (f"stages.1.phases.{k}." for k in range(3))
+HEAD, CHOOSE = "stages.2.phases.0.", "stages.2.phases.1."
+
+
+def llama(*edits):
+    """Builds the tiny Llama's schedule, with (path, change) edits."""
+
+    def make():
+        result = tiny.lowered("llama", sms=4).schedule
+        for path, change in zip(edits[::2], edits[1::2], strict=True):
+            result = edit(result, path, change)
+        return result
+
+    return make
+
+
+def made(*phases, **options):
+    return lambda: schedule(*phases, **options)
+
+
+def relaxed(*args, **options):
+    return work(*args, **options, fenced=False)
+
+
+HALF = edit(tiles(work(0, "a", waits=["read"]), (0, 0, 4, "again")), "ops.0.size", 4)
+SHIFTED = edit(phase(work(0, "a", ["a"])), "ops.0.term.args.1.index", Index(7, ((1, -1),)))
+HANDED = relaxed(0, "a", signal="written"), relaxed(1, "b", ["a"], ["written"], "read")
+
+# (rule, part of the message, the schedule)
+CASES = [
+    ("limits", "SMs: 2000", llama("sms", 2000)),
+    ("limits", "phases a step", llama("stages.1.repeat", 10_000)),
+    ("names", "More than one counter", llama("arena.counters.0.name", "phase1")),
+    ("names", "runs op 9", llama(OUT + "tasks.0.op", 9)),
+    ("names", "no counter called 'other'", llama(OUT + "tasks.0.waits.0.counter", "other")),
+    ("shapes", "one matrix, or two", llama(OUT + "ops.0.matrices", ())),
+    ("shapes", "multiple of 16 bytes", llama(OUT + "ops.0.columns", 63)),
+    ("shapes", "do not divide", llama(ATTENTION + "ops.0.shape.kv_heads", 3)),
+    ("shapes", "head size", llama(ATTENTION + "ops.0.shape.head_size", 12)),
+    ("shapes", "bad window", llama(ATTENTION + "ops.0.shape.window", -1)),
+    ("shapes", "no known function", llama(OUT + "ops.0.result", Apply("system", (Dot(0),)))),
+    ("shapes", "total of 0 arguments", llama(OUT + "ops.0.result", Total(()))),
+    ("shapes", "total of something other", llama(OUT + "ops.0.result", Total((Dot(0),)))),
+    ("shapes", "dot product that it does not have", llama(OUT + "ops.0.result", Dot(1))),
+    ("shapes", "bad divisor", llama(OUT + "ops.0.input.index", Index(0, ((0, 1),)))),
+    ("shapes", "overflows 32 bits", llama(OUT + "ops.0.input.index", Index(0, ((1, 2**30),), 63))),
+    ("placement", "no SM of its own", llama(OUT + "tasks.0.sm", 1)),
+    ("placement", "out of the bounds", llama(OUT + "tasks.-1.stop", 65)),
+    ("placement", "empty tile", llama(OUT + "tasks.0.stop", 0)),
+    ("placement", "gap or overlap", llama(OUT + "tasks.0.stop", 8)),
+    ("ending", "every SM chooses", llama(CHOOSE + "tasks", lambda tasks: tasks[1:])),
+    ("ending", "must be untagged", llama("arena.buffers.-1.tagged", True)),
+    ("storage", "overlaps", llama("arena.buffers.0.offset", 0)),
+    ("storage", "past the arena", llama("arena.buffers.-1.size", 99)),
+    ("storage", "A launch clears", llama("arena.cleared", 1 << 20)),
+    ("reset", "starts stale", llama("arena.cleared", lambda words: words - 32)),
+    ("reset", "would overflow", llama("stages.1.repeat", 200, "max_context", 1 << 22)),
+    ("resources", "not as the schedule describes it", llama("target.sms", 999)),
+    ("resources", "cannot all be resident", llama("target.name", "small", "target.sms", 3)),
+    ("resources", "cannot advance", llama("ring.in_flight", 0)),
+    ("resources", "chunk must be", llama("ring.chunk", 1000)),
+    ("resources", "bytes of shared memory", llama("ring.slots", 15)),
+    ("resources", "sums over more than", llama(QKV + "ops.0.columns", 16392, "ring.slots", 3)),
+    ("resources", "more than 32 waits", llama(OUT + "tasks.0.waits", lambda waits: waits * 33)),
+    ("bounds", "which has 64 elements", llama(OUT + "ops.0.input.index.offset", 1)),
+    ("bounds", "fewer rows", llama("weights.0.shape", (255, 64))),
+    ("bounds", "for each pass", llama("weights.1.tensors", lambda names: names[1:])),
+    ("bounds", "as 256 by 64", llama("weights.-1.shape", (256, 56))),
+    ("bounds", "appends at", llama("max_context", 65)),
+    ("bounds", "other layers", llama("caches.0.layers", 2)),
+    ("bounds", "with another op", llama("stages.1.phases", lambda phases: (*phases, phases[1]))),
+    ("bounds", "No op uses", llama("caches", lambda caches: (*caches, replace(caches[0], name="spare")))),
+    ("bounds", "touches", llama(OUT + "tasks.0.writes.0.stop", 65)),
+    ("declared", "really reads", llama(OUT + "tasks.0.reads", ())),
+    ("declared", "really writes", llama(ATTENTION + "tasks.0.writes", lambda regions: regions[:1])),
+    ("in-place", "while they read it", made(work(0, "a"), SHIFTED)),
+    ("deadlock", "in a cycle", llama(OUT + "tasks.0.waits.0.extra", 1)),
+    ("deadlock", "or never", made(work(0, "a", waits=[Wait("nobody", True, 1)]))),
+    ("unwritten", "nothing has written", made(work(0, "b", ["a"]), work(0, "a"))),
+    ("read-after-write", "before it sees", llama(OUT + "tasks.0.waits.0.extra", -1)),
+    ("read-after-write", "before it sees", made(*HANDED)),
+    ("read-after-write", "before it sees", made(HANDED[0], work(1, "b", ["a"], ["written"]))),
+    ("write-after-write", "both write", made(phase(work(0, "a"), work(1, "a")))),
+    ("write-after-write", "has landed", made(HANDED[0], relaxed(1, "a", waits=["written"]))),
+    ("write-after-read", "has read it", made(*HANDED, work(0, "a"), tagged="a")),
+    ("write-after-read", "pass 1", made(*HANDED, tagged="a", repeat=2)),
+    ("stale-tag", "goes stale", made(*HANDED, HALF, work(1, "c", ["a"], ["again"]), tagged="a")),
+    ("tag-wrap", "can wrap", made(work(0, "a"), *HANDED, tagged="a")),
+    ("cache-lead", "sees the append", llama(HEAD + "tasks.*.signal.release", False)),
+    (
+        "overtaking",
+        "can stand in",
+        made(work(0, "a", signal="c"), work(1, "b", ["a"], ["c"]), work(2, "d", signal="c"), sms=3),
+    ),
+]
+
+
+@pytest.mark.parametrize(("rule", "message", "make"), CASES, ids=[f"{rule}: {message}" for rule, message, _ in CASES])
+def test_refusal(rule, message, make):
+    problems = certify.validate(make())
+    assert any(problem.rule == rule and message in problem.message for problem in problems), problems
+
+
+def test_a_schedule_too_large_to_order_is_refused_and_not_skipped(monkeypatch):
+    monkeypatch.setattr(races, "MAX_CELLS", 10)
+    assert [problem.rule for problem in certify.validate(llama()())] == ["limits"]
+
+
+def test_the_cases_reach_every_refusal_in_the_source(monkeypatch):
+    """A new rule cannot come without its case."""
+    folder, reached = Path(certify.__file__).parent, set()
+
+    def refuses(node):
+        made = isinstance(node, ast.Call) and ast.unparse(node.func) in ("Problem", "self.problem", "faults.append")
+        return made or (isinstance(node, ast.Yield) and isinstance(node.value, ast.Constant | ast.JoinedStr))
+
+    def trace(frame, event, _):
+        reached.add((frame.f_code.co_filename, frame.f_lineno))
+        return trace if frame.f_code.co_filename.startswith(str(folder)) else None
+
+    schedules, before = [make() for *_, make in CASES], sys.gettrace()
+    sys.settrace(trace)
+    try:
+        for unsafe in schedules:
+            certify.validate(unsafe)
+        monkeypatch.setattr(races, "MAX_CELLS", 10)
+        certify.validate(llama()())
+    finally:
+        sys.settrace(before)
+    sites = {(str(p), n.lineno) for p in folder.glob("*.py") for n in ast.walk(ast.parse(p.read_text())) if refuses(n)}
+    assert len(sites) > 40 and not sites - reached
+
+
+def test_a_refusal_names_the_tasks_the_buffer_and_the_region():
+    (problem, *_) = certify.validate(llama(OUT + "tasks.3.waits", ())())
+    assert problem.region == Region("model.layers.*.self_attn", 0, 16)
+    assert problem.tasks == (
+        "model.layers.*.self_attn.o_proj (phase 3, SM 3, pass 0, step 0)",
+        "model.layers.*.self_attn (phase 2, SM 0, pass 0, step 0)",
+    )
+    assert all(part in problem.message for part in (*problem.tasks, "model.layers.*.self_attn[0:16]"))
