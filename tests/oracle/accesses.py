@@ -1,0 +1,143 @@
+"""What a task touches, worked out from its op's expressions and its range as the kernel's templates do.
+
+A new op, or a new dimension of one, needs a change here. Sets of words are the bits of an int.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from megac.ir.expr import Load, Total
+from megac.ir.ops import Attention, Choose, Map, Product
+from tests.oracle.failure import require
+
+ROUND_DOTS, CHUNK_STEP = 128, 1024
+
+
+@dataclass
+class Accesses:
+    waits: bool = True  # whether the kernel reaches the task's waits
+    reads: dict = field(default_factory=dict)  # buffer: words
+    writes: dict = field(default_factory=dict)
+    fixed: dict = field(default_factory=dict)  # (space, name): the highest element loaded
+    past: int = 0  # KV heads whose earlier positions are read, before the waits
+    appends: int = 0  # KV heads whose current position is written
+    raw: bool = False  # the words are picks, which neither carry a tag nor are checked for one
+    alignment: dict = field(default_factory=dict)  # buffer: the words in one vector load
+    torn: bool = False  # it reads a word that it may already have overwritten
+
+    def load(self, op, loads, places, overwritten=None):
+        """`overwritten(words)` says, for each place, whether the task's own store to the word can come first."""
+        for load in loads if len(places) else ():
+            words = load.index.at(places)
+            require(words.min() >= 0, "bounds", f"{op.label} loads before the start of {load.name}")
+            if load.space != "buffer":
+                key = load.space, load.name
+                self.fixed[key] = max(self.fixed.get(key, 0), int(words.max()))
+                continue
+            self.reads[load.name] = self.reads.get(load.name, 0) | _bits(words)
+            if overwritten and load.name == op.output:
+                self.torn |= bool(overwritten(words).any())
+
+
+def span(start, stop):
+    return (1 << stop) - (1 << start) if stop > start else 0
+
+
+def extent(op):
+    """How many rows, heads or elements the op's tasks must compute between them."""
+    if isinstance(op, Attention):
+        return op.shape.heads
+    return op.rows if isinstance(op, Product) else op.size if isinstance(op, Map) else 0
+
+
+def staged_columns(op, chunk):
+    whole = -(-op.columns // CHUNK_STEP) * CHUNK_STEP
+    return whole if _find(Total, op.input, op.result) else min(whole, chunk)
+
+
+_known = {}  # by the op's identity, since hashing an expression costs more than a run
+
+
+def accesses(op, task, sms, chunk):
+    key = id(op), task.sm, task.start, task.stop, sms, chunk
+    if key not in _known:
+        require(task.start >= 0, "bounds", f"a task of {op.label} starts at {task.start}")
+        if len(_known) > 50_000:
+            _known.clear()
+        _known[key] = op, _DERIVE[type(op)](op, task, sms, chunk)
+    return _known[key][1]
+
+
+def _map(op, task, sms, chunk):
+    start, stop = task.start, task.stop
+    found = Accesses(waits=start < stop, writes={op.output: span(start, stop)})
+    places = np.arange(start * op.width, stop * op.width)
+
+    def overwritten(words):  # elements are computed side by side, and sums one after another
+        rival = words != places if op.width == 1 else words < places // op.width
+        return (start <= words) & (words < stop) & rival
+
+    found.load(op, _find(Load, op.term), places, overwritten)
+    return found
+
+
+def _product(op, task, sms, chunk):
+    start, stop = task.start, task.stop
+    chunked, round_rows = staged_columns(op, chunk) < op.columns, ROUND_DOTS // len(op.matrices)
+    stages = start < stop or not (op.picks or chunked)
+    written = span(2 * task.sm, 2 * task.sm + 2) if op.picks else span(start, stop)
+    found = Accesses(waits=stages or op.picks, writes={op.output: written}, raw=op.picks)
+    rows, columns = np.arange(start, stop), np.arange(op.columns if stages else 0)
+
+    def before_round_of(row):
+        return lambda words: (start <= words) & (words < row - (row - start) % round_rows) & (not op.picks)
+
+    inputs = _find(Load, op.input, *_find(Total, op.result))
+    found.load(op, inputs, columns, before_round_of(stop - 1) if chunked else None)
+    found.load(op, _find(Load, op.result, into_totals=False), rows, before_round_of(rows))
+    for load in inputs if stages and op.columns % 4 == 0 else ():
+        fours = load.index.at(columns).reshape(-1, 4)
+        if load.space == "buffer" and (fours == fours[:, :1] // 4 * 4 + np.arange(4)).all():
+            found.alignment[load.name] = 4
+    return found
+
+
+def _attention(op, task, sms, chunk):
+    size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
+    found = Accesses(waits=task.start < task.stop, writes={op.output: span(task.start * size, task.stop * size)})
+    for head in range(task.start, task.stop):
+
+        def overwritten(words, head=head):
+            return (task.start * size <= words) & (words < head * size)
+
+        found.load(op, _find(Load, op.query), np.arange(size) + head * size, overwritten)
+        found.load(op, _find(Load, op.key, op.value), np.arange(size) + head // group * size, overwritten)
+        found.past |= 1 << head // group
+        found.appends |= (head % group == 0) << head // group
+    return found
+
+
+def _choose(op, task, sms, chunk):
+    return Accesses(reads={op.picks: span(0, 2 * sms)}, raw=True, alignment={op.picks: 2})
+
+
+_DERIVE = {Map: _map, Product: _product, Attention: _attention, Choose: _choose}
+
+
+def _find(kind, *exprs, into_totals=True):
+    found, seen, rest = [], set(), list(exprs)
+    while rest:
+        expr = rest.pop()
+        if id(expr) not in seen:
+            seen.add(id(expr))
+            found += [expr] * isinstance(expr, kind)
+            if into_totals or not isinstance(expr, Total):
+                rest += getattr(expr, "args", ())
+    return found
+
+
+def _bits(words):
+    flags = np.zeros(words.max() + 1, bool)
+    flags[words] = True
+    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")

@@ -1,0 +1,45 @@
+"""Small edits to frozen schedules, for the generators."""
+
+import re
+from dataclasses import replace
+
+from megac.ir.schedule import Region
+from tests.oracle.accesses import accesses
+
+
+def with_phases(schedule, phases):
+    rest = iter(phases)
+    stages = tuple(replace(stage, phases=tuple(next(rest) for _ in stage.phases)) for stage in schedule.stages)
+    return replace(schedule, stages=stages)
+
+
+def with_tasks(schedule, place, change):
+    """Apply `change` to each task of one phase, or of all if `place` is None. It returns None to drop the task."""
+    phases = schedule.phases()
+    for k in range(len(phases)) if place is None else (place,):
+        phases[k] = replace(phases[k], tasks=tuple(filter(None, map(change, phases[k].tasks))))
+    return with_phases(schedule, phases)
+
+
+def with_arena(schedule, **changes):
+    return replace(schedule, arena=replace(schedule.arena, **changes))
+
+
+def with_buffer(schedule, name, **changes):
+    buffers = tuple(replace(buffer, **changes) if buffer.name == name else buffer for buffer in schedule.arena.buffers)
+    return with_arena(schedule, buffers=buffers)
+
+
+def declared(op, task, sms, chunk):
+    """The task, declaring what it really touches."""
+    found = accesses(op, task, sms, chunk)
+    reads, writes = dict(found.reads), dict(found.writes)
+    if found.past:
+        reads[op.cache], writes[op.cache] = found.past, found.appends
+    return replace(task, reads=_regions(reads), writes=_regions(writes))
+
+
+def _regions(touched):
+    return tuple(
+        Region(name, *run.span()) for name in sorted(touched) for run in re.finditer("1+", f"{touched[name]:b}"[::-1])
+    )

@@ -1,0 +1,73 @@
+"""The oracle's verdict: run a schedule under hostile interleavings, and under all of them if it is small."""
+
+import random
+from typing import NamedTuple
+
+from tests.oracle.failure import Failure
+from tests.oracle.machine import Machine, every_landing
+from tests.oracle.program import unroll
+
+
+class Effort(NamedTuple):
+    states: int = 3000  # the search of all interleavings gives up beyond this many
+    random_runs: int = 2
+
+
+class Verdict(NamedTuple):
+    kind: str | None = None  # of the first failure
+    description: str = ""
+    exhaustive: bool = False  # every interleaving ran, and none failed
+
+
+def judge(schedule, effort=None, seed=0):
+    effort, rng, sms = effort or Effort(), random.Random(seed), schedule.sms
+    try:
+        machine = Machine(unroll(schedule))
+        # Each rotation races one SM ahead and starves another.
+        rotations = [[(first + k) % sms for k in range(sms)] for first in range(sms)]
+        # A search meets about this many states if the SMs keep close together.
+        if sum(machine.ends) * 2 ** (sms - 1) <= effort.states and search(machine, effort.states):
+            return Verdict(exhaustive=True)
+        for priority in rotations:
+            run(machine, priority, rng, 0)
+        for _ in range(effort.random_runs):
+            run(machine, rng.sample(range(sms), sms), rng, rng.choice((0.02, 0.2, 1)))
+    except Failure as failure:
+        return Verdict(failure.kind, failure.description)
+    return Verdict()
+
+
+def search(machine, limit):
+    """Visit every reachable state, depth first. False if there are more than `limit`."""
+    rest, seen, sms = [machine.start()], set(), range(len(machine.queues))
+    while rest:
+        state = rest.pop()
+        following = [after for sm in sms for after in machine.moves(state, sm, every_landing)]
+        if not following:
+            machine.at_rest(state)
+        for after in following:
+            known = len(seen)
+            seen.add(after)
+            if len(seen) > known:
+                rest.append(after)
+        if len(seen) > limit:
+            return False
+    return True
+
+
+def run(machine, priority, rng, restlessness):
+    """Always move the first SM in `priority` that can, and land its signals first too."""
+
+    def landings(flying, count):
+        return (sorted(flying, key=lambda signal: priority.index(signal[0]))[:count],)
+
+    state = machine.start()
+    while True:
+        if restlessness and rng.random() < restlessness:
+            rng.shuffle(priority)
+        for sm in priority:
+            if following := machine.moves(state, sm, landings):
+                state = following[0]
+                break
+        else:
+            return machine.at_rest(state)

@@ -1,0 +1,17 @@
+"""What can go wrong when a schedule runs."""
+
+# These depend on the order of events, and only a run shows them.
+ORDER = ("deadlock", "stale-read", "too-new-read", "stale-tag", "lost-tag")
+# These go wrong in any order, or come from the launch.
+FORM = ("unwritten", "torn", "bounds", "alias", "garbage", "coverage", "never-stops", "resources", "ring", "undefined")
+
+
+class Failure(Exception):
+    def __init__(self, kind, description):
+        super().__init__(f"{kind}: {description}")
+        self.kind, self.description = kind, description
+
+
+def require(condition, kind, description):
+    if not condition:
+        raise Failure(kind, description)

@@ -1,0 +1,141 @@
+"""Random task graphs: real ops over a few small buffers, with honest declarations."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+from megac.ir.expr import Apply, Const, Dot, Load
+from megac.ir.graph import Heads
+from megac.ir.index import IDENTITY, Index
+from megac.ir.ops import Attention, Choose, Map, Product
+from megac.ir.schedule import Arena, Buffer, Cache, Counter, Phase, Ring, Schedule, Signal, Stage, Task, Wait, Weight
+from megac.ir.target import Target
+from tests.oracle.accesses import accesses, extent
+from tests.oracle.edit import declared, with_arena, with_phases
+
+WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 16, 32
+TARGET = Target("small", 90, 8, 232448)
+CHOOSE = Choose("choose", "picks")
+_INDICES = (
+    *[IDENTITY] * 4,
+    Index(WORDS - 1, ((1, -1),)),
+    Index(1, ((1, 1), (3, -WORDS)), WORDS - 1),
+    Index(0, ((2, 1),)),
+    Index(WORDS - 1),
+)
+_WRAPPED = Index(0, ((1, 1), (WORDS, -WORDS)))
+
+
+def phase(sms, *placed):
+    """A phase of (op, [(sm, start, stop), ...]), with no waits or signals."""
+    tasks = (
+        declared(op, Task(sm, k, start, stop, (), ()), sms, CHUNK)
+        for k, (op, tiles) in enumerate(placed)
+        for sm, start, stop in tiles
+    )
+    return Phase(tuple(op for op, _ in placed), tuple(tasks))
+
+
+def ending(sms, source):
+    """The picking product, which reads a buffer, and the choice."""
+    head = Product("head", Load("buffer", source, IDENTITY), ("head",), 8 * sms, WORDS, Dot(0), "picks", True)
+    tiles = [(sm, 8 * sm, 8 * sm + 8) for sm in range(sms)]
+    return [phase(sms, (head, tiles)), phase(sms, (CHOOSE, [(sm, 0, 0) for sm in range(sms)]))]
+
+
+def assemble(sms, stages, tagged):
+    """A schedule with the storage that its tasks name."""
+    stages = tuple(Stage(repeat, tuple(phases)) for repeat, phases in stages if phases)
+    ops = [(stage.repeat, op) for stage in stages for p in stage.phases for op in p.ops if op is not CHOOSE]
+    sizes = {op.output: {"picks": 2 * sms, "attended": 16}.get(op.output, WORDS) for _, op in ops}
+    buffers = tuple(Buffer(name, LINE * k, size, name in tagged) for k, (name, size) in enumerate(sizes.items()))
+    weights = (Weight("head", ("head",), (8 * sms, WORDS), "float32"),)
+    caches = tuple(Cache("kv", repeat, 1, CONTEXT, 8, "float32") for repeat, op in ops if isinstance(op, Attention))
+    arena = Arena(LINE * len(buffers), LINE * len(buffers), (), buffers)
+    return Schedule(TARGET, sms, "exact", CONTEXT, Ring(4, 2, CHUNK), arena, weights, (), caches, stages)
+
+
+def connect(schedule, rng, style, fenced, shared):
+    """Add signals, and waits for each task's "conflicts", for the "previous" phase, or at "random".
+
+    With `shared` a phase has one counter, else each task has one. `fenced(buffers)` says whether to acquire.
+    """
+    phases, links = schedule.phases(), {}
+    everything = [
+        (k, task, accesses(p.ops[task.op], task, schedule.sms, CHUNK), f"c{k}" if shared else f"c{k}.{task.sm}")
+        for k, p in enumerate(phases)
+        for task in p.tasks
+    ]
+    for k, task, own, _ in everything:
+        waits = links[k, task.sm] = {}
+        for j, other_task, other, counter in everything:
+            if other_task.sm == task.sm:
+                continue
+            written = _common(other.writes, own.reads) + _common(other.writes, own.writes)
+            if style == "conflicts":
+                needed = written or _common(other.reads, own.writes)
+            else:
+                needed = j == (k - 1) % len(phases) if style == "previous" else rng.random() < 0.3
+            if needed:
+                waits[counter] = waits.get(counter, False) or fenced(written)
+    released = {counter for waits in links.values() for counter, acquire in waits.items() if acquire}
+    tasks = [[] for _ in phases]
+    for k, task, _, counter in everything:
+        waits = tuple(Wait(*link) for link in links[k, task.sm].items())
+        tasks[k].append(replace(task, waits=waits, signal=Signal(counter, counter in released)))
+    schedule = with_phases(schedule, [Phase(p.ops, tuple(own)) for p, own in zip(phases, tasks, strict=True)])
+    names, first = dict.fromkeys(counter for *_, counter in everything), schedule.arena.words
+    counters, words = tuple(Counter(name, first + LINE * k) for k, name in enumerate(names)), first + LINE * len(names)
+    return with_arena(schedule, counters=counters, words=words, cleared=words)
+
+
+def _common(these, those):
+    return [name for name, words in these.items() if words & those.get(name, 0)]
+
+
+def random_graph(rng):
+    sms, names, written = rng.choice((2, 2, 2, 2, 2, 3, 3, 4)), "abc"[: rng.randint(1, 3)], []
+    body = [_random_phase(rng, sms, names, written) for _ in range(rng.randint(1, 4))]
+    head, choose = ending(sms, written[-1])
+    tail = [head, choose]
+    if rng.random() < 0.1:
+        load = Load("buffer", rng.choice(written), _WRAPPED)
+        op = Attention("attend", load, load, load, Heads(2, 1, 8, 1.0, rng.choice((0, 2)), 0.0), "kv", "attended")
+        tail.insert(rng.randrange(2), phase(sms, (op, _tiles(rng, op, rng.sample(range(sms), 2)))))
+    stages = [(1, body[:1]), (rng.choice((1, 1, 1, 2, 2, 3, 4)), body[1:]), (1, tail)]
+    tagged = {name for name in names if rng.random() < 0.7} if rng.random() < 0.6 else set()
+    style, always = rng.choice(("conflicts", "conflicts", "previous", "previous", "random")), rng.random() < 0.4
+
+    def fenced(buffers):
+        return always or any(name not in tagged for name in buffers)
+
+    return connect(assemble(sms, stages, tagged), rng, style, fenced, shared=rng.random() < 0.6)
+
+
+def _random_phase(rng, sms, names, written):
+    free, placed = rng.sample(range(sms), sms), []
+    outputs = rng.sample(names, 2 if len(names) > 1 and rng.random() < 0.2 else 1)
+    for k, output in enumerate(outputs):
+        count = rng.randint(1, len(free) - (len(outputs) - 1 - k))
+        op = _random_map(rng, output, written)
+        placed.append((op, _tiles(rng, op, free[:count])))
+        free = free[count:]
+    written += outputs
+    return phase(sms, *placed)
+
+
+def _random_map(rng, output, written):
+    sources = [rng.choice(written) for _ in range(rng.choice((0, 1, 1, 1, 2)) if written else 0)]
+    sources += written[-1:] * (rng.random() < 0.4)
+    width = 2 if output not in sources and rng.random() < 0.1 else 1
+    term = Const(1.0)
+    for name in sources:
+        index = _WRAPPED if width > 1 else IDENTITY if name == output and rng.random() < 0.95 else rng.choice(_INDICES)
+        term = Apply("add", (term, Load("buffer", name, index)))
+    size = WORDS // 2 if output in written and rng.random() < 0.1 else WORDS
+    return Map(f"to_{output}", term, size, width, output)
+
+
+def _tiles(rng, op, sms):
+    size = extent(op)
+    edges = [0, *sorted(rng.sample(range(1, size), min(len(sms), size) - 1)), size]
+    return [(sm, *tile) for sm, tile in zip(sms, pairwise(edges), strict=False)]

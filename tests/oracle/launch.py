@@ -1,0 +1,129 @@
+"""Launch a schedule: find the tasks that really run, and the failures that need no particular timing."""
+
+from collections import defaultdict
+from math import prod
+
+from megac.ir.ops import Attention, Choose, Product
+from tests.oracle.accesses import CHUNK_STEP, accesses, extent, span, staged_columns
+from tests.oracle.failure import require
+
+SLOT_BYTES, DOTS_BYTES = 16384, 4096
+
+
+def launch(schedule):
+    """For each phase, its running tasks as (task, op, accesses)."""
+    _check_block(schedule)
+    buffers = {buffer.name: buffer for buffer in schedule.arena.buffers}
+    weights = {weight.name: weight for weight in schedule.weights}
+    phases = []
+    for stage in schedule.stages:
+        for phase in stage.phases:
+            phases.append(_running(schedule, phase))
+            for task, op, found in phases[-1]:
+                _check_words(op, found, buffers)
+                _check_fixed(schedule, stage.repeat, task, op, found, weights)
+            _check_cover(phase, phases[-1])
+    _check_arena(schedule, phases, buffers)
+    _check_stop(schedule, phases)
+    return phases
+
+
+def _check_block(schedule):
+    ring, target = schedule.ring, schedule.target
+    require(1 <= schedule.sms <= target.sms, "resources", f"{schedule.sms} blocks cannot all be resident")
+    # With more copies in flight than slots, the producer waits on a barrier that may have flipped twice.
+    require(1 <= ring.in_flight <= ring.slots, "ring", f"{ring.in_flight} copies in flight in {ring.slots} slots")
+    require(ring.chunk >= CHUNK_STEP, "ring", "a chunk stages no column")
+    wide = {weight.name for weight in schedule.weights if weight.dtype == "float32"}
+    staging = 0
+    for _, op in schedule.ops():
+        if isinstance(op, Product):
+            columns = staged_columns(op, ring.chunk)
+            require(columns % CHUNK_STEP == 0, "ring", "a chunk leaves columns unstaged")
+            split = schedule.precision == "exact" and op.matrices[0] not in wide
+            staging = max(staging, columns * (6 if split else 4))
+    needed = ring.slots * (SLOT_BYTES + 16) + staging + DOTS_BYTES + 16 * len(schedule.phases())
+    require(needed <= target.shared_bytes, "resources", f"a block needs over {needed} bytes of shared memory")
+
+
+def _running(schedule, phase):
+    """The kernel's table holds one task for each SM and phase, so a later one replaces an earlier."""
+    running = []
+    for task in {task.sm: task for task in phase.tasks}.values():
+        require(0 <= task.sm < schedule.sms, "undefined", f"there is no SM {task.sm}")
+        require(0 <= task.op < len(phase.ops), "undefined", f"there is no op {task.op}")
+        op = phase.ops[task.op]
+        running.append((task, op, accesses(op, task, schedule.sms, schedule.ring.chunk)))
+    return running
+
+
+def _check_words(op, found, buffers):
+    for name, words in (*found.reads.items(), *found.writes.items()):
+        require(name in buffers, "undefined", f"there is no buffer {name}")
+        require(words.bit_length() <= buffers[name].size, "bounds", f"{op.label} runs past the end of {name}")
+    for name, words in found.alignment.items():
+        require(buffers[name].offset % words == 0, "bounds", f"{op.label} makes a misaligned load of {name}")
+    require(not found.torn, "torn", f"a task of {op.label} reads words that it is overwriting")
+
+
+def _check_fixed(schedule, passes, task, op, found, weights):
+    for (space, name), highest in found.fixed.items():
+        if space == "table":
+            size = next((table.width for table in schedule.tables if table.name == name), 0)
+        else:
+            require(name in weights, "undefined", f"there is no weight {name}")
+            weight = weights[name]
+            size = prod(weight.shape[space == "embedding" :])
+            require(len(weight.tensors) == 1 or len(weight.tensors) >= passes, "bounds", f"a pass lacks its {name}")
+            if space == "embedding":
+                tokens = max((o.rows for _, o in schedule.ops() if isinstance(o, Product) and o.picks), default=0)
+                require(tokens <= weight.shape[0], "bounds", f"a token has no row in {name}")
+        require(highest < size, "bounds", f"{op.label} loads past the end of {name}")
+    for name in op.matrices if isinstance(op, Product) else ():
+        require(name in weights, "undefined", f"there is no weight {name}")
+        shape = weights[name].shape
+        fits = task.stop <= shape[0] and op.columns <= shape[-1] and passes <= len(weights[name].tensors)
+        require(fits, "bounds", f"{op.label} multiplies outside {name}")
+    if isinstance(op, Attention):
+        cache = next((cache for cache in schedule.caches if cache.name == op.cache), None)
+        require(cache, "undefined", f"there is no cache {op.cache}")
+        require(schedule.max_context <= cache.positions, "bounds", f"{op.label} appends past the last position")
+        used = passes * op.shape.kv_heads * op.shape.head_size
+        fits = used <= cache.layers * cache.heads * cache.head_size and found.past >> op.shape.kv_heads == 0
+        require(fits, "bounds", f"{op.label} appends outside {cache.name}")
+
+
+def _check_cover(phase, running):
+    computed, written = [0] * len(phase.ops), defaultdict(int)
+    for task, op, found in running:
+        computed[task.op] |= span(task.start, task.stop)
+        for name, words in found.writes.items():
+            require(not written[name] & words, "torn", f"{op.label} writes words of {name} that its phase also writes")
+            written[name] |= words
+    for op, rows in zip(phase.ops, computed, strict=True):
+        require(not span(0, extent(op)) & ~rows, "coverage", f"no task computes some rows of {op.label}")
+
+
+def _check_arena(schedule, phases, buffers):
+    arena, used = schedule.arena, defaultdict(int)
+    counters = {counter.name: counter.offset for counter in arena.counters}
+    require(0 <= arena.cleared <= arena.words, "bounds", "the launch clears words outside the arena")
+    for task, _, found in (entry for phase in phases for entry in phase):
+        for name, words in (*found.reads.items(), *found.writes.items()):
+            used[name, buffers[name].offset] |= words
+        for use in filter(None, (*task.waits, task.signal)):
+            require(use.counter in counters, "undefined", f"there is no counter {use.counter}")
+            used[f"counter {use.counter}", counters[use.counter]] = 1
+        for wait in task.waits:
+            require(counters[wait.counter] < arena.cleared, "garbage", f"{wait.counter} keeps the last launch's count")
+    taken = 0
+    for (name, offset), words in used.items():
+        require(0 <= offset <= arena.words - words.bit_length(), "bounds", f"{name} lies outside the arena")
+        require(not taken & words << offset, "alias", f"{name} shares words with something else")
+        taken |= words << offset
+
+
+def _check_stop(schedule, phases):
+    last = {t.sm: (k, op.picks) for k, phase in enumerate(phases) for t, op, _ in phase if isinstance(op, Choose)}
+    require(len(last) == schedule.sms, "never-stops", "an SM never chooses, so it runs on after the others stop")
+    require(len(set(last.values())) == 1, "never-stops", "the SMs make different choices, and may not stop together")

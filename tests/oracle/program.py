@@ -1,0 +1,185 @@
+"""Unroll a launch into each SM's instructions.
+
+Every store to every word has a bit of its own, so a set of stores is an int. A buffer's first row of
+bits is what it holds at launch, and each phase that writes it adds a row. Thresholds and tags are
+counted as the kernel counts them: from the declared signals and writes.
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from megac.ir.ops import Attention, Choose
+from tests.oracle.accesses import span
+from tests.oracle.failure import require
+from tests.oracle.launch import launch
+
+TAGGED_STEPS, PLAIN_STEPS = 5, 3  # a two-bit tag that is written once a step wraps in the fifth
+
+
+class Await(NamedTuple):
+    thresholds: tuple  # (counter, count)
+    acquire: bool
+    where: tuple
+
+
+class Read(NamedTuple):
+    meant: int  # the stores that program order means it to see
+    plain: int  # all other stores to its untagged words
+    awaited: int  # the meant stores to its tagged words; with bit 0 if one of them has the wrong tag
+    rivals: int  # all other stores to those words
+    twins: int  # the rivals that carry the tag that it looks for
+    earlier: int  # the stores that precede it in program order
+    where: tuple
+
+
+class Store(NamedTuple):
+    stores: int
+    words: int  # all stores to the same words
+
+
+class Increment(NamedTuple):
+    counter: int
+    release: bool
+
+
+class Program(NamedTuple):
+    queues: list
+    counters: int
+    bits: int
+    initial: int  # what memory holds at launch
+    garbage: int  # the part of that which the launch does not clear
+
+
+class _Storage:
+    """The bits of one buffer or cache."""
+
+    def __init__(self, base, size, rounds):
+        self.row, self.size, self.end = base, size, base + size * (rounds + 1)
+        self.initial = self.latest = span(base, base + size)
+        self._comb, self._columns = sum(1 << start for start in range(base, self.end, size)), {}
+        self.with_tag, self.picks = [0] * 4, 0
+
+    def column(self, words):
+        if words not in self._columns:
+            self._columns[words] = words * self._comb
+        return self._columns[words]
+
+
+def unroll(schedule):
+    return _Unroller(schedule).program()
+
+
+class _Unroller:
+    def __init__(self, schedule):
+        self.phases, self.running = schedule.phases(), launch(schedule)
+        self.tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}
+        self.steps = min(schedule.max_context, TAGGED_STEPS if self.tagged else PLAIN_STEPS)
+        self.order, first = [], 0
+        for stage in schedule.stages:
+            self.order += [(first + k, layer) for layer in range(stage.repeat) for k in range(len(stage.phases))]
+            first += len(stage.phases)
+        self.layers = max(stage.repeat for stage in schedule.stages)
+        waited = dict.fromkeys(wait.counter for phase in self.phases for task in phase.tasks for wait in task.waits)
+        self.counters = {name: number for number, name in enumerate(waited)}
+        self.signals, self.rounds = Counter(), Counter()
+        self.queues = [[] for _ in range(schedule.sms)]
+        self.reads = []  # finished last, once the tags of later stores are known
+        self._allocate(schedule)
+        self.earlier = self.initial
+
+    def _allocate(self, schedule):
+        sizes = {buffer.name: max(buffer.size, 1) for buffer in schedule.arena.buffers}
+        self.written = []
+        for phase in self.running:
+            caches = {("cache", op.cache): op.shape.kv_heads for _, op, _ in phase if isinstance(op, Attention)}
+            sizes |= {key: max(sizes.get(key, 0), self.steps * self.layers * heads) for key, heads in caches.items()}
+            self.written.append({*caches, *(name for _, _, found in phase for name in found.writes)})
+        rounds = Counter(name for place, _ in self.order for name in self.written[place])
+        self.storage, self.bits, self.garbage = {}, 1, 0
+        for name, size in sizes.items():
+            self.storage[name] = _Storage(self.bits, size, rounds[name] * self.steps)
+            self.bits = self.storage[name].end
+        self.initial = sum(storage.initial for storage in self.storage.values())
+        for buffer in (buffer for buffer in schedule.arena.buffers if buffer.tagged):
+            storage = self.storage[buffer.name]
+            dirty = span(max(0, schedule.arena.cleared - buffer.offset), buffer.size) << storage.row
+            storage.with_tag = [storage.initial, dirty, dirty, dirty]
+            self.garbage |= dirty
+
+    def program(self):
+        declared = [{region.buffer for task in phase.tasks for region in task.writes} for phase in self.phases]
+        signalled = [[task.signal.counter for task in phase.tasks if task.signal] for phase in self.phases]
+        for step in range(self.steps):
+            for place, layer in self.order:
+                for task, op, found in self.running[place]:
+                    self._begin(task, op, found, step, layer)
+                for name in self.written[place]:
+                    self.storage[name].row += self.storage[name].size
+                for task, op, found in self.running[place]:
+                    self._finish(task, op, found, step, layer)
+                for name in signalled[place]:
+                    self.signals[name] += 1
+                for name in declared[place]:
+                    self.rounds[name] += 1
+        for queue, place, *rest in self.reads:
+            queue[place] = _read(*rest)
+        return Program(self.queues, len(self.counters), self.bits, self.initial, self.garbage)
+
+    def _cached(self, op, heads, position, layer):
+        return heads << (position * self.layers + layer) * op.shape.kv_heads
+
+    def _begin(self, task, op, found, step, layer):
+        queue, where = self.queues[task.sm], (task.sm, op.label, step, layer)
+        if found.past:
+            first = max(0, step - op.shape.window + 1) if op.shape.window else 0
+            past = sum(self._cached(op, found.past, position, layer) for position in range(first, step))
+            self._add_read(queue, {("cache", op.cache): past} if past else {}, False, where)
+        if task.waits and found.waits:
+            thresholds = tuple((self.counters[w.counter], self.signals[w.counter] + w.extra) for w in task.waits)
+            queue.append(Await(thresholds, any(wait.acquire for wait in task.waits), where))
+        self._add_read(queue, found.reads, isinstance(op, Choose), where)
+
+    def _add_read(self, queue, reads, picks, where):
+        parts = []
+        for name, words in reads.items():
+            storage = self.storage[name]
+            column = storage.column(words)
+            meant = column & storage.latest
+            require(not meant & storage.initial, "unwritten", "a task reads a word that nothing has written")
+            require(not (picks and meant & ~storage.picks), "bounds", "the token comes from a word that is no pick")
+            parts.append((storage, column, meant, self.rounds[name] % 4 if name in self.tagged and not picks else None))
+        if parts:
+            self.reads.append((queue, len(queue), parts, self.earlier, where))
+            queue.append(None)
+
+    def _finish(self, task, op, found, step, layer):
+        writes, stores, columns = list(found.writes.items()), 0, 0
+        if found.appends:
+            writes.append((("cache", op.cache), self._cached(op, found.appends, step, layer)))
+        for name, words in writes:
+            storage = self.storage[name]
+            new, column = words << storage.row, storage.column(words)
+            storage.latest = storage.latest & ~column | new
+            if found.raw:
+                storage.picks |= new
+            elif name in self.tagged:
+                storage.with_tag[(self.rounds[name] + 1) % 4] |= new
+            stores, columns = stores | new, columns | column
+        self.earlier |= stores
+        if stores:
+            self.queues[task.sm].append(Store(stores, columns))
+        if task.signal and task.signal.counter in self.counters:
+            self.queues[task.sm].append(Increment(self.counters[task.signal.counter], task.signal.release))
+
+
+def _read(parts, earlier, where):
+    all_meant = plain = awaited = rivals = twins = 0
+    for storage, column, meant, tag in parts:
+        all_meant, others = all_meant | meant, column ^ meant
+        if tag is None:
+            plain |= others
+        else:
+            awaited |= meant | bool(meant & ~storage.with_tag[tag])
+            rivals |= others
+            twins |= others & (storage.with_tag[tag] | storage.picks)
+    return Read(all_meant, plain, awaited, rivals, twins, earlier, where)

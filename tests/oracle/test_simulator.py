@@ -1,0 +1,159 @@
+"""The oracle finds each kind of failure, and passes what is safe."""
+
+import ast
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from megac.ir.expr import Const, Load
+from megac.ir.graph import Heads
+from megac.ir.index import IDENTITY, Index
+from megac.ir.ops import Attention, Map
+from megac.ir.schedule import Ring, Signal, Wait
+from tests import tiny
+from tests.oracle.edit import declared, with_arena, with_buffer, with_tasks
+from tests.oracle.explore import Effort, judge
+from tests.oracle.failure import FORM, ORDER
+from tests.oracle.graphs import WORDS, assemble, connect, ending, phase, random_graph
+from tests.oracle.lowerings import lowering
+from tests.oracle.mutations import mutate
+
+SIMULATOR = ("failure", "accesses", "launch", "program", "machine", "explore")
+
+
+def fill(output, sm, size=WORDS):
+    return phase(2, (Map("fill", Const(1.0), size, 1, output), [(sm, 0, size)]))
+
+
+def copy(source, output, sm, index=IDENTITY):
+    return phase(2, (Map("copy", Load("buffer", source, index), WORDS, 1, output), [(sm, 0, WORDS)]))
+
+
+def chain(*phases, tagged=""):
+    """Each phase waits for the one before, on counter c<its place>. The head reads b."""
+    schedule = assemble(2, [(1, [*phases, *ending(2, "b")])], set(tagged))
+    return connect(schedule, None, "previous", lambda buffers: True, shared=True)
+
+
+def hand_over(tagged=""):
+    return chain(fill("a", 0), copy("a", "b", 1), tagged=tagged)
+
+
+def edited(schedule, place, **changes):
+    return with_tasks(schedule, place, lambda task: replace(task, **changes))
+
+
+def attention_after_the_head():
+    """SM 0 appends after it has released its pick, and SM 1 reads the cache before its next wait for SM 0."""
+    one = Const(1.0)
+    op = Attention("attend", one, one, one, Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "attended")
+    head, choose = ending(2, "b")
+    phases = [fill("b", 1), head, phase(2, (op, [(0, 0, 1), (1, 1, 2)])), choose]
+    schedule = connect(assemble(2, [(1, phases)], set()), None, "conflicts", lambda buffers: True, shared=True)
+    return edited(
+        edited(schedule, 2, waits=(Wait("c2", True),), signal=Signal("c2", True)), 3, signal=Signal("c3", False)
+    )
+
+
+def overtaken():
+    """SM 1 gives the signal that it waits for, a phase early."""
+    schedule = chain(fill("c", 1), fill("a", 0), copy("a", "b", 1))
+    return edited(edited(schedule, 0, signal=Signal("c1", True)), 2, waits=(Wait("c1", True, -1),))
+
+
+def overwritten(tagged):
+    """SM 0 writes a again without waiting for SM 1 to read it."""
+    schedule = chain(fill("a", 0), copy("a", "b", 1), fill("a", 0), tagged=tagged)
+    return edited(edited(schedule, 2, waits=()), 3, waits=(Wait("c1", True),))
+
+
+def wrapped():
+    """The upper words of a are written in one round of four, so the last step's tag looks fresh."""
+    short = [fill("a", 0, 2)] * 3
+    return edited(chain(fill("a", 0), copy("a", "b", 1), *short, tagged="a"), 1, waits=())
+
+
+BROKEN = [
+    ("deadlock", lambda: edited(hand_over(), 1, waits=(Wait("c0", True, 1),))),
+    ("deadlock", lambda: chain(fill("a", 0), fill("a", 0, 2), copy("a", "b", 1), tagged="a")),
+    ("stale-read", lambda: edited(hand_over(), 1, waits=())),
+    ("stale-read", lambda: edited(hand_over(), 1, waits=(Wait("c0", False),))),
+    ("stale-read", lambda: edited(hand_over(), 0, signal=Signal("c0", False))),
+    ("stale-read", attention_after_the_head),
+    ("stale-read", overtaken),
+    ("too-new-read", lambda: overwritten("")),
+    ("lost-tag", lambda: overwritten("a")),
+    ("stale-tag", wrapped),
+    ("unwritten", lambda: chain(copy("a", "b", 1), fill("a", 0))),
+    ("torn", lambda: chain(fill("b", 0), copy("b", "b", 0, Index(WORDS - 1, ((1, -1),))))),
+    ("bounds", lambda: with_buffer(hand_over(), "a", size=WORDS - 1)),
+    ("bounds", lambda: with_buffer(hand_over(), "a", offset=10_000)),
+    ("bounds", lambda: replace(lowering("llama", 2, True), max_context=65)),
+    ("alias", lambda: with_buffer(hand_over(), "b", offset=0)),
+    ("garbage", lambda: with_arena(hand_over(), cleared=0)),
+    ("garbage", lambda: with_arena(with_buffer(edited(hand_over("a"), 1, waits=()), "a", offset=512), words=1024)),
+    ("coverage", lambda: edited(hand_over(), 1, stop=WORDS - 1)),
+    ("never-stops", lambda: with_tasks(hand_over(), 3, lambda task: None if task.sm else task)),
+    ("resources", lambda: replace(hand_over(), sms=9)),
+    ("resources", lambda: replace(hand_over(), ring=Ring(15, 2, 1024))),
+    ("ring", lambda: replace(hand_over(), ring=Ring(4, 0, 1024))),
+    ("undefined", lambda: edited(hand_over(), 1, waits=(Wait("nothing", True),))),
+]
+
+
+@pytest.mark.parametrize("effort", [Effort(), Effort(states=0)], ids=["search", "runs"])
+@pytest.mark.parametrize(("kind", "build"), BROKEN)
+def test_finds_the_failure(kind, build, effort):
+    assert judge(build(), effort).kind == kind
+
+
+def test_every_kind_has_a_case():
+    assert {kind for kind, _ in BROKEN} == {*ORDER, *FORM}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        hand_over,
+        lambda: edited(hand_over("a"), 1, waits=(Wait("c0", False),)),
+        lambda: edited(hand_over("a"), 1, waits=()),
+        lambda: edited(chain(fill("a", 1), copy("a", "b", 1)), 1, waits=()),
+        lambda: chain(fill("a", 0), copy("a", "b", 1), fill("a", 0), copy("a", "b", 1)),
+        lambda: edited(attention_after_the_head(), 3, waits=(Wait("c2", True),)),
+    ],
+    ids=["fenced", "tagged", "tags-alone", "own-queue", "rewrite", "released-append"],
+)
+def test_proves_a_safe_schedule(build):
+    assert judge(build()).exhaustive
+
+
+@pytest.mark.parametrize("tagged", [True, False])
+@pytest.mark.parametrize("name", tiny.CASES)
+def test_passes_a_real_lowering(name, tagged):
+    assert judge(lowering(name, 2, tagged), Effort(states=20_000)).exhaustive
+    assert judge(lowering(name, 5, tagged)).kind is None
+
+
+@pytest.mark.parametrize("name", tiny.CASES)
+def test_derives_the_regions_that_the_scheduler_declares(name):
+    schedule = lowering(name, 5, True)
+    for real in schedule.phases():
+        assert tuple(declared(real.ops[t.op], t, schedule.sms, schedule.ring.chunk) for t in real.tasks) == real.tasks
+
+
+def test_no_run_breaks_what_the_search_has_proved():
+    rng = random.Random(0)
+    proved = [s for s in (mutate(random_graph(rng), rng, 1, 0) for _ in range(300)) if judge(s).exhaustive]
+    assert len(proved) > 30
+    assert not any(judge(schedule, Effort(states=0, random_runs=6)).kind for schedule in proved)
+
+
+@pytest.mark.parametrize("module", SIMULATOR)
+def test_shares_no_code_with_the_validator_or_the_scheduler(module):
+    nodes = list(ast.walk(ast.parse(Path(__file__).with_name(f"{module}.py").read_text())))
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    allowed = {"megac.ir.expr", "megac.ir.ops", *(f"tests.oracle.{name}" for name in SIMULATOR)}
+    assert {name for name in imported if name.split(".")[0] in ("megac", "tests")} <= allowed
