@@ -46,14 +46,19 @@ def test_a_planted_deadlock_raises_and_the_process_goes_on():
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean():
-    command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=megac", "--error-exitcode", "9"]
+    command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=megac", "--show-backtrace", "no"]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so each tensor has bounds of its own
     script = [sys.executable, "-m", "tests.gpu.memcheck"]
     result = subprocess.run(
         [*command, *script], cwd=real.ROOT, env=environment, capture_output=True, text=True, timeout=200
     )
-    print(result.stdout[-1500:])
-    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stderr[-1500:]
+    # cuda-bindings asks the driver for every function that it knows, and each one that is lacking counts as an error.
+    probes = result.stdout.count("on CUDA API call to cuGetProcAddress")
+    print(
+        *(line for line in result.stdout.splitlines() if "cuGetProcAddress" not in line and line.strip("= ")), sep="\n"
+    )
+    print(f"{probes} of these are probes for driver functions")
+    assert result.returncode == 0 and f"ERROR SUMMARY: {probes} error" in result.stdout, result.stderr[-1500:]
 
 
 @pytest.mark.alone
