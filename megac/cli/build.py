@@ -1,5 +1,6 @@
 """The commands that need no weights and no GPU."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -24,7 +25,7 @@ def compile(
 ) -> None:
     """Write a model's kernel.cu, kernel.cubin and schedule.json. Needs only its config."""
     gpu = target_named(target)
-    if output.exists() and not output.is_dir():
+    if os.path.isfile(output):
         raise InputError(f"{output} is a file. Give a folder for the output.")
     from megac import options
     from megac.codegen import cache, source

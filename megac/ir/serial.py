@@ -1,6 +1,7 @@
 """schedule.json: a versioned, strictly typed JSON form of the schedule."""
 
 import json
+import os
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from pathlib import Path
@@ -47,7 +48,7 @@ def loads(text: str | bytes, origin: str = "The schedule") -> Schedule:
 def load(path: str | Path) -> Schedule:
     """Read a schedule from its file, or from the folder that `megac compile` wrote."""
     path = Path(path)
-    path = path / FILE_NAME if path.is_dir() else path
+    path = path / FILE_NAME if os.path.isdir(path) else path
     try:
         with path.open("rb") as file:
             text = file.read(MAX_FILE_BYTES + 1)

@@ -58,6 +58,8 @@ class Builder:
 
     def value(self, operation: Operation, args: tuple[int, ...], shape: tuple[int, ...]) -> Value:
         size = int(np.prod(shape))
+        if not size:
+            raise CannotLower("on an empty tensor")
         return Value(self, self.add(operation, args, size), torch.arange(size).view(shape))
 
     def constant(self, number: float, shape: tuple[int, ...] = ()) -> Value:
@@ -75,7 +77,7 @@ class Builder:
 
     def sum(self, value: Value, dims: list[int] | None, keep: bool) -> Value:
         rank = value.ids.dim()
-        summed = sorted({dim % rank for dim in dims}) if dims else list(range(rank))
+        summed = sorted({dim % rank for dim in dims}) if dims and rank else list(range(rank))
         kept = [dim for dim in range(rank) if dim not in summed]
         shape = tuple(1 if dim in summed else n for dim, n in enumerate(value.ids.shape) if keep or dim in kept)
         rows = self.flat(Value(self, value.node, value.ids.permute(*kept, *summed)))

@@ -1,6 +1,9 @@
-"""Run a model's own forward for one token on fake tensors, and record the aten ops."""
+"""Run a model's own forward on fake tensors, and record the aten ops."""
 
+import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -51,7 +54,18 @@ class _ModulePaths:
             path = node.meta["module"] = self.changes.get(place, path)
 
 
-def capture(model: PreTrainedModel) -> Capture:
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch logs a traceback for an op that fails on fake tensors, and then raises too."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def capture(model: PreTrainedModel, tokens: int = 1) -> Capture:
     """Trace an fp32 twin of the model, so that the graph is the reference's and holds no rounding."""
     hooks.register()
     shell = twin(model, lambda p: widened(p.to("meta")), lambda b: widened(b).cpu())
@@ -67,10 +81,10 @@ def capture(model: PreTrainedModel) -> Capture:
         options = {"use_cache": False, "return_dict": True}
         return torch.func.functional_call(shell, given, (), inputs | options, tie_weights=False).logits
 
-    with _TRACING, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with _TRACING, _quiet(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         with FakeTensorMode(allow_non_fake_inputs=True):
             fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in state.values()]
-            token, position = (torch.empty(1, 1, dtype=torch.long, device="cpu") for _ in range(2))
+            token, position = (torch.empty(1, tokens, dtype=torch.long, device="cpu") for _ in range(2))
         try:
             module = make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(token, position, fakes)
         except MegacError:

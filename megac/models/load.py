@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from huggingface_hub import errors as hub
@@ -24,14 +23,14 @@ from megac.errors import InputError, MegacError, UnsupportedModelError
 
 Name = str | os.PathLike[str]
 
+_SIZES = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 1 << 22) | {"num_hidden_layers": 1024}
 _LOADING = threading.RLock()  # transformers sets torch's default dtype and device while it builds a model
 
 
 def load_config(name: Name) -> PreTrainedConfig:
-    path = Path(name)
-    if path.is_file():
+    if os.path.isfile(name):
         raise InputError(f"{name} is a file. Give the model's folder, or its hub id.")
-    if path.is_dir() and not (path / "config.json").is_file():
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise InputError(f"The folder {name} has no config.json, so it is not a HuggingFace model.")
     with _loading(name, "config"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -99,6 +98,10 @@ def _check_config(config: PreTrainedConfig, kind: type, name: str) -> None:
     generates = any(a == kind.__name__ or a.endswith(("CausalLM", "LMHeadModel", "Generation")) for a in saved_as)
     if getattr(config, "is_encoder_decoder", False) or encoder or not generates:
         raise _not_causal(f"{name} ({saved_as[0]})")
+    for field, most in _SIZES.items():
+        size = getattr(config, field, None)
+        if isinstance(size, int) and not 1 <= size <= most:
+            raise InputError(f"{name} has {field}={size} in its config, outside 1 to {most}.")
     if getattr(config, "quantization_config", None):
         raise UnsupportedModelError(f"{name} is quantised. megac takes bfloat16, float16 and float32 weights.")
 
@@ -131,5 +134,5 @@ def _explain(name: Name, part: str, error: BaseException) -> str:
         if isinstance(cause, hub.LocalEntryNotFoundError):
             return f"{name} is not a folder and is not downloaded, and the hub cannot be reached or refused it."
         cause = cause.__cause__ or cause.__context__
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return f"Cannot load the {part} of {name}: {lines[0]}"
+    text = " ".join(str(error).split())
+    return f"Cannot load the {part} of {name}: {type(error).__name__}: {text:.400}"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
 from megac.ir.graph import Heads
 from megac.models.builder import CannotLower, Value
@@ -16,6 +17,10 @@ MOVEMENTS = frozenset(
         *("slice", "select", "split", "split_with_sizes", "unbind", "alias", "detach", "clone"),
     }
 )
+
+
+def op_name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).split(".")[0]
 
 
 def _power(x: Value, exponent: float | Value) -> Value:

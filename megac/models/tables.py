@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from megac.errors import InputError
 from megac.models.capture import Capture
 
 
@@ -40,4 +41,9 @@ class Tables:
         """Each table as fp32 [positions, width], on the CPU."""
         rows = torch.vmap(self.evaluate, in_dims=(None, 0))
         places = torch.arange(positions, device="cpu")
-        return {name: rows(node, places).contiguous() for node, name in self._names.items()}
+        try:
+            return {name: rows(node, places).contiguous() for node, name in self._names.items()}
+        except IndexError as error:
+            raise InputError(
+                f"The model has no values for {positions} positions ({error}). Lower max_context."
+            ) from error

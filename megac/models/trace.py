@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from megac.errors import UnsupportedModelError
 from megac.ir.graph import ITEM_BYTES, DType, Graph, Heads, MatVec, Node, Parameter, Source
 from megac.models.capture import capture
+from megac.models.sequence_axis import MANY, check_tokenwise
 from megac.models.tables import Tables
 from megac.models.translate import translate
 
@@ -26,6 +27,7 @@ def trace(model: PreTrainedModel) -> Traced:
     captured = capture(model)
     tables = Tables(captured)
     nodes = translate(captured, tables)
+    check_tokenwise(captured, capture(model, MANY))
     traced = [node.operation.window for node in nodes if isinstance(node.operation, Heads)]
     if traced != windows:
         raise UnsupportedModelError(
@@ -37,7 +39,10 @@ def trace(model: PreTrainedModel) -> Traced:
 
 def _cache_windows(model: PreTrainedModel) -> list[int]:
     """The window of each cache layer. A trace without a cache would hide any state but keys and values."""
-    layers = DynamicCache(config=model.config).layers
+    try:
+        layers = DynamicCache(config=model.config).layers
+    except Exception as error:
+        raise UnsupportedModelError(f"transformers cannot make a KV cache for this model's config: {error}") from error
     for place, layer in enumerate(layers):
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise UnsupportedModelError(

@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from megac.errors import UnsupportedModelError
 from megac.ir.graph import MatVec, Node, Source
 from megac.models.builder import Builder, CannotLower, Value
 from megac.models.capture import Capture
-from megac.models.rules import MOVEMENTS, RULES
+from megac.models.rules import MOVEMENTS, RULES, op_name
 from megac.models.tables import Tables
 
 _TOKEN = object()
@@ -28,12 +29,8 @@ class _Parameter:
     view: torch.Tensor  # on the meta device
 
 
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)).split(".")[0]
-
-
 def _refusal(node: fx.Node, detail: str = "") -> UnsupportedModelError:
-    op = f"{getattr(node.target, 'namespace', 'python')}.{_name(node)} {detail}".strip()
+    op = f"{getattr(node.target, 'namespace', 'python')}.{op_name(node)} {detail}".strip()
     return UnsupportedModelError(
         f"{node.meta['module']} uses {op}, which megac cannot lower. Run this model with transformers instead."
     )
@@ -70,11 +67,11 @@ class _Translator:
         return tuple(self.builder.nodes[: self.builder.flat(self.vector(output.all_input_nodes[0])) + 1])
 
     def translate(self, node: fx.Node) -> Any:
-        name, args = _name(node), node.args
+        name, args = op_name(node), node.args
         if node.target is operator.getitem or name in MOVEMENTS:
             return self.move(node)
         if name == "embedding":
-            return self.embed(*map(self.operand, args[:2]))
+            return self.embed(self.operand(args[0]), self.operand(args[1]), tuple(node.meta["val"].shape))
         if name == "mm":
             return self.multiply(*args)
         if name == "addmm" and not node.kwargs:
@@ -92,7 +89,7 @@ class _Translator:
             return source[node.args[1]]
         if any(isinstance(arg, torch.dtype) for arg in node.args):
             raise CannotLower("to reinterpret bits")
-        if isinstance(source, _Parameter) and _name(node) in ("t", "transpose", "permute", "alias", "detach"):
+        if isinstance(source, _Parameter) and op_name(node) in ("t", "transpose", "permute", "alias", "detach"):
             return _Parameter(source.name, source.shape, node.target(source.view, *node.args[1:], **node.kwargs))
         value = self.vector(node.args[0])
         ids = node.target(value.ids.contiguous(), *node.args[1:], **node.kwargs)
@@ -100,10 +97,12 @@ class _Translator:
             return Value(self.builder, value.node, ids)
         return [Value(self.builder, value.node, part) for part in ids]
 
-    def embed(self, weight: Any, index: Any) -> Value:
+    def embed(self, weight: Any, index: Any, shape: tuple[int, ...]) -> Value:
         if index is not _TOKEN or not isinstance(weight, _Parameter) or not weight.view.is_contiguous():
             raise CannotLower("for something other than the token's row of a parameter")
-        return self.builder.value(Source("embedding", weight.name), (), (1, 1, weight.shape[1]))
+        if prod(shape) != weight.shape[1]:
+            raise CannotLower("for more than one row")
+        return self.builder.value(Source("embedding", weight.name), (), shape)
 
     def multiply(self, left: Any, right: Any) -> Value:
         weight, x = self.operand(right), self.vector(left)
@@ -118,7 +117,7 @@ class _Translator:
         """A translated node as it is. Any other becomes a constant or a view of a table."""
         if node in self.values:
             return self.values[node]
-        if _name(node) in MOVEMENTS and node.op == "call_function" and isinstance(node.meta["val"], torch.Tensor):
+        if op_name(node) in MOVEMENTS and node.op == "call_function" and isinstance(node.meta["val"], torch.Tensor):
             return self.move(node)
         shape = tuple(node.meta["val"].shape)
         if node not in self.positional:

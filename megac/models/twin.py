@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from transformers import PreTrainedModel
 
+from megac.errors import UnsupportedModelError
+
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -13,7 +15,13 @@ def twin(model: PreTrainedModel, parameter: Convert, buffer: Convert) -> PreTrai
     """A model with its own modules and config, whose tensors are made from the original's. Ties are kept."""
     memo: dict[int, object] = {id(b): buffer(b) for b in model.buffers()}
     memo |= {id(p): torch.nn.Parameter(parameter(p.detach()), requires_grad=False) for p in model.parameters()}
-    return copy.deepcopy(model, memo).eval()
+    try:
+        return copy.deepcopy(model, memo).eval()
+    except Exception as error:
+        raise UnsupportedModelError(
+            f"megac traces a copy of the model, and this one cannot be copied ({error}). "
+            "Remove the attribute or hook that holds that object."
+        ) from error
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -79,6 +79,8 @@ def test_bad_input_is_one_line(megac, folder, tmp_path):
         (("compile", tmp_path / "nothing"), "neither a folder nor a model"),
         (("compile", folder, "--target", "tpu"), "There is no target 'tpu'"),
         (("compile", folder, "-o", folder / "config.json"), "is a file"),
+        (("compile", folder, "-o", "x" * 300), "name too long"),
+        (("validate", "x" * 300), "name too long"),
         (("validate", folder / "config.json"), "not a megac schedule"),
         (("generate", real.PYTHIA, "-p", ""), "prompt is empty"),
         (("generate", real.PYTHIA, "-p", "a b c d e f", "--max-context", 4, "--device", "cpu"), "max_context=4"),

@@ -88,6 +88,15 @@ def test_a_config_that_states_no_dtype(folder):
     assert compiled.generate(torch.tensor([[1]]), max_new_tokens=2).shape == (1, 3)
 
 
+@pytest.mark.parametrize(
+    "change", [dict(intermediate_size=0), dict(num_hidden_layers=10**6), dict(hidden_act="zz")], ids=str
+)
+def test_an_absurd_config(folder, change):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
+    with pytest.raises(megac.InputError, match=str(*change.values())):
+        megac.compile(folder)
+
+
 def test_a_shell_has_real_buffers_and_no_weights():
     shell = load.load_shell(load.load_config(real.SHAPES / "llama-3.2-1b"), None)
     assert all(parameter.is_meta and parameter.dtype == torch.bfloat16 for parameter in shell.parameters())

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 
@@ -57,6 +59,41 @@ def test_the_models_own_forward_is_what_is_compiled(function):
 def test_what_cannot_be_lowered_is_refused_with_its_module(function, message):
     with pytest.raises(UnsupportedModelError, match=message):
         trace(with_activation(function))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + torch.cat([torch.zeros(1, 1, 128), x[:, :-1]], 1),
+        lambda x: x - x.mean(1, keepdim=True),
+        lambda x: x + x[:, :1],
+        lambda x: x * x.shape[1],
+        lambda x: x * torch.arange(x.shape[1])[:, None],
+        lambda x: x + 1 if x.shape[1] == 1 else x,
+    ],
+)
+def test_what_one_token_cannot_show_is_refused(function):
+    with pytest.raises(UnsupportedModelError, match=r"layers\.1\.mlp.* mixes positions outside attention"):
+        trace(with_activation(function))
+
+
+def test_an_embedding_keeps_the_shape_of_its_ids():
+    class Centred(torch.nn.Embedding):
+        def forward(self, ids):
+            rows = super().forward(ids.flatten())
+            return (rows - rows.mean(1, keepdim=True)).view(*ids.shape, -1)
+
+    model = tiny.build("llama", torch.float32)
+    model.model.embed_tokens.__class__ = Centred
+    lowered = tiny.lower(model, sms=4)
+    lowered.check(CpuExecutor(lowered.certified, lowered.tables), [1, 2, 3], 8)
+
+
+def test_a_model_that_cannot_be_copied():
+    model = tiny.model("llama")
+    model.lock = threading.Lock()
+    with pytest.raises(UnsupportedModelError, match="cannot be copied"):
+        trace(model)
 
 
 @pytest.mark.parametrize(
