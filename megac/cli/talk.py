@@ -49,7 +49,7 @@ def _chat_ids(tokenizer: Any, messages: list[dict[str, str]]) -> Any:
             messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
         ).input_ids
     except TemplateError as error:
-        raise InputError(f"The model's chat template refuses these messages: {error}") from None
+        raise InputError(f"The model's chat template fails on these messages: {error}") from None
 
 
 class _Printer:
