@@ -26,14 +26,18 @@ _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_crit
 @dataclass
 class _State:
     build: Callable[[PreTrainedModel], Engine]
-    engine: Engine
-    placement: tuple[torch.device, torch.dtype]
+    engine: Engine | None
+    structure: object  # of the model, when the engine was built
 
 
 class _Compiled:
     """Comes before the model's own class."""
 
     _megac: _State
+
+    def __reduce_ex__(self: Any, protocol: object) -> tuple:
+        """A copy, or an unpickled model, is compiled when it first generates."""
+        return compiled_model, (uncompiled_model(self), None, self._megac.build)
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
@@ -53,7 +57,7 @@ class _Compiled:
             settings = {name: value for name, value in kwargs.items() if name != "generation_config"}
             config, _ = self._prepare_generation_config(given.get("generation_config"), **settings)
             if reason := fallback.reason_in_mode(config, given):
-                fallback.hand_over(reason, given.get("past_key_values"), self.dtype)
+                fallback.hand_over(reason, past.cache_in(given), self.dtype)
             result = inherited.generate(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
         return result.to(prompt.device) if isinstance(result, torch.Tensor) and prompt is not None else result
 
@@ -67,7 +71,7 @@ class _Compiled:
         **arguments: Any,
     ) -> Any:
         call = Call(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-        cache, reason = arguments.get("past_key_values"), fallback.reason_in_arguments(call, arguments)
+        cache, reason = past.cache_in(arguments), fallback.reason_in_arguments(call, arguments)
         try:
             if not reason:
                 engine, cached = engine_of(self), 0 if cache is None else int(cache.get_seq_length())
@@ -76,7 +80,7 @@ class _Compiled:
             if not reason:
                 result = _decode(self, engine, call, prompt, cache)
                 as_dict = generation_config.return_dict_in_generate
-                return GenerateDecoderOnlyOutput(**vars(result), past_key_values=cache) if as_dict else result.sequences
+                return GenerateDecoderOnlyOutput(**vars(result), **{past.NAME: cache}) if as_dict else result.sequences
         finally:
             if streamer is not None and not reason:  # after an error too, or a thread that reads it would hang
                 streamer.end()
@@ -132,7 +136,7 @@ def _compiled_class(original: type) -> type:
 
 
 def compiled_model(
-    model: PreTrainedModel, engine: Engine, build: Callable[[PreTrainedModel], Engine]
+    model: PreTrainedModel, engine: Engine | None, build: Callable[[PreTrainedModel], Engine]
 ) -> PreTrainedModel:
     """A second model object over the same submodules, and so the same weights."""
     kind: Any = type(model)
@@ -140,7 +144,7 @@ def compiled_model(
     vars(compiled).update({name: copy.copy(v) if isinstance(v, dict | set) else v for name, v in vars(model).items()})
     vars(compiled).pop("generate", None)  # a checkpoint's custom generate() would bypass the kernel
     compiled.generation_config = copy.deepcopy(model.generation_config)
-    compiled._megac = _State(build, engine, (model.device, model.dtype))
+    compiled._megac = _State(build, engine, _structure(model))
     return compiled
 
 
@@ -152,8 +156,17 @@ def uncompiled_model(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def engine_of(model: PreTrainedModel) -> Engine:
-    """A model that was moved or converted since it was compiled is compiled again."""
+    """A model that was moved, converted, or given other modules or hooks since it was compiled is compiled again."""
     state: _State = model._megac
-    if state.placement != (model.device, model.dtype):
-        state.engine, state.placement = state.build(model), (model.device, model.dtype)
+    structure = _structure(model)
+    if state.engine is None or state.structure != structure:
+        state.engine, state.structure = state.build(model), structure
     return state.engine
+
+
+def _structure(model: PreTrainedModel) -> object:
+    """transformers adds hooks of its own to collect outputs. They change nothing."""
+    modules = list(model.modules())
+    hooks = [hook for m in modules for kind in (m._forward_pre_hooks, m._forward_hooks) for hook in kind.values()]
+    own = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
+    return model.device, model.dtype, modules[1:], own

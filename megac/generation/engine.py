@@ -34,9 +34,6 @@ class Engine:
         self._weights_seen: object = None
         self._lock, self._busy = threading.RLock(), False
 
-    def __deepcopy__(self, memo: dict) -> "Engine":
-        return self  # it holds no weights, and takes one call at a time
-
     def executor(self, variant: Variant) -> Executor:
         """The kernel for a batch size or for sampling is scheduled, certified and compiled when it is first needed."""
         if variant not in self.executors:
@@ -89,7 +86,7 @@ class Session:
 
     def open(self, rows: list[list[int]], new_tokens: int) -> None:
         for row in rows:
-            self.sequences.append(self.engine.pool.take(row, len(row) + min(new_tokens, _RESERVED)))
+            self.sequences.append(self.engine.pool.take(row, len(row) + min(new_tokens, _RESERVED), self.sequences))
 
     def reserve(self, place: int, length: int, new_tokens: int) -> int:
         """Make room for a row of this length to go on, and return for how many tokens there is room."""

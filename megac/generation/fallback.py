@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationConfig
 
+from megac.generation import past
 from megac.generation.call import Call
 from megac.generation.prompt import Prompt
 from megac.ir.ops import Attention
@@ -14,7 +15,7 @@ from megac.ir.schedule import Schedule
 _UNDERSTOOD = {
     "attention_mask",
     "position_ids",
-    "past_key_values",
+    past.NAME,
     "use_cache",
     "logits_to_keep",
     "cache_position",
@@ -48,7 +49,7 @@ def reason_in_arguments(call: Call, arguments: dict[str, Any]) -> str | None:
         if name not in _UNDERSTOOD and given is not None and given is not False
     ]
     reasons += [name for name in ("output_attentions", "output_hidden_states") if getattr(call.config, name)]
-    cache = arguments.get("past_key_values")
+    cache = past.cache_in(arguments)
     if (
         cache is not None
         and type(cache) is not DynamicCache

@@ -33,6 +33,8 @@ class _Follower:
         self.finished = [False] * len(group)
         self.left = call.new_tokens
         self.ids = call.input_ids.cpu() if settings.watched else None
+        for criterion in settings.watched:  # its first call may copy from the GPU, which would wait for the kernel
+            criterion(self.ids, None)
 
     def take(self, tokens: list[int]) -> None:
         if self.pad is not None:

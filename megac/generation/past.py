@@ -3,11 +3,19 @@
 from typing import Any
 
 import torch
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from megac.errors import InputError
 from megac.generation.engine import Session
-from megac.generation.prompt import Prompt
+from megac.generation.prompt import Prompt, check_tokens
 from megac.runtime.sequence import UNKNOWN
+
+# Later releases of transformers call it `cache`, and still take the old name from users.
+NAME = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+
+
+def cache_in(arguments: dict[str, Any]) -> Any:
+    return arguments.get(NAME, arguments.get("past_key_values"))
 
 
 def take(session: Session, prompt: Prompt, cache: Any) -> None:
@@ -32,6 +40,7 @@ def take(session: Session, prompt: Prompt, cache: Any) -> None:
 
 def give(session: Session, prompt: Prompt, new: torch.Tensor, cache: Any) -> None:
     """Extend the cache, as transformers would have, by every column but the last. Padding gets zeros."""
+    check_tokens(new.tolist(), session.engine.schedule.vocabulary())
     session.catch_up([row + tokens for row, tokens in zip(prompt.rows, new.tolist(), strict=True)], 1)
     mask = torch.cat([prompt.mask, prompt.mask.new_ones(len(new), new.shape[1] - 1)], 1)
     positions = (mask.cumsum(1) - 1)[:, prompt.past :].clamp(min=0).to(session.device)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 import transformers as hf
 
 from megac.generation.call import Call
@@ -45,11 +46,9 @@ def kernel_settings(call: Call, exact: bool, vocabulary: int) -> Settings | None
     bans = set()
     for p in call.processors:
         unusual = getattr(p, "filter_value", -math.inf) != -math.inf or getattr(p, "min_tokens_to_keep", 1) != 1
-        if (
-            unusual
-            or getattr(p, "prompt_ignore_length", None)
-            or (isinstance(p, _WARPERS) and not call.config.do_sample)
-        ):
+        ignored = getattr(p, "prompt_ignore_length", None)  # a number, or one for each row
+        unusual |= ignored is not None and bool(torch.as_tensor(ignored).any())
+        if unusual or (isinstance(p, _WARPERS) and not call.config.do_sample):
             return None
         if hasattr(p, "eos_token_id"):
             least = p.min_length if hasattr(p, "min_length") else p.prompt_length_to_skip + p.min_new_tokens

@@ -4,23 +4,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
 
 from megac.ir.graph import Heads
 
 _MOST_SCORES = 1 << 26
+_LONG = 8192  # tokens from which torch's own choice of kernel, which may plan for the length first, pays
 
 
 def attend(query: torch.Tensor, cache: torch.Tensor, start: int, shape: Heads) -> torch.Tensor:
     """`query` is [tokens, heads, size] from position `start`, and the cache already holds those positions."""
     tokens, heads, size = query.shape
     stop, window = start + tokens, shape.window or start + tokens
-    if query.dtype != torch.float32 and not shape.softcap and stop <= window:
-        mask = causal_lower_right(tokens, stop) if start else None
-        keys, values = cache[:, None, :, :stop]
-        result = torch.nn.functional.scaled_dot_product_attention(
-            query.transpose(0, 1)[None], keys, values, mask, is_causal=not start, scale=shape.scale, enable_gqa=True
-        )
+    if query.is_cuda and query.dtype != torch.float32 and not shape.softcap and stop <= window:
+        inputs = query.transpose(0, 1)[None], cache[0, None, :, :stop], cache[1, None, :, :stop]
+        if start or tokens < _LONG:  # this kernel aligns its mask with the last key, and makes no plan for each length
+            result = torch.ops.aten._scaled_dot_product_flash_attention(*inputs, is_causal=True, scale=shape.scale)[0]
+        else:
+            result = scaled_dot_product_attention(*inputs, is_causal=True, scale=shape.scale, enable_gqa=True)
         return result[0].transpose(0, 1).reshape(tokens, -1)
     results = []
     for queries in query.split(max(1, _MOST_SCORES // (heads * stop))):

@@ -42,6 +42,7 @@ class CpuBackend:
 
 
 class CpuExecutor:
+    @torch.inference_mode(False)  # the buffers outlive the call that first needs them
     def __init__(self, certified: Certified) -> None:
         self.schedule = schedule = certified.schedule
         arena = torch.full((schedule.arena.words,), torch.nan, dtype=torch.float32, device=_CPU)

@@ -19,6 +19,7 @@ _KEPT_CPU_BYTES = 1 << 30
 class Sequence:
     """`tokens` are those whose keys and values the cache holds. The schedule's caches lie in order in `storage`."""
 
+    @torch.inference_mode(False)  # it outlives the call, and a later one may be outside that mode
     def __init__(self, schedule: Schedule, capacity: int, device: torch.device) -> None:
         self.schedule, self.capacity = schedule, capacity
         self.tokens: list[int] = []
@@ -73,17 +74,18 @@ class Pool:
         larger.prompt_length = sequence.prompt_length
         return larger
 
-    def take(self, prompt: list[int], positions: int) -> Sequence:
-        """A sequence that holds as much of the prompt, short of its last token, as any that is kept."""
-        lengths = [sequence.shared_length(prompt) for sequence in self.kept]
-        shared, place = max(zip(lengths, range(len(lengths)), strict=True), default=(0, 0))
+    def take(self, prompt: list[int], positions: int, in_use: list[Sequence]) -> Sequence:
+        """A sequence that holds as much of the prompt, short of its last token, as any that is kept or in use."""
+        source = max([*reversed(self.kept), *in_use], key=lambda sequence: sequence.shared_length(prompt), default=None)
+        shared = source.shared_length(prompt) if source else 0
         usable = min(shared, len(prompt) - 1)
-        if shared and shared >= self.kept[place].prompt_length:  # it continues that prompt, so it takes its place
-            sequence = self.kept.pop(place)
-            del sequence.tokens[usable:]
-            sequence = self.grown(sequence, positions)
+        if (
+            source and source in self.kept and shared >= source.prompt_length
+        ):  # it goes on, so it takes that one's place
+            self.kept.remove(source)
+            del source.tokens[usable:]
+            sequence = self.grown(source, positions)
         else:
-            source = self.kept[place] if usable else None
             sequence = self.new(positions)
             sequence.copy_from(source or sequence, usable)
         sequence.prompt_length = len(prompt)

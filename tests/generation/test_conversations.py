@@ -1,6 +1,8 @@
 """Reuse of earlier prompts, growth of the cache, and calls that fail."""
 
+import copy
 import gc
+import pickle
 import random
 from contextlib import suppress
 
@@ -36,6 +38,35 @@ def test_a_prompt_pays_only_for_its_new_tokens(model):
     assert prefilled(model, first[:100] + more)[1] == 19
     assert prefilled(model, answered + more)[1] == 20
     assert prefilled(model, first)[1] == 0
+
+
+def test_every_row_of_a_batch_forks_the_cached_prompt(model):
+    first, *endings = random_prompts(model, [300, 20, 20, 20])
+    prefilled(model, first)
+    prefill, counts = engine_of(model).prefill, []
+    prefill.run = lambda *args: (counts.extend(len(t) for _, t in args[2]), type(prefill).run(prefill, *args))
+    prompts = [first + ending for ending in endings]
+    assert torch.equal(greedy(model, prompts, 4), greedy(tiny.reference(model), prompts, 4)) and counts == [19] * 3
+
+
+def test_a_conversation_may_leave_inference_mode(model):
+    with torch.inference_mode():
+        rows = greedy(model, [[1, 2], [3, 4]], 8).tolist()
+    assert torch.equal(greedy(model, rows, 4), greedy(tiny.reference(model), rows, 4))
+
+
+def test_a_hook_added_later_is_followed_and_a_copy_generates(model):
+    before, _ = prefilled(model, [1, 2])
+    for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert type(other) is type(model) and continuation(other, [1, 2], 8) == before
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: -output)
+    assert prefilled(model, [1, 2])[0] != before
+
+
+def test_a_pad_outside_the_vocabulary_never_reaches_the_cache(model):
+    stop = greedy(model, [[1, 2]], 1)[0, -1].item()
+    with pytest.raises(megac.InputError, match="Token id 999"):
+        greedy(model, [[1, 2], [3, 4]], 4, eos_token_id=stop, pad_token_id=999, return_dict_in_generate=True)
 
 
 @pytest.mark.parametrize("change", ["add", "swap", "replace"])

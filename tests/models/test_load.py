@@ -1,6 +1,6 @@
 import json
+from unittest import mock
 
-import httpx
 import pytest
 import torch
 from huggingface_hub import errors
@@ -27,7 +27,7 @@ def folder(tmp_path):
 )
 def test_the_hub_refuses(monkeypatch, error, message):
     def refuse(*args, **kwargs):
-        raise OSError("long text") from error("no", response=httpx.Response(401, request=httpx.Request("GET", "/")))
+        raise OSError("long text") from error("no", response=mock.MagicMock(headers={}))
 
     monkeypatch.setattr(AutoConfig, "from_pretrained", refuse)
     with pytest.raises(megac.InputError, match=message):
