@@ -17,7 +17,7 @@ class Elementwise:
     expr: Expr
     size: int
     columns: int
-    operands: tuple[tuple[str, int], ...]  # each one's dtype, and its elements a token
+    operands: tuple[tuple[str, int], ...]  # each one's dtype, and its elements a token: 0 if all tokens share it
     output: str  # a dtype
     piece: int  # elements of the output that lie side by side
 
@@ -57,6 +57,6 @@ def _operand(work: Elementwise, name: str, load: Load, size: int, count: int) ->
     number = int(load.name)
     dtype, width = work.operands[number]
     run = count > 1 and width % count == 0 and in_aligned_runs(load.index, size, count)
-    row = f"launch.operands[{number}].address + block_index() * launch.operands[{number}].token_bytes"
+    row = f"(const {dtype}::Bits*)launch.operands[{number}] + (u64)block_index() * {width}"
     kind = f"Fixed<{dtype}, {count}, {str(run).lower()}>"
-    return Operand(name, kind, True, f"(const {dtype}::Bits*)({row})", index_text(load.index), "")
+    return Operand(name, kind, True, row, index_text(load.index), "")

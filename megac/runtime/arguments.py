@@ -35,6 +35,6 @@ class Launch(Structure):
 
 
 def formula_argument(inputs: list[torch.Tensor], output: torch.Tensor) -> Array:
-    words = [word for x in inputs for word in (x.data_ptr(), x.stride(0) * x.element_size() * (len(x) > 1))] or [0, 0]
-    words += output.data_ptr(), output.stride(0), output.stride(1)
+    words = [x.data_ptr() for x in inputs] or [0]
+    words += output.data_ptr(), *output.stride()[:2]
     return (c_uint64 * len(words))(*words)

@@ -30,7 +30,8 @@ class CpuBackend:
         formula = Formula(work.expr, 0, work.size, work.columns)
 
         def evaluate(inputs: list[torch.Tensor], output: torch.Tensor) -> None:
-            output.copy_(formula(Operands(lambda _, name: inputs[int(name)])).unflatten(1, output.shape[1:]))
+            rows = [x if width else x.reshape(1, -1) for x, (_, width) in zip(inputs, work.operands, strict=True)]
+            output.copy_(formula(Operands(lambda _, name: rows[int(name)])).unflatten(1, output.shape[1:]))
 
         return evaluate
 

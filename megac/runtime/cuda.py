@@ -42,7 +42,7 @@ class CudaBackend:
     def formula(self, work: prefill.Elementwise) -> Evaluate:
         cubin = cache.build(prefill.render(work), self.target.arch).cubin
         kernel = driver.Kernel(cubin, prefill.KERNEL_NAME, prefill.THREADS, work.shared_bytes, self.device)
-        return lambda inputs, output: kernel.launch(len(output), formula_argument(inputs, output))
+        return lambda inputs, output: kernel.launch(output.shape[0], formula_argument(inputs, output))
 
     def checksum(self, tensors: list[torch.Tensor]) -> int:
         spans = torch.tensor([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], device=self.device)

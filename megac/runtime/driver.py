@@ -72,13 +72,13 @@ class Kernel:
     def launch(self, blocks: int, *args: Any, together: bool = False) -> None:
         """Launch on torch's current stream, cooperatively if the blocks must run together. Arguments are ctypes."""
         pointers = (ctypes.c_void_p * len(args))(*map(ctypes.addressof, args))
-        stream = torch.cuda.current_stream(self.device).cuda_stream
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)  # a prefill is bound by what a launch costs here
         shape = self.function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(pointers)
-        with on_device(self.device):
-            if together:
-                call("cuLaunchCooperativeKernel", *shape)
-            else:
-                call("cuLaunchKernel", *shape, 0)
+        call("cuCtxPushCurrent", _context(self.device.index))
+        try:
+            call("cuLaunchCooperativeKernel", *shape) if together else call("cuLaunchKernel", *shape, 0)
+        finally:
+            call("cuCtxPopCurrent")
 
 
 def _unload(module: Any, device: torch.device) -> None:

@@ -73,7 +73,7 @@ class Backend(Protocol):
     def executor(self, certified: Certified) -> Executor: ...
 
     def formula(self, work: Elementwise) -> Evaluate:
-        """A function of operands, each [tokens or 1, width], that fills an output of [tokens, pieces, piece]."""
+        """A function of contiguous operands that fills an output of [tokens, size] or [tokens, pieces, piece]."""
 
     def checksum(self, tensors: list[torch.Tensor]) -> int: ...
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
+from torch.nn.functional import linear
 
 from megac.codegen.prefill import Elementwise
 from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
@@ -40,7 +41,8 @@ class _Formula:
 
         self.expr, self.size, self.columns = rewrite(expr, number), size, columns
         self.sources = list(numbers)
-        self.is_copy = self.expr == Load("buffer", "0", IDENTITY)
+        self.shared = [space == "weight" for space, _ in self.sources]  # by all tokens
+        self.is_copy = self.expr == Load("buffer", "0", IDENTITY) and not self.shared[0]
         self.kernels: dict[object, Evaluate] = {}  # by the operands' dtypes, which is quicker than by the expression
 
 
@@ -52,6 +54,7 @@ class Prefill:
         self.layers = {op.cache: k for k, op in enumerate(op for op in ops if isinstance(op, Attention))}
         self.ops: list[tuple[Product | Attention | Map, list[_Formula], set[str]]] = []  # with what dies after each
         self.feeds: dict[str, str | None] = {}  # the matrix that a buffer goes to unchanged, if that is its only use
+        self._inputs: dict[tuple[Expr, int], _Formula] = {}  # products with one input share one formula
         for op in reversed(ops):
             if isinstance(op, Attention) or (isinstance(op, Product | Map) and op.output in self.feeds):
                 self._add(op)
@@ -62,7 +65,10 @@ class Prefill:
         """Only what reaches a cache is computed, so the last layer ends at its keys and values."""
         used = operands(op)
         if isinstance(op, Product):
-            formulas = [_Formula(op.input, op.columns, op.columns), _Formula(op.result, op.rows)]
+            formulas = [
+                self._inputs.setdefault((op.input, op.columns), _Formula(op.input, op.columns, op.columns)),
+                _Formula(op.result, op.rows),
+            ]
         elif isinstance(op, Map):
             formulas = [_Formula(op.term, op.size * op.width)]
         else:
@@ -113,8 +119,9 @@ class _Pass:
         for name, table in tables.items():
             rows = [table[s.start : s.start + s.rows.stop - s.rows.start] for s in self.segments]
             self.values["table", name] = torch.cat(rows)
-        self.staged: tuple[Expr, torch.Tensor] | None = None  # the last product's input, which the next may share
+        self.staged: tuple[_Formula, torch.Tensor] | None = None  # the last product's input, which the next may share
 
+    @torch.inference_mode()
     def run(self) -> None:
         for op, formulas, dying in self.plan.ops:
             if isinstance(op, Product):
@@ -136,10 +143,11 @@ class _Pass:
 
     def product(self, op: Product, input: _Formula, result: _Formula) -> None:
         dtype = self.dtype_for(op.matrices[0])
-        if not self.staged or self.staged[1].dtype != dtype or self.staged[0] != op.input:
-            self.staged = op.input, self.compute(input, dtype)
+        if not self.staged or self.staged[1].dtype != dtype or self.staged[0] is not input:
+            self.staged = input, self.compute(input, dtype)
         for k, matrix in enumerate(op.matrices):
-            self.values["dot", str(k)] = torch.nn.functional.linear(self.staged[1], self.weights[matrix].to(dtype))
+            weight = self.weights[matrix]
+            self.values["dot", str(k)] = linear(self.staged[1], weight if weight.dtype == dtype else weight.to(dtype))
         plain = isinstance(op.result, Dot)
         self.values["buffer", op.output] = self.compute(
             result, dtype if plain else self.dtype_for(self.plan.feeds[op.output])
@@ -152,7 +160,10 @@ class _Pass:
         for side, formula in enumerate((key, value)):
             inputs = self.operands(formula)
             for segment, cache in zip(self.segments, caches, strict=True):
-                own = [x if len(x) == 1 or len(caches) == 1 else x[segment.rows] for x in inputs]
+                own = [
+                    x if shared or len(caches) == 1 else x[segment.rows]
+                    for x, shared in zip(inputs, formula.shared, strict=True)
+                ]
                 end = segment.start + segment.rows.stop - segment.rows.start
                 self.fill(formula, own, cache[side, :, segment.start : end].transpose(0, 1))
         if query:
@@ -168,7 +179,7 @@ class _Pass:
         found = []
         for space, name in formula.sources:
             if space == "weight":
-                found.append(self.weights[name].reshape(1, -1))
+                found.append(self.weights[name])
             else:
                 found.append(self.weights[name][self.tokens] if space == "embedding" else self.values[space, name])
         return found
@@ -177,18 +188,21 @@ class _Pass:
         inputs = self.operands(formula)
         if formula.is_copy and (inputs[0].shape, inputs[0].dtype) == ((self.count, formula.size), dtype):
             return inputs[0]
-        output = torch.empty(self.count, 1, formula.size, dtype=dtype, device=self.device)
+        output = torch.empty(self.count, formula.size, dtype=dtype, device=self.device)
         self.fill(formula, inputs, output)
-        return output[:, 0]
+        return output
 
     def fill(self, formula: _Formula, inputs: list[torch.Tensor], output: torch.Tensor) -> None:
-        kinds = tuple((_short(x.dtype), x.shape[1]) for x in inputs)
-        if kinds not in formula.kernels:
-            work = Elementwise(
-                formula.expr, formula.size, formula.columns, kinds, _short(output.dtype), output.shape[2]
+        dtypes = output.dtype, *(x.dtype for x in inputs)
+        if dtypes not in formula.kernels:
+            kinds = tuple(
+                (_short(x.dtype), 0 if shared else x.shape[1]) for x, shared in zip(inputs, formula.shared, strict=True)
             )
-            formula.kernels[kinds] = self.plan.kernel(work)
-        formula.kernels[kinds](inputs, output)
+            work = Elementwise(
+                formula.expr, formula.size, formula.columns, kinds, _short(output.dtype), output.shape[-1]
+            )
+            formula.kernels[dtypes] = self.plan.kernel(work)
+        formula.kernels[dtypes](inputs, output)
 
 
 def _matrix_fed(op: Op, buffer: str) -> str | None:

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import megac
+from megac.generation.adapter import engine_of
+from megac.measure.verify import random_prompts, verify
+from megac.runtime.cpu import CpuBackend
 from tests import tiny
 from tests.twin.executor import TwinBackend
 
@@ -30,3 +33,12 @@ def test_a_padded_batch_matches_the_reference(monkeypatch, name, batch):
             assert torch.equal(
                 compiled.generate(prompt, **settings).sequences, reference.generate(prompt, **settings).sequences
             )
+
+
+@pytest.mark.parametrize("name", ["llama", "neox"])
+def test_the_prefill_in_the_weights_dtype_keeps_the_fast_promise(monkeypatch, name):
+    """As on a GPU, with its generated kernels. The decode steps run on the CPU executor."""
+    compiled = megac.compile(tiny.model(name))
+    engine_of(compiled).prefill.narrow = True
+    monkeypatch.setattr(CpuBackend, "formula", TwinBackend.formula)
+    assert verify(compiled, [random_prompts(compiled, [12, 12])], 24).holds

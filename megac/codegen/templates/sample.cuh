@@ -22,10 +22,10 @@ template <class Op> struct Sampler {
   DEVICE Sampler(Consumer& c, int sequence) : c(c), sequence(sequence) {}
 
   // Calls `action(rank, id)` for this thread's share of the tokens at or above the floor.
-  template <class Action> DEVICE void each(Action action) {
+  // Over the whole vocabulary it keeps N loads in flight.
+  template <int N = 4, class Action> DEVICE void each(Action action) {
     for (int k = c.thread; k < listed; k += CONSUMERS)
       if (scratch.ranks[k] >= floor) action(scratch.ranks[k], scratch.ids[k]);
-    constexpr int N = 8;
 #pragma unroll 1
     for (int first = 4 * c.thread; first < VOCABULARY && !listed; first += 4 * N * CONSUMERS) {
       u32 ranks[N][4] = {};
@@ -35,9 +35,14 @@ template <class Op> struct Sampler {
         if (id < VOCABULARY) load_relaxed4(ranks[n], c.launch.arena + Op::ranks(At{sequence, id}));
       }
 #pragma unroll
-      for (int k = 0; k < 4 * N; k++) {
-        const int id = first + k / 4 * 4 * CONSUMERS + k % 4;
-        if (ranks[k / 4][k % 4] >= floor && (VOCABULARY % 4 == 0 || id < VOCABULARY)) action(ranks[k / 4][k % 4], id);
+      for (int n = 0; n < N; n++) {
+        const u32* four = ranks[n];
+        if (four[0] < floor && four[1] < floor && four[2] < floor && four[3] < floor) continue;
+#pragma unroll 1
+        for (int j = 0; j < 4; j++) {
+          const u32 rank = j == 0 ? four[0] : j == 1 ? four[1] : j == 2 ? four[2] : four[3], id = first + 4 * n * CONSUMERS + j;
+          if (rank >= floor && id < VOCABULARY) action(rank, id);
+        }
       }
     }
   }
@@ -59,7 +64,7 @@ template <class Op> struct Sampler {
     }
     c.sync();
     floor = scratch.floor;
-    each([&](u32 rank, u32 id) {
+    each<16>([&](u32 rank, u32 id) {
       const u32 place = add_shared(&scratch.count, 1);
       if (place < SAMPLE_LIST) scratch.ranks[place] = rank, scratch.ids[place] = id;
     });
