@@ -74,6 +74,14 @@ def test_sampling_repeats_under_a_seed(pair):
     assert runs[0] == runs[1] != runs[2]
 
 
+def test_the_draws_do_not_depend_on_how_much_of_the_prompt_was_cached():
+    model, runs = steady("twin"), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        runs.append(greedy(model, [[5, 6, 7]] * 8, 3, do_sample=True).tolist())
+    assert runs[0] == runs[1]
+
+
 def test_a_top_k_of_one_is_greedy_with_the_penalty(pair):
     compiled, _ = pair(precision="fast")
     settings = dict(repetition_penalty=1.4)

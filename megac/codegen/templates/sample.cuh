@@ -112,7 +112,8 @@ template <class Op> struct Sampler {
   }
 
   DEVICE float gumbel(u32 id) const {
-    u64 x = options.seed + 0x9e3779b97f4a7c15 * ((u64)(c.step * BATCH + sequence) << 32 | id);  // SplitMix64
+    const u32 draw = (c.step - c.launch.given_steps) * BATCH + sequence;  // however much of the prompt was cached
+    u64 x = options.seed + 0x9e3779b97f4a7c15 * ((u64)draw << 32 | id);  // SplitMix64
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9, x = (x ^ x >> 27) * 0x94d049bb133111eb;
     return -logf(-log1pf(-fminf(((u32)(x >> 32) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f)));
   }
