@@ -5,11 +5,11 @@ bits is what it holds at launch, and each phase that writes it adds a row. Thres
 counted as the kernel counts them: from the declared signals and writes.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import NamedTuple
 
-from megac.ir.ops import Attention
-from tests.oracle.accesses import span, stride
+from megac.ir.ops import Attention, Choose
+from tests.oracle.accesses import span
 from tests.oracle.failure import require
 from tests.oracle.launch import launch
 
@@ -57,7 +57,7 @@ class _Storage:
         self.row, self.size, self.end = base, size, base + size * (rounds + 1)
         self.initial = self.latest = span(base, base + size)
         self._comb, self._columns = sum(1 << start for start in range(base, self.end, size)), {}
-        self.with_tag, self.raw, self.of_kind = [0] * 4, 0, defaultdict(int)
+        self.with_tag, self.picks = [0] * 4, 0
 
     def column(self, words):
         if words not in self._columns:
@@ -72,7 +72,6 @@ def unroll(schedule):
 class _Unroller:
     def __init__(self, schedule):
         self.phases, self.running = schedule.phases(), launch(schedule)
-        self.batch = schedule.batch
         self.tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}
         self.steps = min(schedule.max_context, TAGGED_STEPS if self.tagged else PLAIN_STEPS)
         self.order, first = [], 0
@@ -103,8 +102,7 @@ class _Unroller:
         self.initial = sum(storage.initial for storage in self.storage.values())
         for buffer in (buffer for buffer in schedule.arena.buffers if buffer.tagged):
             storage = self.storage[buffer.name]
-            last_copy = buffer.offset + (self.batch - 1) * stride(buffer)  # the first to lie past the cleared words
-            dirty = span(max(0, schedule.arena.cleared - last_copy), buffer.size) << storage.row
+            dirty = span(max(0, schedule.arena.cleared - buffer.offset), buffer.size) << storage.row
             storage.with_tag = [storage.initial, dirty, dirty, dirty]
             self.garbage |= dirty
 
@@ -135,26 +133,21 @@ class _Unroller:
         if found.past:
             first = max(0, step - op.shape.window + 1) if op.shape.window else 0
             past = sum(self._cached(op, found.past, position, layer) for position in range(first, step))
-            self._add_read(queue, {("cache", op.cache): past} if past else {}, (), where)
+            self._add_read(queue, {("cache", op.cache): past} if past else {}, False, where)
         if task.waits and found.waits:
             thresholds = tuple((self.counters[w.counter], self.signals[w.counter] + w.extra) for w in task.waits)
             queue.append(Await(thresholds, any(wait.acquire for wait in task.waits), where))
-        self._add_read(queue, found.reads, found.takes, where)
+        self._add_read(queue, found.reads, isinstance(op, Choose), where)
 
-    def _add_read(self, queue, reads, takes, where):
+    def _add_read(self, queue, reads, picks, where):
         parts = []
         for name, words in reads.items():
             storage = self.storage[name]
             column = storage.column(words)
             meant = column & storage.latest
             require(not meant & storage.initial, "unwritten", "a task reads a word that nothing has written")
-            # A draw is stored only in its own sequence's copy.
-            require(takes or self.batch == 1 or not meant & storage.of_kind["draw"], "unwritten", "a copy lacks a draw")
-            parts.append((storage, column, meant, self.rounds[name] % 4 if name in self.tagged and not takes else None))
-        for name, words, kind in takes:
-            storage = self.storage[name]
-            strays = storage.column(words) & storage.latest & ~storage.of_kind[kind]
-            require(not strays, "bounds", f"the token comes from a word that is no {kind}")
+            require(not (picks and meant & ~storage.picks), "bounds", "the token comes from a word that is no pick")
+            parts.append((storage, column, meant, self.rounds[name] % 4 if name in self.tagged and not picks else None))
         if parts:
             self.reads.append((queue, len(queue), parts, self.earlier, where))
             queue.append(None)
@@ -167,9 +160,8 @@ class _Unroller:
             storage = self.storage[name]
             new, column = words << storage.row, storage.column(words)
             storage.latest = storage.latest & ~column | new
-            if name in found.gives:
-                storage.raw |= new
-                storage.of_kind[found.gives[name]] |= new
+            if found.raw:
+                storage.picks |= new
             elif name in self.tagged:
                 storage.with_tag[(self.rounds[name] + 1) % 4] |= new
             stores, columns = stores | new, columns | column
@@ -189,5 +181,5 @@ def _read(parts, earlier, where):
         else:
             awaited |= meant | bool(meant & ~storage.with_tag[tag])
             rivals |= others
-            twins |= others & (storage.with_tag[tag] | storage.raw)
+            twins |= others & (storage.with_tag[tag] | storage.picks)
     return Read(all_meant, plain, awaited, rivals, twins, earlier, where)
