@@ -2,26 +2,27 @@
 
 import logging
 import os
-from functools import cache
+from functools import cache, partial
 
 import torch
 from transformers import PreTrainedModel
 
 from megac import options, stored
 from megac.errors import InputError
-from megac.generation import Engine, compiled_model
+from megac.generation.adapter import compiled_model
+from megac.generation.engine import Engine
 from megac.ir import serial
-from megac.ir.schedule import Schedule
-from megac.ir.target import CPU
+from megac.ir.schedule import Precision, Schedule
+from megac.ir.target import CPU, Target
 from megac.models import load
-from megac.models.trace import trace
+from megac.models.trace import Traced, trace
 from megac.models.twin import twin
-from megac.runtime.cpu import CpuExecutor
-from megac.runtime.cuda import CudaExecutor
+from megac.runtime.cpu import CpuBackend
+from megac.runtime.cuda import CudaBackend
 from megac.runtime.driver import device_target
-from megac.runtime.executor import Executor, room_for
+from megac.runtime.memory import room_for
 from megac.schedule.plan import plan
-from megac.validator.certify import certify
+from megac.validator.certify import Certified, certify
 
 log = logging.getLogger("megac")
 
@@ -35,54 +36,63 @@ def compile(
     dtype: str | torch.dtype | None = None,
     schedule: str | os.PathLike[str] | None = None,
 ) -> PreTrainedModel:
-    """Compile a causal language model, and return a model whose `generate()` runs as one kernel.
+    """Compile a causal language model. The result works as the original does, with `generate()` on the kernel.
 
     Args:
         model: A hub id, a folder, or a loaded model. A loaded model is left as it was, and its weights
             are shared unless `device` or `dtype` asks for others.
         precision: "fast" (the default) keeps the KV cache in the model's dtype. "exact" keeps it in fp32
             and gives the tokens of transformers in fp32.
-        max_context: The most tokens in a sequence, prompt included. By default 4096, or the model's limit.
+        max_context: The most tokens in a sequence, prompt included. By default the cache grows as needed.
         device: "cuda", "cuda:N" or "cpu". By default the loaded model's, or else the GPU if there is one.
         dtype: The weights' dtype. By default the checkpoint's or the loaded model's.
         schedule: A `schedule.json`, or the folder that holds one, to run in place of a fresh schedule.
             It sets the precision and `max_context`.
     """
     asked = None if precision is None else options.parse_precision(precision)
-    weight_dtype = options.parse_dtype(dtype)
-    if isinstance(model, str | os.PathLike):
-        where, config = options.parse_device(device), load.load_config(model)
-    else:
+    weight_dtype, context = options.parse_dtype(dtype), options.parse_context(max_context)
+    given = None if schedule is None else certify(_read_schedule(schedule, asked, max_context))
+    build = partial(_engine, precision=asked or "fast", max_context=context, given=given)
+    if not isinstance(model, str | os.PathLike):
         load.check_causal(model)
-        where, config = options.parse_device(_device_of(model) if device is None else device), model.config
-    context = options.parse_context(max_context, config)
-    target = device_target(where) if where.type == "cuda" else CPU
-    certified = None if schedule is None else certify(_read_schedule(schedule, asked, max_context))
-    if certified and where.type == "cuda":
-        stored.check_fits(certified.schedule, target)
+        placed = _placed(model, options.parse_device(_device_of(model) if device is None else device), weight_dtype)
+        return compiled_model(placed, build(placed), build)
 
-    if isinstance(model, str | os.PathLike):
-        traced = trace(load.load_shell(config, weight_dtype))  # refuses a model before its weights are fetched
-        loaded = load.load_pretrained(model, weight_dtype)
-        if _dtypes_differ(loaded, traced.graph.parameters):
-            traced = trace(loaded)
-        placed = _placed(loaded, where, None)
-    else:
-        placed = _placed(model, where, weight_dtype)
-        traced = trace(placed)
-    if certified:
-        stored.check_computes(certified.schedule, traced.graph)
-    else:
-        certified = certify(plan(traced.graph, target, asked or "fast", context))
+    # What can be refused is refused before the weights are fetched.
+    where = options.parse_device(device)
+    _target(where, given)
+    traced = trace(load.load_shell(load.load_config(model), weight_dtype))
+    placed = _placed(load.load_pretrained(model, weight_dtype), where, None)
+    return compiled_model(
+        placed, build(placed, None if _dtypes_differ(placed, traced.graph.parameters) else traced), build
+    )
 
-    tables = traced.tables.compute(certified.schedule.max_context)
-    executor: Executor
-    if where.type == "cuda":
-        executor = CudaExecutor(certified, tables, where)
-    else:
+
+def _engine(
+    model: PreTrainedModel,
+    traced: Traced | None = None,
+    *,
+    precision: Precision,
+    max_context: int,
+    given: Certified | None,
+) -> Engine:
+    device = options.parse_device(model.device)
+    target, traced = _target(device, given), traced or trace(model)
+    if given:
+        stored.check_computes(given.schedule, traced.graph)
+    certified = given or certify(plan(traced.graph, target, precision, max_context))
+    if device.type == "cpu":
         _announce_cpu()
-        executor = CpuExecutor(certified, tables)
-    return compiled_model(placed, Engine(certified.schedule, executor))
+    return Engine(traced, certified, CudaBackend(device) if device.type == "cuda" else CpuBackend())
+
+
+def _target(device: torch.device, given: Certified | None) -> Target:
+    if device.type == "cpu":
+        return CPU
+    target = device_target(device)
+    if given:
+        stored.check_fits(given.schedule, target)
+    return target
 
 
 def _read_schedule(path: object, precision: str | None, max_context: int | None) -> Schedule:

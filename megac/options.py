@@ -3,14 +3,12 @@
 from typing import cast, get_args
 
 import torch
-from transformers import PreTrainedConfig
 
 from megac.errors import DeviceError, InputError
 from megac.ir.graph import ITEM_BYTES
 from megac.ir.schedule import Precision
-from megac.validator.form import MAX_EXTENT
 
-DEFAULT_CONTEXT = 4096  # or the model's own limit, where that is lower
+UNLIMITED_CONTEXT = 1 << 21  # as far as the tracer probes a model's mask
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -48,9 +46,9 @@ def parse_device(device: str | int | torch.device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if parsed.index is None else parsed.index)
 
 
-def parse_context(max_context: object, config: PreTrainedConfig) -> int:
+def parse_context(max_context: object) -> int:
     if max_context is None:
-        return min(getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-    if isinstance(max_context, bool) or not isinstance(max_context, int) or not 2 <= max_context <= MAX_EXTENT:
-        raise InputError(f"max_context must be a whole number from 2 to {MAX_EXTENT}, not {max_context!r}.")
+        return UNLIMITED_CONTEXT
+    if isinstance(max_context, bool) or not isinstance(max_context, int) or not 2 <= max_context <= UNLIMITED_CONTEXT:
+        raise InputError(f"max_context must be a whole number from 2 to {UNLIMITED_CONTEXT}, not {max_context!r}.")
     return max_context

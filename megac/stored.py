@@ -4,7 +4,7 @@ from megac.errors import InputError
 from megac.ir.graph import Graph
 from megac.ir.schedule import Schedule
 from megac.ir.target import CPU, Target
-from megac.schedule.plan import Knobs, plan
+from megac.schedule.plan import Knobs, Variant, plan
 
 
 def check_fits(schedule: Schedule, target: Target) -> None:
@@ -19,7 +19,8 @@ def check_fits(schedule: Schedule, target: Target) -> None:
 
 def check_computes(schedule: Schedule, graph: Graph) -> None:
     """The validator proves a schedule safe, not that it is this model. So its arithmetic must be the traced one."""
-    fresh = plan(graph, CPU, schedule.precision, schedule.max_context, Knobs(sms=schedule.sms))
+    variant = Variant(schedule.batch, schedule.samples())
+    fresh = plan(graph, CPU, schedule.precision, schedule.max_context, Knobs(sms=schedule.sms), variant)
     for part, view in (
         ("weights", lambda s: s.weights),
         ("ops", lambda s: [(stage.repeat, [phase.ops for phase in stage.phases]) for stage in s.stages]),

@@ -7,7 +7,7 @@ import torch
 
 import megac
 from megac import compiler
-from megac.generation import schedule_of
+from megac.generation.adapter import engine_of
 from megac.ir import serial
 from megac.measure.verify import continuation
 from tests import tiny
@@ -32,7 +32,7 @@ def test_weights_changed_in_place_take_effect():
     before = continuation(compiled, [1, 2], 8)
     model.gpt_neox.layers[1].input_layernorm.bias.data += 1
     assert before != continuation(compiled, [1, 2], 8) == continuation(tiny.reference(model), [1, 2], 8)
-    model.float()
+    model.gpt_neox.layers[1].float()
     with pytest.raises(megac.InputError, match="Compile the model again"):
         continuation(compiled, [1, 2], 8)
 
@@ -46,7 +46,7 @@ def test_another_dtype_makes_a_copy():
 
 def test_a_compiled_model_compiles_again():
     again = megac.compile(megac.compile(tiny.model("llama")), max_context=16)
-    assert len(continuation(again, [1], 15)) == schedule_of(again).max_context == 16
+    assert len(continuation(again, [1], 15)) == engine_of(again).schedule.max_context == 16
 
 
 def test_the_cpu_executor_is_announced_once(caplog):
@@ -87,7 +87,7 @@ def stored(folder, schedule):
 def test_a_stored_schedule_is_what_runs(tmp_path):
     lowered = tiny.lowered("llama", sms=5, tagged=False)
     compiled = megac.compile(lowered.model, schedule=stored(tmp_path, lowered.schedule))
-    assert schedule_of(compiled) == lowered.schedule
+    assert engine_of(compiled).schedule == lowered.schedule
     assert continuation(compiled, [1, 2], 8) == continuation(tiny.reference(lowered.model), [1, 2], 8)
     with pytest.raises(megac.InputError, match="contradicts the schedule"):
         megac.compile(lowered.model, schedule=tmp_path, precision="fast")

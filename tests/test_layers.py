@@ -25,4 +25,7 @@ def test_imports(folder):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             names += [node.module] if isinstance(node, ast.ImportFrom) else []
             imported |= {name.removeprefix("megac.").split(".")[0] for name in names}
-    assert imported & {*ALLOWED, "torch", "transformers", "cuda", "measure", "cli"} <= {folder, *ALLOWED[folder]}
+    assert imported & {*ALLOWED, "torch", "transformers", "cuda", "generation", "measure", "cli"} <= {
+        folder,
+        *ALLOWED[folder],
+    }

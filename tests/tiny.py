@@ -7,9 +7,11 @@ from functools import cache
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from megac.generation.adapter import uncompiled_model
 from megac.ir.target import TARGETS
 from megac.models.trace import trace
-from megac.runtime.executor import Request
+from megac.runtime.executor import Member, Request
+from megac.runtime.sequence import Sequence
 from megac.schedule.plan import Knobs, plan
 from megac.validator.certify import certify
 
@@ -39,6 +41,14 @@ CASES = {
         dict(num_key_value_heads=2, head_dim=16, sliding_window=5, attn_logit_softcapping=2.0),
     ),
 }
+# Its LayerNorm takes several chunks in a batch.
+BATCH_CASES = {
+    "wide-neox": (
+        "gpt_neox",
+        torch.float16,
+        dict(hidden_size=1088, num_attention_heads=17, num_hidden_layers=1, initializer_range=0.05),
+    )
+}
 
 
 def build(model_type, dtype=torch.bfloat16, **changes):
@@ -53,15 +63,21 @@ def build(model_type, dtype=torch.bfloat16, **changes):
 
 
 def model(name):
-    model_type, dtype, changes = CASES[name]
+    model_type, dtype, changes = (CASES | BATCH_CASES)[name]
     return build(model_type, dtype, **changes)
 
 
 def reference(model):
     """The same weights in fp32, with eager attention."""
-    wide = copy.deepcopy(model).float()
+    wide = copy.deepcopy(uncompiled_model(model)).float()
     wide.set_attn_implementation("eager")
     return wide
+
+
+@dataclass(frozen=True)
+class Decoded:
+    tokens: list
+    logits: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -75,8 +91,15 @@ class Lowered:
         return self.certified.schedule
 
     def decode(self, executor, prompt, length, stops=()):
-        weights = dict(self.model.named_parameters(remove_duplicate=False))
-        return executor.decode(weights, Request(prompt, length, stops, keep_logits=True))
+        """Feeds even the prompt through the decode kernel, for the logits at every position."""
+        device = self.model.device
+        executor.bind(dict(self.model.named_parameters(remove_duplicate=False)), self.tables)
+        request = Request(
+            [Member(Sequence(self.schedule, length - 1, device), prompt)], length - 1, stops, keep_logits=True
+        )
+        with executor.launch(request) as flight:
+            logits, tokens = flight.logits(), prompt[:1] + [token for (token,) in flight]
+        return Decoded(tokens, logits[: len(tokens) - 1, 0])
 
     def check(self, executor, prompt, length, tolerance=2e-5):
         """The reference's tokens, and its logits to within `tolerance` of their range."""
@@ -89,10 +112,11 @@ class Lowered:
         return decoded
 
 
-def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], **knobs):
+def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], variant=None, **knobs):
     traced = trace(model)
-    schedule = plan(traced.graph, target, precision, max_context, Knobs(**knobs))
-    return Lowered(model, certify(schedule), traced.tables.compute(max_context))
+    schedule = plan(traced.graph, target, precision, max_context, Knobs(**knobs), variant)
+    tables = {name: table.to(model.device) for name, table in traced.tables.compute(max_context).items()}
+    return Lowered(model, certify(schedule), tables)
 
 
 @cache

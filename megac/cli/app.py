@@ -1,15 +1,16 @@
 """The commands, and the one place where an error becomes a message."""
 
+import io
 import sys
 
 import typer
 
 from megac import __version__
-from megac.cli import build, doctor, run
+from megac.cli import build, doctor, measure, talk
 from megac.errors import MegacError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (build.compile, run.generate, run.verify, build.validate, run.bench, doctor.doctor):
+for command in (build.compile, talk.generate, talk.chat, measure.verify, build.validate, measure.bench, doctor.doctor):
     app.command()(command)
 
 
@@ -25,6 +26,8 @@ def _root(_: bool = typer.Option(False, "--version", callback=_print_version, he
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model writes any script, whatever the terminal takes
     try:
         app(prog_name="megac")
     except MegacError as error:

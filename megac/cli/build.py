@@ -36,7 +36,7 @@ def compile(
     shared.quiet_transformers()
     promise, weight_dtype = options.parse_precision(precision or "fast"), options.parse_dtype(dtype)
     config = load.load_config(model)
-    context = options.parse_context(max_context, config)
+    context = options.parse_context(max_context)
     schedule = plan(trace(load.load_shell(config, weight_dtype)).graph, gpu, promise, context)
     text = source.render(certify.certify(schedule))
     compiled = cache.build(text, gpu.arch)
@@ -58,7 +58,7 @@ def compile(
         "phases": f"{cost.phase_count(schedule)} a token",
         "tasks": f"{cost.task_count(schedule)} a token",
         "bytes a token": f"{size} ({size / 1e9:.3f} GB of weights)",
-        "KV cache": f"{cost.cache_bytes(schedule) / 1e9:.3f} GB",
+        "KV cache": f"{cost.cache_bytes(schedule, 1)} bytes a position",
         "kernel": f"{compiled.registers} registers, {compiled.local_bytes} bytes spilled, "
         f"{block.shared_bytes(schedule)} bytes of shared memory",
         "verdict": _safe(schedule),

@@ -3,15 +3,17 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+import megac
 
 JSON_VERSION = 1
 
 Model = Annotated[str, Argument(help="A hub id or a folder.", show_default=False)]
 Precision = Annotated[str | None, Option(help="fast (the default), or exact for the tokens of transformers in fp32.")]
-MaxContext = Annotated[int | None, Option(help="The most tokens in a sequence. By default 4096, or the model's limit.")]
+MaxContext = Annotated[int | None, Option(help="The most tokens in a sequence. By default the cache grows as needed.")]
 Device = Annotated[str | None, Option(help="cuda, cuda:N or cpu. By default the GPU, if there is one.")]
 DType = Annotated[str | None, Option(help="bfloat16, float16 or float32. By default the checkpoint's.")]
 Schedule = Annotated[Path | None, Option(help="A schedule.json, or its folder, to run in place of a fresh schedule.")]
@@ -33,3 +35,27 @@ def quiet_transformers() -> None:
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
+
+
+def compiled(
+    name: str,
+    random_weights: bool,
+    precision: str | None,
+    max_context: int | None,
+    device: str | None,
+    dtype: str | None,
+    schedule: Path | None,
+) -> Any:
+    from megac import options
+    from megac.models import load
+    from megac.runtime.memory import room_for
+
+    model = name
+    if random_weights:
+        config, where, weight_dtype = load.load_config(name), options.parse_device(device), options.parse_dtype(dtype)
+        size = load.load_shell(config, weight_dtype).get_memory_footprint()
+        with room_for("the model's weights", size, where, "Free some, or take a smaller model or dtype."):
+            model = load.load_random(config, weight_dtype, where)
+    return megac.compile(
+        model, precision=precision, max_context=max_context, device=device, dtype=dtype, schedule=schedule
+    )

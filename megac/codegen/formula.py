@@ -38,33 +38,48 @@ class Formula:
 
 class Formulas:
     def __init__(self, schedule: Schedule, layout: Layout, writes: Tally) -> None:
-        self.layout, self.writes = layout, writes
+        self.layout, self.writes, self.batch = layout, writes, schedule.batch
         self.buffers = {buffer.name: buffer for buffer in schedule.arena.buffers}
         self.widths = {table.name: table.width for table in schedule.tables}
+
+    def first_word(self, name: str) -> str:
+        """Of a sequence's copy of a buffer."""
+        return affine(self.buffers[name].offset, (self.buffers[name].stride * (self.batch > 1), "at.sequence"))
 
     def build(self, name: str, expr: Expr, place: int, size: int, totals: list[Total]) -> Formula:
         """A product's input is loaded four elements at a time, and computes the terms of the op's totals too."""
         terms = [total.args[0] for total in totals] if name == "Input" else []
         named = {load: f"a{k}" for k, load in enumerate(loads(expr, *terms, into_totals=False))}
         operands = [self._operand(named[load], load, place, size, 4 if name == "Input" else 1) for load in named]
-        return Formula(name, operands, _body(expr, named, totals), [_body(term, named, totals) for term in terms])
+        return Formula(name, operands, body(expr, named, totals), [body(term, named, totals) for term in terms])
 
     def _operand(self, name: str, load: Load, place: int, size: int, count: int) -> Operand:
-        run = count > 1 and _in_aligned_runs(load.index, size, count)
+        run = count > 1 and in_aligned_runs(load.index, size, count)
         if load.space == "buffer":
             buffer = self.buffers[load.name]
             tag = self.writes.before(place, buffer.name) if buffer.tagged else ""
             kind = f"Words<{count}, {str(run).lower()}>"
-            return Operand(name, kind, False, f"c.launch.arena + {buffer.offset}", _index(load.index), tag)
+            return Operand(
+                name, kind, False, f"c.launch.arena + {self.first_word(buffer.name)}", index_text(load.index), tag
+            )
         if load.space == "table":
-            dtype, slot, width, row = "float32", str(self.layout.table_slots[load.name]), self.widths[load.name], "step"
+            dtype, slot, width, row = (
+                "float32",
+                str(self.layout.table_slots[load.name]),
+                self.widths[load.name],
+                "position(at.sequence)",
+            )
         else:
             weight = self.layout.weights[load.name]
             slot = affine(self.layout.vector_slots[load.name], (len(weight.tensors) > 1, "c.layer"))
-            dtype, width, row = weight.dtype, prod(weight.shape[1:]) * (load.space == "embedding"), "token"
+            dtype, width, row = (
+                weight.dtype,
+                prod(weight.shape[1:]) * (load.space == "embedding"),
+                "shared.tokens[at.sequence]",
+            )
         address = f"c.address<{dtype}>({slot})" + (f" + (u64)c.{row} * {width}" if width else "")
         kind = f"Fixed<{dtype}, {count}, {str(run and width % count == 0).lower()}>"
-        return Operand(name, kind, True, address, _index(load.index), "")
+        return Operand(name, kind, True, address, index_text(load.index), "")
 
 
 def literal(value: float) -> str:
@@ -73,18 +88,18 @@ def literal(value: float) -> str:
     return f"{single:.8e}f" if np.isfinite(single) else f"from_bits({single.view(np.uint32):#x})"
 
 
-def _in_aligned_runs(index: Index, size: int, count: int) -> bool:
+def in_aligned_runs(index: Index, size: int, count: int) -> bool:
     places = index.over(0, size).reshape(-1, count)
     return bool((places == places[:, :1] // count * count + np.arange(count)).all())
 
 
-def _index(index: Index) -> str:
+def index_text(index: Index) -> str:
     terms = ((stride, "(int)i" if divisor == 1 else f"(int)(i / {divisor})") for divisor, stride in index.terms)
     text = affine(index.offset, *terms)
     return text if index.top is None else f"lesser(greater({text}, 0), {index.top})"
 
 
-def _body(expr: Expr, operands: dict[Load, str], totals: list[Total]) -> Body:
+def body(expr: Expr, operands: dict[Load, str], totals: list[Total]) -> Body:
     computed: dict[str, str] = {}
 
     def emit(part: Expr) -> str:
@@ -100,7 +115,7 @@ def _body(expr: Expr, operands: dict[Load, str], totals: list[Total]) -> Body:
             case Apply(function, args):
                 text = f"f_{function}({', '.join(map(emit, args))})"
             case Select(index, bound, args):
-                text = f"{_index(index)} < {bound} ? {' : '.join(map(emit, args))}"
+                text = f"{index_text(index)} < {bound} ? {' : '.join(map(emit, args))}"
         return computed.setdefault(text, f"v{len(computed)}")
 
     result = emit(expr)

@@ -2,13 +2,13 @@
 
 from itertools import accumulate
 
-from megac.ir import block
+from megac.ir import block, cost
 from megac.ir.ops import Product
 from megac.ir.schedule import Schedule, Weight
 
 
 class Layout:
-    """Addresses are those of the vector weights, pass by pass, then of the tables, then of the caches."""
+    """Addresses are those of the vector weights, pass by pass, then of the tables."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.weights = {weight.name: weight for weight in schedule.weights}
@@ -18,9 +18,10 @@ class Layout:
         self.vector_slots, end = _slots(self.vectors)
         self.map_slots, self.maps = _slots(self.matrices)
         self.table_slots = {table.name: end + k for k, table in enumerate(schedule.tables)}
-        end += len(schedule.tables)
-        self.cache_slots = {cache.name: end + k for k, cache in enumerate(schedule.caches)}
-        self.addresses = end + len(schedule.caches)
+        self.addresses = end + len(schedule.tables)
+        # A sequence's caches lie one after another, each at this many bytes for each position of capacity.
+        offsets = accumulate(map(cost.position_bytes, schedule.caches), initial=0)
+        self.cache_offsets = dict(zip((cache.name for cache in schedule.caches), offsets, strict=False))
 
 
 def _slots(weights: list[Weight]) -> tuple[dict[str, int], int]:

@@ -14,14 +14,27 @@ from megac.codegen.layout import Layout
 from megac.codegen.tally import Tally, affine
 from megac.ir import block
 from megac.ir.expr import Total, totals
-from megac.ir.ops import Attention, Choose, Map, Op, Product
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample
 from megac.ir.schedule import Phase, Schedule, Task
 from megac.validator.certify import Certified
 
 KERNEL_NAME = "megac_decode"
 PATIENCE_SECONDS = 2  # how long a thread waits for one thing before the kernel gives up
 
-_GEOMETRY = ("WARPS", "THREADS", "UNIT_ROWS", "STRIP_BYTES", "SLOT_BYTES", "ROUND_DOTS", "CHUNK_STEP")
+_GEOMETRY = ("WARPS", "THREADS", "UNIT_ROWS", "STRIP_BYTES", "SLOT_BYTES", "ROUND_DOTS", "CHUNK_STEP", "SAMPLE_LIST")
+_HEADERS = (
+    "numbers",
+    "fixed",
+    "block",
+    "operands",
+    "producer",
+    "choose",
+    "sample",
+    "staging",
+    "product",
+    "attention",
+    "map",
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,7 @@ class _Struct:
     comment: str
     types: dict[str, str]
     constants: dict[str, int | str]
+    words: dict[str, str]  # where a sequence's copy of each buffer starts
     tag: str
     formulas: list[Formula]
     kinds: list[_Kind]
@@ -51,16 +65,14 @@ def template(name: str) -> str:
     return (files("megac.codegen") / "templates" / name).read_text(encoding="utf-8")
 
 
+def fill(name: str, **values: Any) -> str:
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    return environment.from_string(template(name)).render(version=__version__, source=template, **values)
+
+
 def render(certified: Certified) -> str:
     schedule = certified.schedule
-    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    return environment.from_string(template("kernel.cu.j2")).render(
-        version=__version__,
-        source=template,
-        primitives=template("primitives.cuh"),
-        arch=schedule.target.arch,
-        **_Kernel(schedule).view(),
-    )
+    return fill("kernel.cu.j2", headers=_HEADERS, arch=schedule.target.arch, **_Kernel(schedule).view())
 
 
 class _Kernel:
@@ -86,6 +98,8 @@ class _Kernel:
             place, turn = place + len(phases), turn + stage.repeat * len(phases)
         constants = {name: getattr(block, name) for name in _GEOMETRY} | {
             "SMS": schedule.sms,
+            "BATCH": schedule.batch,
+            "MAX_BATCH": max(block.BATCHES),
             "PHASES": place,
             "VOCABULARY": schedule.vocabulary(),
             "SLOTS": schedule.ring.slots,
@@ -125,8 +139,17 @@ class _Kernel:
 
     def struct(self, name: str, place: int, op: Op) -> _Struct:
         comment, buffers = re.sub(r"[^A-Za-z0-9_.*]", "_", op.label)[:100], self.formulas.buffers
+        named = {field: getattr(op, field, None) for field in ("output", "picks", "ranks")}
+        words = {field: self.formulas.first_word(buffer) for field, buffer in named.items() if isinstance(buffer, str)}
+        if isinstance(op, Sample):
+            return _Struct(name, comment, {}, {}, words, "", [], [])
         if isinstance(op, Choose):
-            return _Struct(name, comment, {}, {"PICKS": buffers[op.picks].offset}, "", [], [])
+            sampled = self.schedule.samples()
+            picks: dict[str, int | str] = {
+                "SAMPLED": str(sampled).lower(),
+                "COUNT": 1 if sampled else self.schedule.sms,
+            }
+            return _Struct(name, comment, {}, picks, words, "", [], [])
         if isinstance(op, Product):
             types, constants, formulas = self.product(place, op)
         elif isinstance(op, Attention):
@@ -135,13 +158,12 @@ class _Kernel:
             types, constants, formulas = self.map(place, op)
         output = buffers[op.output]
         tag = self.writes.before(place, output.name, 1) if output.tagged else "0"
-        return _Struct(name, comment, types, constants | {"OUTPUT": output.offset}, tag, formulas, [])
+        return _Struct(name, comment, types, constants, words, tag, formulas, [])
 
     def product(self, place: int, op: Product) -> tuple[dict, dict, list[Formula]]:
         early: list[Total] = totals(op.input, *(total.args[0] for total in totals(op.result)))
         ordered = list(dict.fromkeys(early + totals(op.result)))
         constants = {
-            "ROWS": op.rows,
             "COLUMNS": op.columns,
             "CHUNK": block.chunk_columns(self.schedule, op),
             "MATRICES": len(op.matrices),
@@ -150,6 +172,7 @@ class _Kernel:
             "TOTALS": len(ordered),
             "EARLY_TOTALS": len(early),
             "PICKS": str(op.picks).lower(),
+            "RANKS": str(op.ranks is not None).lower(),
         }
         formulas = [
             self.formulas.build("Input", op.input, place, op.columns, ordered),
@@ -166,8 +189,7 @@ class _Kernel:
             "SCALE": literal(shape.scale),
             "SOFTCAP": literal(shape.softcap),
             "WINDOW": shape.window,
-            "CACHE": self.layout.cache_slots[cache.name],
-            "POSITIONS": cache.positions,
+            "CACHE_OFFSET": self.layout.cache_offsets[cache.name],
         }
         parts = (("Query", op.query, shape.heads), ("Key", op.key, shape.kv_heads), ("Value", op.value, shape.kv_heads))
         formulas = [self.formulas.build(name, expr, place, n * shape.head_size, []) for name, expr, n in parts]

@@ -5,7 +5,7 @@ The kernel takes these constants from here and asserts, when it compiles, that i
 
 from megac.ir.expr import totals
 from megac.ir.graph import ITEM_BYTES
-from megac.ir.ops import Attention, Product, operands
+from megac.ir.ops import Attention, Product, Sample, operands
 from megac.ir.schedule import Schedule
 
 WARPS = 8  # that compute; one more streams the weights
@@ -19,6 +19,9 @@ MAX_CHUNK = 16384  # the staged columns pass through registers
 MAX_HEAD_SIZE = 32 * WARPS
 MAX_WAITS = 32  # of one task: a warp polls them together
 ROW_ALIGNMENT = 16  # bytes; tensor maps and vector loads need it
+BATCHES = (1, 2, 4, 8)  # sequences that one kernel decodes together
+SAMPLE_LIST = 1536  # tokens that the sampler can hold in shared memory
+MAX_STEPS = 8192  # of one launch
 MAX_COUNT = 2**31 - 1
 
 
@@ -28,22 +31,25 @@ def parts(schedule: Schedule) -> int:
 
 
 def chunk_columns(schedule: Schedule, op: Product) -> int:
-    """How many columns of a product's input are staged at a time. A total needs them all at once."""
+    """How many columns of a product's input are staged at a time. One sequence's norm is quickest whole."""
     whole = -(-op.columns // CHUNK_STEP) * CHUNK_STEP
-    return whole if totals(op.input, op.result) else min(whole, schedule.ring.chunk)
+    at_once = totals(op.input, op.result) and schedule.batch == 1 and whole <= MAX_CHUNK
+    return whole if at_once else min(whole, schedule.ring.chunk)
 
 
 def staging_bytes(schedule: Schedule) -> int:
-    """Room for a product's staged input, or for attention's current head and its partial results."""
+    """Room for a product's staged input, attention's current head and partial results, or the sampler's list."""
     dtypes = {weight.name: weight.dtype for weight in schedule.weights}
     needs = [16]
     for _, op in schedule.ops():
         if isinstance(op, Product):
             columns = chunk_columns(schedule, op)
             wide = ITEM_BYTES[dtypes[op.matrices[0]]] == 4
-            needs.append(4 * columns if wide else parts(schedule) * (2 * columns + 16))
+            needs.append(schedule.batch * (4 * columns + 16 if wide else parts(schedule) * (2 * columns + 16)))
         elif isinstance(op, Attention):
-            needs.append(4 * (3 + WARPS) * (op.shape.head_size + 4))
+            needs.append(4 * (3 * schedule.batch + WARPS) * (op.shape.head_size + 4))
+        elif isinstance(op, Sample):
+            needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS))
     return max(needs)
 
 
@@ -60,7 +66,7 @@ def vectors(schedule: Schedule) -> list[str]:
 def shared_bytes(schedule: Schedule) -> int:
     named = set(vectors(schedule))
     addresses = sum(len(weight.tensors) for weight in schedule.weights if weight.name in named)
-    pointers = 8 * (addresses + len(schedule.tables) + len(schedule.caches))
-    sums = 4 * WARPS * (ROUND_DOTS + most_totals(schedule) + 2)
+    pointers = 8 * (addresses + len(schedule.tables))
+    sums = 4 * WARPS * (schedule.batch * (ROUND_DOTS + 4 + most_totals(schedule)) + 4)
     ring = schedule.ring.slots * (SLOT_BYTES + 16)
     return ring + staging_bytes(schedule) + sums + pointers + 16 * len(schedule.phases()) + 64

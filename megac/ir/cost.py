@@ -4,7 +4,7 @@ from math import prod
 
 from megac.ir.graph import ITEM_BYTES
 from megac.ir.ops import Attention, Product, operands
-from megac.ir.schedule import Schedule
+from megac.ir.schedule import Cache, Schedule
 
 
 def weight_bytes(schedule: Schedule) -> int:
@@ -31,8 +31,12 @@ def attended_bytes(schedule: Schedule, position: int) -> int:
     return total
 
 
-def cache_bytes(schedule: Schedule) -> int:
-    return sum(2 * c.layers * c.heads * c.positions * c.head_size * ITEM_BYTES[c.dtype] for c in schedule.caches)
+def position_bytes(cache: Cache) -> int:
+    return 2 * cache.layers * cache.heads * cache.head_size * ITEM_BYTES[cache.dtype]
+
+
+def cache_bytes(schedule: Schedule, positions: int) -> int:
+    return positions * sum(map(position_bytes, schedule.caches))
 
 
 def phase_count(schedule: Schedule) -> int:

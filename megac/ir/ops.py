@@ -1,4 +1,4 @@
-"""The four kinds of work that a task can do. A task runs a range of one op's `extent`."""
+"""The kinds of work that a task can do. A task runs a range of one op's `extent`."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,8 @@ class Product:
     """output[i] = result(i), where `Dot(m)` is row i of `matrices[m]` times `input`.
 
     With `picks`, the results are the logits, and a task on SM s writes its best logit and that
-    logit's id to words 2s and 2s + 1 of the output.
+    logit's id to words 2s and 2s + 1 of the output. With `ranks` it first applies the repetition
+    penalty and the ban on early stops, and keeps every logit in that buffer for the sampler.
     """
 
     label: str
@@ -22,6 +23,7 @@ class Product:
     result: Expr
     output: str
     picks: bool
+    ranks: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,31 @@ class Map:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """Draws a token for each of a range of sequences. Sequence s's pick goes to words 2s and 2s + 1 of the output."""
+
+    label: str
+    ranks: str
+    picks: str
+    sequences: int
+    output: str
+
+
+@dataclass(frozen=True)
 class Choose:
-    """Takes the best of all SMs' picks as the next token, and tests for the end. Every SM runs it."""
+    """Takes the sampler's pick, or the head's best, as the next token, and tests for the end. Every SM runs it."""
 
     label: str
     picks: str
 
 
-Op = Product | Attention | Map | Choose
+Op = Product | Attention | Map | Sample | Choose
 
 _FORMULAS: dict[type, tuple[str, ...]] = {
     Product: ("input", "result"),
     Attention: ("query", "key", "value"),
     Map: ("term",),
+    Sample: (),
     Choose: (),
 }
 
@@ -76,7 +90,7 @@ def operands(op: Op) -> list[Load]:
 
 
 def extent(op: Op) -> int:
-    """How many rows, heads or elements the op's tasks share."""
+    """How many rows, heads, elements or sequences the op's tasks share."""
     match op:
         case Product():
             return op.rows
@@ -84,4 +98,6 @@ def extent(op: Op) -> int:
             return op.shape.heads
         case Map():
             return op.size
+        case Sample():
+            return op.sequences
     return 0

@@ -3,6 +3,9 @@
 A step runs the stages in order, a stage runs its phases `repeat` times, and in each phase an SM has
 at most one task. That is *program order*. It gives every SM its queue, and it says which write each
 read is meant to see. Nothing but the waits makes one SM keep to it against another.
+
+With a batch, each sequence has a copy of its own of every buffer, and a cache of its own. A task does
+the same for every sequence, so a region stands for those words in all the copies.
 """
 
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megac.ir.graph import DType
-from megac.ir.ops import Op, Product
+from megac.ir.ops import Op, Product, Sample
 from megac.ir.target import Target
 
 Precision = Literal["fast", "exact"]
@@ -93,6 +96,14 @@ class Buffer:
     size: int
     tagged: bool
 
+    @property
+    def stride(self) -> int:
+        """Words from one sequence's copy to the next."""
+        return -(-self.size // 4) * 4
+
+    def end(self, batch: int) -> int:
+        return self.offset + self.stride * (batch - 1) + self.size
+
 
 @dataclass(frozen=True)
 class Counter:
@@ -112,7 +123,10 @@ class Arena:
 
 @dataclass(frozen=True)
 class Cache:
-    """Keys and values as [layers, 2, heads, positions, head_size]; a layer is a pass of the stage."""
+    """Keys and values as [layers, 2, heads, capacity, head_size]; a layer is a pass of the stage.
+
+    The runtime gives each sequence the capacity that it needs, up to `positions`.
+    """
 
     name: str
     layers: int
@@ -143,6 +157,7 @@ class Schedule:
     tables: tuple[Table, ...]
     caches: tuple[Cache, ...]
     stages: tuple[Stage, ...]
+    batch: int = 1
 
     def phases(self) -> list[Phase]:
         """Every phase once, however often its stage repeats."""
@@ -153,6 +168,9 @@ class Schedule:
 
     def vocabulary(self) -> int:
         return next(op.rows for _, op in self.ops() if isinstance(op, Product) and op.picks)
+
+    def samples(self) -> bool:
+        return any(isinstance(op, Sample) for _, op in self.ops())
 
 
 def program_order(stages: tuple[Stage, ...]) -> Iterator[tuple[int, int]]:

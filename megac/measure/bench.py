@@ -3,19 +3,24 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from megac.codegen.layout import Layout
 from megac.errors import MegacError
-from megac.generation import schedule_of, uncompiled_model
+from megac.generation.adapter import engine_of, uncompiled_model
 from megac.ir import cost
 from megac.measure.ceiling import ceiling_seconds, device_seconds
-from megac.measure.verify import PLAIN_GREEDY, Parity, random_prompts, verify
+from megac.measure.verify import Parity, Rows, greedy, random_prompts, verify
 
 SPAN = 128  # positions that are timed
+FOLLOW_UP = 32  # new prompt tokens after a cached prompt
+SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
+
 _REPLAYS = 8  # of a CUDA graph in one timing, so that their launches overlap
 
 
@@ -24,66 +29,101 @@ class Benchmark:
     gpu: str
     dtype: str
     precision: str
+    batch: int
     positions: tuple[int, int]
-    bytes_per_token: int  # weights, and the keys and values at the middle position
+    bytes_per_token: int  # of a step: the weights, and every sequence's keys and values at the middle position
     parity: Parity
-    ms_per_token: dict[str, float]
+    ms_per_token: dict[str, float]  # of a step
     efficiency: float  # the ceiling's time over megac's
+    ms_to_first_token: dict[str, float]  # for prompts as long as the first position
 
 
-def bench(model: PreTrainedModel, context: int, compiled_baseline: bool, progress: Callable[[str], None]) -> Benchmark:
+class _Sink:
+    """A streamer that takes every token."""
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.last = tokens.tolist()
+
+    def end(self) -> None:
+        pass
+
+
+def bench(
+    model: PreTrainedModel, context: int, batch: int, compiled: bool, progress: Callable[[str], None]
+) -> Benchmark:
     """Time positions `context` to `context + SPAN`. A model that breaks its promise gets no time."""
-    schedule, original = schedule_of(model), uncompiled_model(model)
-    (prompt,) = random_prompts(model, [context - 1])
-    size = cost.weight_bytes(schedule) + cost.attended_bytes(schedule, context + SPAN // 2)
+    schedule, original = engine_of(model).schedule, uncompiled_model(model)
+    prompts = random_prompts(model, [context - 1] * batch)
+    size = cost.weight_bytes(schedule) + batch * cost.attended_bytes(schedule, context + SPAN // 2)
+    steps = {
+        "ceiling": partial(ceiling_seconds, size, model.device),
+        "megac": partial(_step_seconds, model, prompts, 7),
+        "megac, sampling": partial(_step_seconds, model, prompts, 3, **SAMPLING),
+        "megac, streaming": partial(_step_seconds, model, prompts, 3, streamer=_Sink()),
+        "megac, a launch a token": partial(
+            _step_seconds, model, prompts, 3, logits_processor=[lambda _, scores: scores]
+        ),
+        "cuBLAS products": partial(_cublas_seconds, model, batch),
+        "transformers": partial(_step_seconds, original, prompts, 1),
+    }
+    if compiled:
+        steps["transformers, compiled"] = partial(_step_seconds, original, prompts, 3, cache_implementation="static")
+    fresh = partial(random_prompts, model, [context] * batch)
+    cached = fresh(1)
+
+    def followed_up(seed: int) -> Rows:
+        return [old + new for old, new in zip(cached, random_prompts(model, [FOLLOW_UP] * batch, seed), strict=True)]
+
+    firsts = {
+        "megac": partial(_first_token_seconds, model, fresh),
+        f"megac, {FOLLOW_UP} more after a cached prompt": partial(_first_token_seconds, model, followed_up),
+        "transformers": partial(_first_token_seconds, original, fresh),
+    }
     with torch.cuda.device(model.device):
         progress("checking the timed tokens against the reference")
-        parity = verify(model, [prompt], SPAN + 1)
+        parity = verify(model, [prompts], SPAN + 1)
         if not parity.holds:
             raise MegacError(f"{parity} A wrong result is not timed.")
         torch.cuda.empty_cache()
-        timers = {
-            "ceiling": lambda: ceiling_seconds(size, model.device),
-            "megac": lambda: generate_seconds(model, prompt, repeats=7),
-            "cuBLAS products": lambda: _cublas_seconds(model),
-            "transformers": lambda: generate_seconds(original, prompt, repeats=1),
-        }
-        if compiled_baseline:
-            timers["transformers, compiled"] = lambda: generate_seconds(
-                original, prompt, 3, cache_implementation="static"
-            )
-        times = {}
-        for name, timer in timers.items():
-            progress(f"timing {name}")
-            times[name] = 1000 * timer()
+        progress("timing")
+        times, first_times = ({name: 1000 * timer() for name, timer in timers.items()} for timers in (steps, firsts))
     gpu, dtype = torch.cuda.get_device_name(model.device), str(model.dtype).removeprefix("torch.")
-    efficiency = times["ceiling"] / times["megac"]
-    return Benchmark(gpu, dtype, schedule.precision, (context, context + SPAN), size, parity, times, efficiency)
+    efficiency, span = times["ceiling"] / times["megac"], (context, context + SPAN)
+    return Benchmark(gpu, dtype, schedule.precision, batch, span, size, parity, times, efficiency, first_times)
 
 
-def generate_seconds(model: PreTrainedModel, prompt: list[int], repeats: int, **settings: object) -> float:
-    """Wall time a token: a call that makes SPAN + 1 tokens, less one that makes 1, so that the prompt cancels."""
-    ids = torch.tensor([prompt], device=model.device)
-    settings |= PLAIN_GREEDY | {"attention_mask": torch.ones_like(ids), "max_length": None, "eos_token_id": None}
+def _seconds(model: PreTrainedModel, prompts: Rows, new_tokens: int, **settings: Any) -> float:
+    ids = torch.tensor(prompts, device=model.device)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    made = greedy(model, ids, new_tokens, **settings).shape[1] - ids.shape[1]
+    torch.cuda.synchronize()
+    if made != new_tokens:
+        raise MegacError(f"A timed call stopped after {made} of {new_tokens} tokens.")
+    return time.perf_counter() - start
+
+
+def _step_seconds(model: PreTrainedModel, prompts: Rows, repeats: int, **settings: Any) -> float:
+    """Wall time a step: a call that makes SPAN + 1 tokens, less one that makes 1, so that the prompt cancels."""
 
     def call(new_tokens: int) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        result = model.generate(ids, max_new_tokens=new_tokens, **settings)
-        torch.cuda.synchronize()
-        if result.shape[1] != len(prompt) + new_tokens:
-            raise MegacError(f"A timed call stopped after {result.shape[1] - len(prompt)} of {new_tokens} tokens.")
-        return time.perf_counter() - start
+        return _seconds(model, prompts, new_tokens, **settings)
 
     call(SPAN + 1), call(1)  # warm up
     return median(call(SPAN + 1) - call(1) for _ in range(repeats)) / SPAN
 
 
+def _first_token_seconds(model: PreTrainedModel, prompts: Callable[[int], Rows]) -> float:
+    """Each call has other prompts. The first two warm up."""
+    return median([_seconds(model, prompts(seed), 1) for seed in range(2, 9)][2:])
+
+
 @torch.no_grad()
-def _cublas_seconds(model: PreTrainedModel) -> float:
-    """A token's matrix products and nothing else, replayed from a CUDA graph."""
-    matrices = [model.get_parameter(name) for weight in Layout(schedule_of(model)).matrices for name in weight.tensors]
-    inputs = [torch.randn_like(matrix[:1]) for matrix in matrices]
+def _cublas_seconds(model: PreTrainedModel, batch: int) -> float:
+    """A step's matrix products and nothing else, replayed from a CUDA graph."""
+    weights = Layout(engine_of(model).schedule).matrices
+    matrices = [model.get_parameter(name) for weight in weights for name in weight.tensors]
+    inputs = [matrix.new_empty(batch, matrix.shape[1]).normal_() for matrix in matrices]
 
     def multiply() -> None:
         for x, matrix in zip(inputs, matrices, strict=True):

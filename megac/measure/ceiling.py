@@ -11,7 +11,7 @@ import torch
 from megac.codegen import cache
 from megac.codegen.source import template
 from megac.runtime.driver import Kernel, device_target
-from megac.runtime.executor import room_for
+from megac.runtime.memory import room_for
 
 _PIECE_BYTES = 16384
 _BUFFER_BYTES = 8 << 30  # at least, where there is room: going round a small buffer would read from the L2 cache

@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from megac.generation import decode, schedule_of, uncompiled_model
+from megac.generation.adapter import engine_of, uncompiled_model
 from megac.models.twin import twin, widened
-from megac.runtime.executor import Request, room_for
+from megac.runtime.attend import true_fp32
+from megac.runtime.memory import room_for
 
 FAST_RATIO = 1.25  # of transformers' own RMS error in the model's dtype
 EXACT_TIE = 1e-4  # of the logits' range: tokens this close to the reference's best count as a tie
 EXACT_RMS = 1e-3  # of the logits' range: far above fp32's noise, and a guard against right tokens by luck
 CHUNK = 256  # tokens that transformers is fed at a time
 
-PLAIN_GREEDY: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
+Rows = list[list[int]]
 
 PROMPTS = (
     "The capital of France is",
@@ -38,7 +38,9 @@ class Parity:
     ties: int  # other positions, at which the reference's own best tokens tie
     rms_error: float
     allowed_rms_error: float
-    greedy: bool  # whether generate() gave the best token of the kernel's own logits everywhere
+    greedy: (
+        bool  # whether one launch for all tokens chose as one launch a token did, from the logits that were compared
+    )
 
     def __str__(self) -> str:
         return (
@@ -48,40 +50,41 @@ class Parity:
         ) + ("." if self.greedy else ". generate() did not follow its own logits.")
 
 
-def random_prompts(model: PreTrainedModel, lengths: list[int]) -> list[list[int]]:
-    generator, size = torch.Generator().manual_seed(0), schedule_of(model).vocabulary()
+def random_prompts(model: PreTrainedModel, lengths: list[int], seed: int = 0) -> Rows:
+    generator, size = torch.Generator().manual_seed(seed), engine_of(model).schedule.vocabulary()
     return [torch.randint(size, (length,), generator=generator).tolist() for length in lengths]
 
 
+def greedy(model: PreTrainedModel, prompts: Rows | torch.Tensor, new_tokens: int, **settings: Any) -> Any:
+    """The public generate(), with no early stop, and plainly greedy unless `settings` say otherwise."""
+    ids = torch.as_tensor(prompts, device=model.device)
+    plain = {"do_sample": False, "repetition_penalty": 1.0, "max_length": None, "eos_token_id": None}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, **plain | settings)
+
+
 def continuation(model: PreTrainedModel, prompt: list[int], new_tokens: int) -> list[int]:
-    """Greedy tokens through the public generate(), with no early stop."""
-    ids = torch.tensor([prompt], device=model.device)
-    settings = PLAIN_GREEDY | {"max_new_tokens": new_tokens, "max_length": None, "eos_token_id": None}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0].tolist()
+    return greedy(model, [prompt], new_tokens)[0].tolist()
 
 
-def verify(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int) -> Parity:
-    """Generate from each prompt, feed the same tokens to transformers, and compare at every position.
+def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Parity:
+    """Generate from each batch of prompts, feed the same tokens to transformers, and compare at every new position.
 
     With fp32 weights the two precisions are one, and transformers has no rounding error to compare
     with, so the "exact" promise is checked.
     """
-    exact = all(cache.dtype == "float32" for cache in schedule_of(model).caches)
+    exact = all(cache.dtype == "float32" for cache in engine_of(model).schedule.caches)
     original = uncompiled_model(model)
     positions = agreeing = ties = 0
     squares = own_squares = ranges = 0.0
-    greedy = True
+    follows = True
     size = 4 * model.num_parameters()
-    with room_for("the fp32 reference", size, model.device, "Verify on a larger GPU."), _true_fp32():
+    with room_for("the fp32 reference", size, model.device, "Verify on a larger GPU."), true_fp32(model.device):
         reference = twin(original, widened, widened)
         reference.set_attn_implementation("eager")
-        for prompt in prompts:
-            tokens = continuation(model, prompt, new_tokens)
-            logits = decode(model, Request(tokens[:-1], len(tokens), keep_logits=True)).logits
-            assert logits is not None
-            greedy &= logits.argmax(1).tolist()[len(prompt) - 1 :] == tokens[len(prompt) :]
-            baseline = None if exact else _logits(original, tokens[:-1])
-            for ours, expected in zip(logits.split(CHUNK), _logits(reference, tokens[:-1]), strict=True):
+        for prompt, tokens, logits, same_tokens in _generations(model, batches, new_tokens):
+            follows &= same_tokens
+            baseline = None if exact else _logits(original, prompt, tokens)
+            for ours, expected in zip(logits.split(CHUNK), _logits(reference, prompt, tokens), strict=True):
                 chosen, spread = ours.argmax(1), expected.amax(1) - expected.amin(1)
                 same = chosen == expected.argmax(1)
                 close = expected.amax(1) - expected.gather(1, chosen[:, None])[:, 0] <= EXACT_TIE * spread
@@ -94,8 +97,20 @@ def verify(model: PreTrainedModel, prompts: list[list[int]], new_tokens: int) ->
                 own_squares += _squares(next(baseline), expected) if baseline else 0
     error = (squares / positions) ** 0.5
     allowed = EXACT_RMS * ranges / positions if exact else FAST_RATIO * (own_squares / positions) ** 0.5
-    holds = greedy and math.isfinite(error) and error <= allowed and (not exact or agreeing + ties == positions)
-    return Parity("exact" if exact else "fast", holds, positions, agreeing, ties, error, allowed, greedy)
+    holds = follows and math.isfinite(error) and error <= allowed and (not exact or agreeing + ties == positions)
+    return Parity("exact" if exact else "fast", holds, positions, agreeing, ties, error, allowed, follows)
+
+
+def _generations(
+    model: PreTrainedModel, batches: list[Rows], new_tokens: int
+) -> Iterator[tuple[list[int], list[int], torch.Tensor, bool]]:
+    """Each prompt; its tokens; their logits, from one launch a token; and whether that chose the same tokens."""
+    for prompts in batches:
+        whole = greedy(model, prompts, new_tokens).tolist()
+        stepped = greedy(model, prompts, new_tokens, output_logits=True, return_dict_in_generate=True, use_cache=False)
+        for k, prompt in enumerate(prompts):
+            logits = torch.stack([step[k] for step in stepped.logits])
+            yield prompt, whole[k], logits, stepped.sequences[k].tolist() == whole[k]
 
 
 def _squares(logits: torch.Tensor, expected: torch.Tensor) -> float:
@@ -103,19 +118,10 @@ def _squares(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return float((logits - expected).square().mean(1).sum().nan_to_num(torch.inf, torch.inf))
 
 
-def _logits(model: PreTrainedModel, tokens: list[int]) -> Iterator[torch.Tensor]:
-    cache = DynamicCache(config=model.config)
-    for chunk in torch.tensor([tokens], device=model.device).split(CHUNK, 1):
+def _logits(model: PreTrainedModel, prompt: list[int], tokens: list[int]) -> Iterator[torch.Tensor]:
+    """The logits that lead to each token after the prompt. In chunks, or the scores would outgrow the GPU."""
+    cache, ids = DynamicCache(config=model.config), torch.tensor([tokens[:-1]], device=model.device)
+    for chunk in ids[:, : len(prompt) - 1].split(CHUNK, 1) if len(prompt) > 1 else ():
+        model(input_ids=chunk, past_key_values=cache, use_cache=True)
+    for chunk in ids[:, len(prompt) - 1 :].split(CHUNK, 1):
         yield model(input_ids=chunk, past_key_values=cache, use_cache=True).logits[0].float()
-
-
-@contextmanager
-def _true_fp32() -> Iterator[None]:
-    """No TF32 in the reference, and no gradients."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        matmul.fp32_precision = before

@@ -1,162 +1,199 @@
 """The CPU executor: the schedule's own tasks, in program order, in torch."""
 
-import threading
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
-import numpy as np
 import torch
 
-from megac.ir.expr import Apply, Const, Dot, Expr, Load, Select, Total, walk
-from megac.ir.graph import FUNCTIONS
-from megac.ir.index import Index
-from megac.ir.ops import Attention, Choose, Map, Product
+from megac.codegen.prefill import Elementwise
+from megac.ir.ops import Attention, Map, Op, Product
 from megac.ir.schedule import Task, program_order
-from megac.runtime.executor import Decoded, Request, Tensors, allocate_caches, bound_weights, check_request
+from megac.runtime.arguments import BANNED, SEEN
+from megac.runtime.attend import attend, true_fp32
+from megac.runtime.executor import Evaluate, Member, Request, Sampling, Tensors, bound_weights, check_request
+from megac.runtime.formula import Formula, Operands
 from megac.validator.certify import Certified
 
 _BLOCK = 1 << 18  # weights that are widened to fp32 at a time: few enough to stay in the cache
-_FUNCTIONS = {name: getattr(torch, name) for name in FUNCTIONS}
 _CPU = torch.device("cpu")
 
-_Formula = Callable[[], torch.Tensor]
 
+class CpuBackend:
+    device, most_given = _CPU, 1
 
-class CpuExecutor:
-    def __init__(self, certified: Certified, tables: Tensors) -> None:
-        self.schedule = schedule = certified.schedule
-        self.tables, self.caches = tables, allocate_caches(schedule, _CPU)
-        arena = torch.full((schedule.arena.words,), torch.nan, dtype=torch.float32, device=_CPU)
-        self.buffers = {b.name: arena[b.offset : b.offset + b.size] for b in schedule.arena.buffers}
-        self.scratch = arena.new_empty(max(_BLOCK, *(weight.shape[-1] for weight in schedule.weights if weight.shape)))
-        self.logits = arena.new_empty(schedule.vocabulary())
-        self.weights: dict[str, list[torch.Tensor]] = {}
-        self.token = self.position = self.layer = 0
-        self.dots: list[torch.Tensor] = []
-        self.shared: dict[int, torch.Tensor] = {}  # what all of an op's tasks compute alike, for the current phase
-        self.runs = [[self.prepare(p.ops[task.op], task) for task in p.tasks] for p in schedule.phases()]
-        self.lock = threading.Lock()
+    def executor(self, certified: Certified) -> "CpuExecutor":
+        return CpuExecutor(certified)
 
-    def decode(self, weights: Tensors, request: Request) -> Decoded:
-        check_request(self.schedule, request)
-        with self.lock, torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            self.weights = bound_weights(self.schedule, weights, _CPU)
-            tokens, logits = list(request.prompt), []
-            for self.position in range(request.length - 1):
-                self.token = tokens[self.position]
-                for place, layer in program_order(self.schedule.stages):
-                    self.layer = layer
-                    self.shared.clear()
-                    for run in self.runs[place]:
-                        run()
-                logits += [self.logits.clone()] if request.keep_logits else []
-                if self.position + 1 == len(tokens):
-                    tokens.append(int(self.logits.argmax()))
-                    if tokens[-1] in request.stops:
-                        break
-            return Decoded(tokens, torch.stack(logits) if logits else None)
+    def formula(self, work: Elementwise) -> Evaluate:
+        formula = Formula(work.expr, 0, work.size, work.columns)
 
-    def prepare(self, op: Product | Attention | Map | Choose, task: Task) -> Callable[[], object]:
-        if task.start == task.stop or isinstance(op, Choose):
-            return lambda: None  # `decode` takes the argmax of all the logits
-        if isinstance(op, Product):
-            return self.product(op, task.start, task.stop)
-        if isinstance(op, Attention):
-            return self.attention(op, task.start, task.stop)
-        term, output = self.formula(op.term, task.start * op.width, task.stop * op.width), self.buffers[op.output]
-        return lambda: output[task.start : task.stop].copy_(term().reshape(-1, op.width).sum(1))
-
-    def product(self, op: Product, start: int, stop: int) -> Callable[[], None]:
-        x = self.once(op, self.formula(op.input, 0, op.columns, op.columns))
-        result = self.formula(op.result, start, stop, op.columns)
-        output = (self.logits if op.picks else self.buffers[op.output])[start:stop]
-
-        def run() -> None:
-            self.dots = [self.multiply(self.weights[name][self.layer][start:stop], x()) for name in op.matrices]
-            output.copy_(result())
-
-        return run
-
-    def multiply(self, matrix: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        if matrix.dtype == torch.float32:
-            return matrix @ x
-        blocks = matrix.split(len(self.scratch) // len(x))
-        return torch.cat([self.scratch[: rows.numel()].view(rows.shape).copy_(rows) @ x for rows in blocks])
-
-    def attention(self, op: Attention, start: int, stop: int) -> Callable[[], None]:
-        shape, size, group = op.shape, op.shape.head_size, op.shape.heads // op.shape.kv_heads
-        first, last = start // group, (stop - 1) // group + 1
-        query = self.formula(op.query, start * size, stop * size)
-        key, value = (self.formula(expr, first * size, last * size) for expr in (op.key, op.value))
-        output = self.buffers[op.output][start * size : stop * size]
-        kv_heads = slice(None) if last - first == 1 or group == 1 else torch.arange(start, stop) // group - first
-
-        def run() -> None:
-            cache = self.caches[op.cache][self.layer, :, first:last]
-            cache[0, :, self.position], cache[1, :, self.position] = key().view(-1, size), value().view(-1, size)
-            seen = slice(max(0, self.position - shape.window + 1) if shape.window else 0, self.position + 1)
-            keys, values = cache[:, :, seen][:, kv_heads].float()
-            scores = query().view(-1, 1, size) @ keys.mT * shape.scale
-            if shape.softcap:
-                scores = (scores / shape.softcap).tanh() * shape.softcap
-            output.copy_((scores.softmax(-1) @ values).flatten())
-
-        return run
-
-    def once(self, key: object, compute: _Formula) -> _Formula:
-        def cached() -> torch.Tensor:
-            if id(key) not in self.shared:
-                self.shared[id(key)] = compute()
-            return self.shared[id(key)]
-
-        return cached
-
-    def formula(self, expr: Expr, start: int, stop: int, columns: int = 0) -> _Formula:
-        """A function that evaluates the expression over [start, stop), each distinct part once."""
-        places = {part: k for k, part in enumerate(dict.fromkeys(walk(expr, into_totals=False)))}
-        steps = [
-            (
-                self.step(part, start, stop, columns),
-                [places[a] for a in part.args] if isinstance(part, Apply | Select) else [],
-            )
-            for part in places
-        ]
-
-        def evaluate() -> torch.Tensor:
-            values: list[torch.Tensor] = []
-            for function, args in steps:
-                values.append(function(*[values[k] for k in args]))
-            return values[-1].expand(stop - start).contiguous()
+        def evaluate(inputs: list[torch.Tensor], output: torch.Tensor) -> None:
+            rows = [x if width else x.reshape(1, -1) for x, (_, width) in zip(inputs, work.operands, strict=True)]
+            output.copy_(formula(Operands(lambda _, name: rows[int(name)])).unflatten(1, output.shape[1:]))
 
         return evaluate
 
-    def step(self, part: Expr, start: int, stop: int, columns: int) -> Callable[..., torch.Tensor]:
-        match part:
-            case Const(value):
-                constant = torch.tensor(value, dtype=torch.float32, device=_CPU)
-                return lambda: constant
-            case Load(space, name, index):
-                source, places = self.source(space, name), _places(index, start, stop)
-                return lambda: source().reshape(-1)[places].float()
-            case Apply(function):
-                return _FUNCTIONS[function]
-            case Select(index, bound):
-                below = torch.from_numpy(index.over(start, stop) < bound)
-                return lambda a, b: torch.where(below, a, b)
-            case Total(args):
-                term = self.formula(args[0], 0, columns, columns)
-                return self.once(part, lambda: term().sum())
-            case Dot(matrix):
-                return lambda: self.dots[matrix]
-
-    def source(self, space: str, name: str) -> _Formula:
-        return {
-            "buffer": lambda: self.buffers[name],
-            "table": lambda: self.tables[name][self.position],
-            "weight": lambda: self.weights[name][self.layer],
-            "embedding": lambda: self.weights[name][self.layer][self.token],
-        }[space]
+    def checksum(self, tensors: list[torch.Tensor]) -> int:
+        result = 0
+        for tensor in tensors:
+            result = zlib.crc32(tensor.detach().reshape(-1).view(torch.uint8).numpy().data, result)
+        return result
 
 
-def _places(index: Index, start: int, stop: int) -> slice | torch.Tensor:
-    places = index.over(start, stop)
-    return slice(int(places[0]), int(places[-1]) + 1) if (np.diff(places) == 1).all() else torch.from_numpy(places)
+class CpuExecutor:
+    @torch.inference_mode(False)  # the buffers outlive the call that first needs them
+    def __init__(self, certified: Certified) -> None:
+        self.schedule = schedule = certified.schedule
+        arena = torch.full((schedule.arena.words,), torch.nan, dtype=torch.float32, device=_CPU)
+        self.buffers = {
+            b.name: arena.as_strided((schedule.batch, b.size), (b.stride, 1), b.offset) for b in schedule.arena.buffers
+        }
+        self.scratch = arena.new_empty(max(_BLOCK, *(weight.shape[-1] for weight in schedule.weights if weight.shape)))
+        self.runs = [[_prepare(p.ops[task.op], task) for task in p.tasks] for p in schedule.phases()]
+        self.weights: dict[str, list[torch.Tensor]] = {}
+        self.tables: Tensors = {}
+
+    def bind(self, weights: Tensors, tables: Tensors) -> None:
+        self.weights, self.tables = bound_weights(self.schedule, weights, _CPU), tables
+
+    @contextmanager
+    def launch(self, request: Request) -> Iterator["_Flight"]:
+        check_request(self.schedule, request)
+        yield _Flight(self, request)
+
+    def multiply(self, matrix: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        if matrix.dtype == torch.float32:
+            return x @ matrix.T
+        blocks = matrix.split(len(self.scratch) // x.shape[1])
+        return torch.cat([x @ self.scratch[: rows.numel()].view(rows.shape).copy_(rows).T for rows in blocks], 1)
+
+
+class _Step:
+    """One token of each member on its way through the schedule."""
+
+    def __init__(self, executor: CpuExecutor, members: list[Member], tokens: list[int], positions: list[int]) -> None:
+        self.executor, self.members, self.tokens, self.positions = executor, members, tokens, positions
+        self.logits = executor.scratch.new_empty(len(members), executor.schedule.vocabulary())
+        self.layer = 0
+        self.inputs: dict[int, torch.Tensor] = {}  # each product's, which all its tasks compute alike
+
+    def run(self) -> torch.Tensor:
+        with true_fp32(_CPU):
+            for place, layer in program_order(self.executor.schedule.stages):
+                self.layer, self.inputs, operands = layer, {}, Operands(self.source)
+                for run in self.executor.runs[place]:
+                    run(self, operands)
+        return self.logits
+
+    def source(self, space: str, name: str) -> torch.Tensor:
+        if space == "buffer":
+            return self.executor.buffers[name][: len(self.members)]
+        if space == "table":
+            return self.executor.tables[name][self.positions]
+        weight = self.executor.weights[name][self.layer]
+        return weight[self.tokens] if space == "embedding" else weight.reshape(1, -1)
+
+
+def _prepare(op: Op, task: Task) -> Callable[[_Step, Operands], None]:
+    start, stop = task.start, task.stop
+    if start < stop and isinstance(op, Product):
+        formulas = Formula(op.input, 0, op.columns, op.columns), Formula(op.result, start, stop, op.columns)
+        return partial(_product, op, *formulas)
+    if isinstance(op, Attention):
+        size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
+        first, last = start // group, (stop - 1) // group + 1
+        query = Formula(op.query, first * group * size, last * group * size)
+        current = [Formula(expr, first * size, last * size) for expr in (op.key, op.value)]
+        return partial(_attention, op, slice(start * size, stop * size), slice(first, last), [query, *current])
+    if isinstance(op, Map):
+        return partial(_map, op, slice(start, stop), Formula(op.term, start * op.width, stop * op.width))
+    return lambda *_: None  # the flight samples and chooses, from all the logits at once
+
+
+def _product(op: Product, input: Formula, result: Formula, step: _Step, operands: Operands) -> None:
+    if id(op) not in step.inputs:
+        step.inputs[id(op)] = input(operands).contiguous()
+    rows, executor = slice(result.start, result.stop), step.executor
+    operands.dots = [executor.multiply(executor.weights[m][step.layer][rows], step.inputs[id(op)]) for m in op.matrices]
+    (step.logits if op.picks else step.source("buffer", op.output))[:, rows] = result(operands)
+
+
+def _attention(
+    op: Attention, words: slice, kv_heads: slice, formulas: list[Formula], step: _Step, operands: Operands
+) -> None:
+    """Attends with the whole groups that the task's heads lie in, and keeps its own."""
+    queries, keys, values = (
+        f(operands).expand(len(step.members), -1).unflatten(1, (-1, op.shape.head_size)) for f in formulas
+    )
+    own = slice(words.start - formulas[0].start, words.stop - formulas[0].start)
+    for k, (member, position) in enumerate(zip(step.members, step.positions, strict=True)):
+        cache = member.sequence.caches[op.cache][step.layer, :, kv_heads]
+        cache[0, :, position], cache[1, :, position] = keys[k], values[k]
+        step.source("buffer", op.output)[k, words] = attend(queries[k : k + 1], cache, position, op.shape)[0, own]
+
+
+def _map(op: Map, elements: slice, term: Formula, step: _Step, operands: Operands) -> None:
+    step.source("buffer", op.output)[:, elements] = term(operands).unflatten(1, (-1, op.width)).sum(2)
+
+
+class _Flight:
+    """Runs each step when it is first asked for."""
+
+    def __init__(self, executor: CpuExecutor, request: Request) -> None:
+        self.kept: list[torch.Tensor] = []
+        self.steps = self._run(executor, request, [len(m.sequence.tokens) for m in request.members], self.kept)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.steps
+
+    def logits(self) -> torch.Tensor:
+        self.steps = iter(list(self.steps))
+        return torch.stack(self.kept)
+
+    @staticmethod
+    def _run(
+        executor: CpuExecutor, request: Request, starts: list[int], kept: list[torch.Tensor]
+    ) -> Iterator[list[int]]:
+        members, sampling = request.members, request.sampling
+        tokens, finished = [member.given[0] for member in members], [member.finished for member in members]
+        generator = torch.Generator().manual_seed(sampling.seed if sampling else 0)
+        for step in range(request.steps):
+            logits = _Step(executor, members, tokens, [start + step for start in starts]).run()
+            kept += [logits] * request.keep_logits
+            if sampling:
+                rows = zip(logits, members, tokens, strict=True)
+                logits = torch.stack([_draw(_adjusted(*row, sampling, step), sampling, generator) for row in rows])
+            if step + 1 < len(members[0].given):
+                tokens = [member.given[step + 1] for member in members]
+            else:
+                tokens = logits.argmax(1).tolist()
+                finished = [done or token in request.stops for done, token in zip(finished, tokens, strict=True)]
+            yield tokens
+            if all(finished):
+                return
+
+
+def _adjusted(logits: torch.Tensor, member: Member, token: int, sampling: Sampling, step: int) -> torch.Tensor:
+    if member.marks is None:
+        return logits
+    member.marks[token] |= SEEN
+    penalised = torch.where(logits < 0, logits * sampling.penalty, logits / sampling.penalty)
+    logits = torch.where((member.marks & SEEN).bool(), penalised, logits)
+    return logits.masked_fill((member.marks & BANNED).bool(), -torch.inf) if step < sampling.banned_steps else logits
+
+
+def _draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator) -> torch.Tensor:
+    """Scores whose argmax is a sample."""
+    if not sampling.temperature or not logits.max().isfinite():
+        return logits
+    scores = (logits - logits.max()) / sampling.temperature
+    ordered = scores.sort(descending=True).values
+    if sampling.top_k:
+        ordered = ordered[ordered >= ordered[: sampling.top_k][-1]]
+    if sampling.top_p < 1:
+        shares = ordered.softmax(0)
+        ordered = ordered[: max(1, int((shares.cumsum(0) - shares < sampling.top_p).sum()))]
+    kept = (scores >= ordered[-1]) & (scores.exp() >= sampling.min_p)
+    return (scores - torch.empty_like(scores).exponential_(generator=generator).log()).masked_fill(~kept, -torch.inf)

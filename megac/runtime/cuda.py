@@ -1,27 +1,81 @@
-"""The CUDA executor: one cooperative launch for all of a call's tokens."""
+"""The GPU backend: one cooperative launch for all of a call's tokens."""
 
 import ctypes
 import threading
 import time
-from collections import defaultdict
 from contextlib import suppress
 
 import torch
 
-from megac.codegen import cache, source
+from megac.codegen import cache, prefill, source
 from megac.errors import DeviceError
 from megac.ir import block
 from megac.runtime import driver
-from megac.runtime.executor import Tensors
-from megac.runtime.launch import KernelExecutor, Launch, TensorMap
+from megac.runtime.arguments import Launch, formula_argument
+from megac.runtime.executor import Evaluate
+from megac.runtime.launch import KernelExecutor, KernelFlight, TensorMap
 from megac.validator.certify import Certified
 
 _POLL_SECONDS = 50e-6
-_IN_USE: dict[torch.device, threading.Lock] = defaultdict(threading.Lock)  # a kernel takes the whole GPU
+_CHECKSUM_THREADS = 1024  # a block, as in checksum.cu
+
+# A decode kernel takes the whole GPU, so each follows the last, whatever thread or stream launched that.
+_LAUNCHING = threading.Lock()
+_LAST_LAUNCH: dict[torch.device, torch.cuda.Event] = {}
+
+
+def checksum_source(blocks: int) -> str:
+    return f"{source.template('primitives.cuh')}\nconstexpr int BLOCKS = {blocks};\n{source.template('checksum.cu')}"
+
+
+class CudaBackend:
+    most_given = 6
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.target = device, driver.device_target(device)
+        cubin = cache.build(checksum_source(self.target.sms), self.target.arch).cubin
+        self.summer = driver.Kernel(cubin, "megac_checksum", _CHECKSUM_THREADS, 0, device)
+
+    def executor(self, certified: Certified) -> "CudaExecutor":
+        return CudaExecutor(certified, self.device)
+
+    def formula(self, work: prefill.Elementwise) -> Evaluate:
+        cubin = cache.build(prefill.render(work), self.target.arch).cubin
+        kernel = driver.Kernel(cubin, prefill.KERNEL_NAME, prefill.THREADS, work.shared_bytes, self.device)
+        return lambda inputs, output: kernel.launch(output.shape[0], formula_argument(inputs, output))
+
+    def checksum(self, tensors: list[torch.Tensor]) -> int:
+        spans = torch.tensor([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], device=self.device)
+        sums = spans.new_empty(self.target.sms * _CHECKSUM_THREADS)
+        pointers = ctypes.c_void_p(spans.data_ptr()), ctypes.c_void_p(sums.data_ptr())
+        self.summer.launch(self.target.sms, pointers[0], ctypes.c_int(len(tensors)), pointers[1])
+        return int(sums.sum())
+
+
+class _Running:
+    def __init__(self, done: torch.cuda.Event, halt: torch.Tensor) -> None:
+        self.done, self.halt = done, halt
+
+    def ended(self) -> bool:
+        if self.done.query():
+            return True
+        time.sleep(_POLL_SECONDS)  # unlike a synchronize, this lets Python raise KeyboardInterrupt
+        return False
+
+    def cancel(self) -> None:
+        """Have the copy engine write the halt word, and wait: the kernel must not outlive the tensors that it uses."""
+        while not self.done.query():
+            with suppress(KeyboardInterrupt), torch.cuda.stream(self._other_stream()):
+                self.halt.copy_(torch.tensor([-1], device="cpu"))
+                time.sleep(_POLL_SECONDS)
+
+    def _other_stream(self) -> torch.cuda.Stream:
+        first, second = torch.cuda.Stream(self.halt.device), torch.cuda.Stream(self.halt.device)
+        return second if first == torch.cuda.current_stream(self.halt.device) else first
 
 
 class CudaExecutor(KernelExecutor):
-    def __init__(self, certified: Certified, tables: Tensors, device: torch.device) -> None:
+    def __init__(self, certified: Certified, device: torch.device) -> None:
         schedule = certified.schedule
         cubin = cache.build(source.render(certified), schedule.target.arch).cubin
         self.kernel = driver.Kernel(cubin, source.KERNEL_NAME, block.THREADS, block.shared_bytes(schedule), device)
@@ -29,10 +83,7 @@ class CudaExecutor(KernelExecutor):
             raise DeviceError(
                 f"The schedule needs {schedule.sms} blocks at once; {device} holds {self.kernel.resident_blocks}."
             )
-        super().__init__(certified, tables, device)
-        self.in_use = _IN_USE[device]
-        self.side_stream = torch.cuda.Stream(device)
-        self.cancelled = torch.zeros(2, dtype=torch.int32, device="cpu").pin_memory()
+        super().__init__(certified, device)
 
     def encode(self, description: TensorMap) -> bytes:
         cu = driver.bindings()
@@ -56,24 +107,17 @@ class CudaExecutor(KernelExecutor):
             )
         return ctypes.string_at(encoded.getPtr(), 128)
 
-    def run(self, launch: Launch, control: torch.Tensor) -> None:
+    def start(self, launch: Launch, flight: KernelFlight) -> _Running:
         stream = torch.cuda.current_stream(self.device)
-        with self.in_use:
+        with _LAUNCHING, driver.on_device(self.device):
+            if self.device in _LAST_LAUNCH:
+                stream.wait_event(_LAST_LAUNCH[self.device])
             try:
-                with driver.on_device(self.device):
-                    driver.call("cuMemsetD32Async", launch.arena, 0, self.schedule.arena.cleared, stream.cuda_stream)
-                self.kernel.launch(self.schedule.sms, launch)
-                done = stream.record_event()
-                while not done.query():  # unlike a synchronize, this lets Python raise KeyboardInterrupt
-                    time.sleep(_POLL_SECONDS)
-            except BaseException:
-                self.cancel(stream.record_event(), control)
+                driver.call("cuMemsetD32Async", launch.halt, 0, 2, stream.cuda_stream)
+                driver.call("cuMemsetD32Async", launch.arena, 0, self.schedule.arena.cleared, stream.cuda_stream)
+                self.kernel.launch(self.schedule.sms, launch, together=True)
+                _LAST_LAUNCH[self.device] = stream.record_event()
+            except KeyboardInterrupt:
+                _Running(stream.record_event(), flight.halt).cancel()
                 raise
-
-    def cancel(self, done: torch.cuda.Event, control: torch.Tensor) -> None:
-        """Have the copy engine write the halt word, and wait: the kernel must not outlive the tensors that it uses."""
-        while not done.query():
-            with suppress(KeyboardInterrupt), torch.cuda.stream(self.side_stream):
-                control[:2].copy_(self.cancelled, non_blocking=True)
-                self.side_stream.synchronize()
-                time.sleep(_POLL_SECONDS)
+            return _Running(_LAST_LAUNCH[self.device], flight.halt)

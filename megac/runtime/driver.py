@@ -69,21 +69,19 @@ class Kernel:
             per_sm = call("cuOccupancyMaxActiveBlocksPerMultiprocessor", self.function, threads, shared_bytes)
         self.resident_blocks: int = per_sm * torch.cuda.get_device_properties(device).multi_processor_count
 
-    def launch(self, blocks: int, *args: Any) -> None:
-        """Launch cooperatively on torch's current stream. The arguments are ctypes values."""
+    def launch(self, blocks: int, *args: Any, together: bool = False) -> None:
+        """Launch on torch's current stream, cooperatively if the blocks must run together. Arguments are ctypes."""
         pointers = (ctypes.c_void_p * len(args))(*map(ctypes.addressof, args))
-        shape, stream = (blocks, 1, 1, self.threads, 1, 1), torch.cuda.current_stream(self.device).cuda_stream
-        with on_device(self.device):
-            call(
-                "cuLaunchCooperativeKernel",
-                self.function,
-                *shape,
-                self.shared_bytes,
-                stream,
-                ctypes.addressof(pointers),
-            )
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)  # a prefill is bound by what a launch costs here
+        shape = self.function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(pointers)
+        call("cuCtxPushCurrent", _context(self.device.index))
+        try:
+            call("cuLaunchCooperativeKernel", *shape) if together else call("cuLaunchKernel", *shape, 0)
+        finally:
+            call("cuCtxPopCurrent")
 
 
 def _unload(module: Any, device: torch.device) -> None:
     with suppress(DeviceError), on_device(device):
+        call("cuCtxSynchronize")
         call("cuModuleUnload", module)

@@ -1,58 +1,93 @@
-"""What the executors have in common."""
+"""What the CPU and the GPU both offer."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
-from megac.errors import DeviceError, InputError
-from megac.ir import cost
+from megac.codegen.prefill import Elementwise
+from megac.errors import InputError
+from megac.ir import block
 from megac.ir.schedule import Schedule
+from megac.runtime.sequence import Sequence
+from megac.validator.certify import Certified
 
 Tensors = Mapping[str, torch.Tensor]
+Evaluate = Callable[[list[torch.Tensor], torch.Tensor], None]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """transformers' processors of these names, in its order. A temperature of 0 takes the best token."""
+
+    penalty: float = 1.0
+    banned_steps: int = 0  # for how many steps the tokens marked as banned cannot be chosen
+    temperature: float = 0.0
+    top_k: int = 0  # 0 for no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Member:
+    """One sequence of a launch. It goes on from the end of its cache."""
+
+    sequence: Sequence
+    given: list[int]  # the tokens of the first steps: at least one, and as many for every member
+    finished: bool = False
+    marks: torch.Tensor | None = None  # uint8, one for each token of the vocabulary; the launch marks what it is fed
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: list[int]
-    length: int  # of the whole sequence, at most
-    stops: tuple[int, ...] = ()  # a generated token among these ends the sequence
+    members: list[Member]
+    steps: int  # at most; the launch ends once every member has chosen one of the stops
+    stops: tuple[int, ...] = ()
+    sampling: Sampling | None = None
     keep_logits: bool = False
 
 
-@dataclass(frozen=True)
-class Decoded:
-    tokens: list[int]  # the prompt, then the new ones
-    logits: torch.Tensor | None  # fp32; row p predicts token p + 1
+class Flight(Protocol):
+    def __iter__(self) -> Iterator[list[int]]:
+        """The members' next tokens, step by step as they come."""
+
+    def logits(self) -> torch.Tensor:
+        """fp32 [steps, members, vocabulary], before any processor. On a GPU they are ready in stream order."""
 
 
 class Executor(Protocol):
-    def decode(self, weights: Tensors, request: Request) -> Decoded:
-        """Feed the prompt and go on greedily. `weights` are the model's live parameters, by name."""
+    def bind(self, weights: Tensors, tables: Tensors) -> None:
+        """Use these tensors, where they lie, for the launches that follow."""
+
+    def launch(self, request: Request) -> AbstractContextManager[Flight]:
+        """Leaving the context ends the launch, if it has not ended."""
+
+
+class Backend(Protocol):
+    device: torch.device
+    most_given: int  # for up to this many tokens, decode steps are quicker than a prefill
+
+    def executor(self, certified: Certified) -> Executor: ...
+
+    def formula(self, work: Elementwise) -> Evaluate:
+        """A function of contiguous operands that fills an output of [tokens, size] or [tokens, pieces, piece]."""
+
+    def checksum(self, tensors: list[torch.Tensor]) -> int: ...
 
 
 def check_request(schedule: Schedule, request: Request) -> None:
-    prompt, most, size = request.prompt, schedule.max_context, schedule.vocabulary()
-    if not prompt:
-        raise InputError("The prompt is empty. Give at least one token.")
-    if min(prompt) < 0 or max(prompt) >= size:
-        place, token = next((k, token) for k, token in enumerate(prompt) if not 0 <= token < size)
-        raise InputError(
-            f"Token id {token} at position {place} is outside the model's vocabulary, 0 to {size - 1}. "
-            "Check that the tokenizer belongs to this model."
-        )
-    if len(prompt) >= most:
-        raise InputError(
-            f"The prompt has {len(prompt)} tokens, and max_context={most} leaves no room for a new one. "
-            "Shorten it, or compile with a larger max_context."
-        )
-    if not len(prompt) <= request.length <= most:
-        raise InputError(
-            f"A prompt of {len(prompt)} tokens and {request.length - len(prompt)} new ones do not fit "
-            f"max_context={most}. Lower max_new_tokens, or compile with a larger max_context."
-        )
+    """What the validator's proof takes for granted. The callers see to it, so a failure here is a bug."""
+    members, size = request.members, schedule.vocabulary()
+    most = min([schedule.max_context, *(cache.positions for cache in schedule.caches)])
+    fits = 1 <= len(members) <= schedule.batch and 1 <= request.steps <= block.MAX_STEPS
+    for member in members:
+        fits &= len(member.sequence.tokens) + request.steps <= min(member.sequence.capacity, most)
+        fits &= len(member.given) == len(members[0].given) and all(0 <= token < size for token in member.given)
+    if not fits or (request.sampling is not None) != schedule.samples():
+        raise AssertionError("a launch lies outside what its schedule was certified for")
 
 
 def bound_weights(schedule: Schedule, weights: Tensors, device: torch.device) -> dict[str, list[torch.Tensor]]:
@@ -67,32 +102,9 @@ def bound_weights(schedule: Schedule, weights: Tensors, device: torch.device) ->
                     f"{name} was compiled as {weight.shape}, {weight.dtype}, on {device}, and is now {now}. "
                     "Compile the model again."
                 )
+            if device.type == "cuda" and (tensor.data_ptr() % block.ROW_ALIGNMENT or not tensor.is_contiguous()):
+                raise InputError(
+                    f"{name} is not contiguous and aligned to {block.ROW_ALIGNMENT} bytes. "
+                    "Replace its data with `.clone(memory_format=torch.contiguous_format)`."
+                )
     return {weight.name: [weights[name] for name in weight.tensors] for weight in schedule.weights}
-
-
-def allocate_caches(schedule: Schedule, device: torch.device) -> dict[str, torch.Tensor]:
-    what = f"a KV cache of {schedule.max_context} positions"
-    with room_for(what, cost.cache_bytes(schedule), device, "Compile with a smaller max_context."):
-        return {
-            c.name: torch.empty(
-                c.layers, 2, c.heads, c.positions, c.head_size, dtype=getattr(torch, c.dtype), device=device
-            )
-            for c in schedule.caches
-        }
-
-
-@contextmanager
-def room_for(what: str, size: int, device: torch.device, advice: str) -> Iterator[None]:
-    """Turn running out of memory into one clear message."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        free, total = torch.cuda.mem_get_info(device)
-        raise DeviceError(
-            f"There is too little GPU memory for {what} ({size / 1e9:.2f} GB): "
-            f"{device} has {free / 1e9:.2f} of {total / 1e9:.2f} GB free. {advice}"
-        ) from None
-    except RuntimeError as error:
-        if "can't allocate memory" not in str(error):
-            raise
-        raise DeviceError(f"There is too little main memory for {what} ({size / 1e9:.2f} GB). {advice}") from None

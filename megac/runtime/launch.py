@@ -1,40 +1,23 @@
-"""The host's side of the kernel's interface: its arguments, tensor maps and results."""
+"""The host's side of the decode kernel: its tensor maps, its argument and its results."""
 
-import ctypes
-import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
 from megac.codegen.layout import Layout
-from megac.errors import InputError
 from megac.ir import block
-from megac.runtime.executor import (
-    Decoded,
-    Request,
-    Tensors,
-    allocate_caches,
-    bound_weights,
-    check_request,
-    room_for,
-)
-from megac.runtime.stall import RUNNING, stall_error
+from megac.ir.schedule import Schedule
+from megac.runtime.arguments import Launch, SamplingArgument, SequenceArgument
+from megac.runtime.executor import Request, Sampling, Tensors, bound_weights, check_request
+from megac.runtime.memory import room_for
+from megac.runtime.stall import stall_error
 from megac.validator.certify import Certified
 
-_HEADER_WORDS = 4  # halt (two words), length, padding; then the tokens, then the stops
-
-
-class Launch(ctypes.Structure):
-    """Keep in step with Launch in block.cuh."""
-
-    _fields_ = (
-        *(
-            (name, ctypes.c_void_p)
-            for name in ("arena", "addresses", "maps", "halt", "length", "stops", "tokens", "logits")
-        ),
-        *((name, ctypes.c_int) for name in ("stop_count", "prompt_length", "steps")),
-    )
+_NOT_YET = -1
 
 
 @dataclass(frozen=True)
@@ -57,78 +40,114 @@ def tensor_map(matrix: torch.Tensor) -> TensorMap:
     return TensorMap(matrix.data_ptr(), item, sides, (columns * item, block.STRIP_BYTES), box)
 
 
+class Running(Protocol):
+    def ended(self) -> bool:
+        """Whether the kernel has ended. If it has not, this takes a moment."""
+
+    def cancel(self) -> None: ...
+
+
+class KernelFlight:
+    """A launch's own tensors. The kernel writes its tokens into the host's memory, where they are polled."""
+
+    running: Running
+
+    def __init__(self, schedule: Schedule, request: Request, device: torch.device) -> None:
+        self.schedule, self.request, members = schedule, request, request.members
+        self.starts = [len(member.sequence.tokens) for member in members]
+        self.halt = torch.empty(1, dtype=torch.int64, device=device)
+        shape = request.steps, schedule.batch
+        self.tokens = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self.arrived = self.tokens.numpy()[:, : len(members)]
+        self.arrived[:] = _NOT_YET
+        self.all_logits = self.halt.new_empty(
+            (*shape, schedule.vocabulary() * request.keep_logits), dtype=torch.float32
+        )
+        self.stops = [token for token in request.stops if 0 <= token < schedule.vocabulary()]
+        given = [member.given[1:] for member in members]
+        given += given[:1] * (schedule.batch - len(members))
+        words = self.stops + [token for step in zip(*given, strict=True) for token in step]
+        self.words = torch.tensor(words, dtype=torch.int32, device=device)
+        self.complete = False
+
+    def argument(self) -> Launch:
+        request, sampling = self.request, self.request.sampling or Sampling()
+        launch = Launch(
+            halt=self.halt.data_ptr(),
+            stops=self.words.data_ptr(),
+            given=self.words.data_ptr() + 4 * len(self.stops),
+            tokens=self.tokens.data_ptr(),
+            logits=self.all_logits.data_ptr() if request.keep_logits else None,
+            stop_count=len(self.stops),
+            given_steps=len(request.members[0].given) - 1,
+            steps=request.steps,
+            sampling=SamplingArgument(**vars(sampling)),
+        )
+        for k in range(self.schedule.batch):
+            launch.sequences[k].finished = True
+        for k, member in enumerate(request.members):
+            cache, marks = member.sequence.storage.data_ptr(), None if member.marks is None else member.marks.data_ptr()
+            state = member.sequence.capacity, self.starts[k], member.given[0], member.finished
+            launch.sequences[k] = SequenceArgument(cache, marks, *state)
+        return launch
+
+    def logits(self) -> torch.Tensor:
+        return self.all_logits[:, : len(self.request.members)]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for row in self.arrived:
+            ended = False
+            while _NOT_YET in (tokens := row.tolist()):
+                if ended:
+                    if halt := int(self.halt):
+                        raise stall_error(self.schedule, halt, self.starts)
+                    return
+                ended = self.running.ended()
+            yield tokens
+        self.complete = True
+
+
 class KernelExecutor(ABC):
     """Runs the generated kernel on the model's own tensors. Nothing is copied or repacked."""
 
-    def __init__(self, certified: Certified, tables: Tensors, device: torch.device) -> None:
-        self.schedule = schedule = certified.schedule
-        self.layout, self.device = Layout(schedule), device
-        self.caches = list(allocate_caches(schedule, device).values())
-        size = 4 * schedule.arena.words + sum(table.nbytes for table in tables.values())
-        with room_for("the activations and tables", size, device, "Compile with a smaller max_context."):
-            self.tables = [tables[table.name].to(device) for table in schedule.tables]
-            self.arena = torch.empty(schedule.arena.words, dtype=torch.int32, device=device)
+    def __init__(self, certified: Certified, device: torch.device) -> None:
+        self.schedule, self.layout, self.device = certified.schedule, Layout(certified.schedule), device
+        with room_for("the activations", 4 * self.schedule.arena.words, device, "Free some."):
+            self.arena = torch.empty(self.schedule.arena.words, dtype=torch.int32, device=device)
         self.bound_to: list[int] = []
         self.addresses = self.maps = self.arena[:0]
-        self.lock = threading.Lock()
 
     @abstractmethod
     def encode(self, description: TensorMap) -> bytes:
         """The 128 bytes of a tensor map."""
 
     @abstractmethod
-    def run(self, launch: Launch, control: torch.Tensor) -> None:
-        """Clear the arena's counters and tags, and run the kernel to its end."""
+    def start(self, launch: Launch, flight: KernelFlight) -> Running:
+        """Clear the halt word, the counters and the tags, and start the kernel."""
 
-    def decode(self, weights: Tensors, request: Request) -> Decoded:
-        check_request(self.schedule, request)
-        prompt, steps, size = request.prompt, request.length - 1, self.schedule.vocabulary()
-        stops = [token for token in request.stops if 0 <= token < size]
-        words = [RUNNING, RUNNING, 1, 0, *prompt, *[0] * (request.length - len(prompt)), *stops]
-        with self.lock:
-            bound = bound_weights(self.schedule, weights, self.device)
-            with room_for(
-                "a call's tokens and logits", 4 * steps * size * request.keep_logits, self.device, "Free some."
-            ):
-                self.bind(bound)
-                control = torch.tensor(words, dtype=torch.int32, device=self.device)
-                logits = self.arena.new_empty(steps, size, dtype=torch.float32) if request.keep_logits else None
-            header = control.data_ptr()
-            launch = Launch(
-                arena=self.arena.data_ptr(),
-                addresses=self.addresses.data_ptr(),
-                maps=self.maps.data_ptr(),
-                halt=header,
-                length=header + 8,
-                tokens=header + 4 * _HEADER_WORDS,
-                stops=header + 4 * (_HEADER_WORDS + request.length),
-                logits=None if logits is None else logits.data_ptr(),
-                stop_count=len(stops),
-                prompt_length=len(prompt),
-                steps=steps,
-            )
-            self.run(launch, control)
-            results = control.cpu()
-        halt, length = int(results[:2].view(torch.int64)), int(results[2])
-        if halt != RUNNING:
-            raise stall_error(self.schedule, halt)
-        return Decoded(results[_HEADER_WORDS:][:length].tolist(), None if logits is None else logits[: length - 1])
-
-    def bind(self, bound: dict[str, list[torch.Tensor]]) -> None:
-        """Point the kernel at the weights, unless they are where they were."""
-        for weight in self.schedule.weights:
-            for name, tensor in zip(weight.tensors, bound[weight.name], strict=True):
-                if not tensor.is_contiguous() or tensor.data_ptr() % block.ROW_ALIGNMENT:
-                    raise InputError(
-                        f"{name} is not contiguous and aligned to {block.ROW_ALIGNMENT} bytes. "
-                        "Replace its data with `.clone(memory_format=torch.contiguous_format)`."
-                    )
-        vectors = [tensor for weight in self.layout.vectors for tensor in bound[weight.name]]
+    def bind(self, weights: Tensors, tables: Tensors) -> None:
+        bound = bound_weights(self.schedule, weights, self.device)
+        addresses = [tensor.data_ptr() for weight in self.layout.vectors for tensor in bound[weight.name]]
+        addresses += [tables[table.name].data_ptr() for table in self.schedule.tables]
         matrices = [tensor for weight in self.layout.matrices for tensor in bound[weight.name]]
-        pointers = [tensor.data_ptr() for tensor in vectors + matrices]
+        pointers = addresses + [matrix.data_ptr() for matrix in matrices]
         if pointers != self.bound_to:
-            addresses = [tensor.data_ptr() for tensor in vectors + self.tables + self.caches]
             maps = bytearray().join(self.encode(tensor_map(matrix)) for matrix in matrices)
+            self.bound_to = []
             self.addresses = torch.tensor([*addresses, 0], dtype=torch.int64, device=self.device)
             self.maps = torch.frombuffer(maps, dtype=torch.uint8).to(self.device, copy=True)
             self.bound_to = pointers
+
+    @contextmanager
+    def launch(self, request: Request) -> Iterator[KernelFlight]:
+        check_request(self.schedule, request)
+        with room_for("a launch's tokens and logits", None, self.device, "Free some."):
+            flight = KernelFlight(self.schedule, request, self.device)
+        launch = flight.argument()
+        launch.arena, launch.addresses, launch.maps = (t.data_ptr() for t in (self.arena, self.addresses, self.maps))
+        flight.running = self.start(launch, flight)
+        try:
+            yield flight
+        finally:
+            if not flight.complete:  # else nothing is left for it but to exit
+                flight.running.cancel()

@@ -4,12 +4,11 @@ from megac.codegen.source import PATIENCE_SECONDS
 from megac.errors import DeviceError
 from megac.ir.schedule import Schedule, program_order
 
-RUNNING = -1
 
-
-def stall_error(schedule: Schedule, halt: int) -> DeviceError:
-    """`halt` is the earliest place in program order at which a thread gave up, packed by block.cuh."""
-    position, turn, sm = (halt >> 40) - 1, halt >> 24 & 0xFFFF, halt >> 14 & 0x3FF
+def stall_error(schedule: Schedule, halt: int, starts: list[int]) -> DeviceError:
+    """`halt` holds the earliest place in program order at which a thread gave up, packed by block.cuh."""
+    halt = ~halt % 2**64
+    position, turn, sm = starts[0] + (halt >> 40) - 1, halt >> 24 & 0xFFFF, halt >> 14 & 0x3FF
     awaited, detail = halt >> 12 & 3, halt & 0xFFF
     place, layer = list(program_order(schedule.stages))[turn]
     phase = schedule.phases()[place]

@@ -17,13 +17,13 @@ from megac.ir.ops import Attention, Choose, Map, Op, Product, operands
 from megac.schedule.cuts import stored_nodes
 
 
-def fuse(graph: Graph, sms: int) -> list[list[Op]]:
+def fuse(graph: Graph, sms: int, scale_after: bool = True) -> list[list[Op]]:
     """Each op goes into the first phase that follows its inputs and has an SM to spare."""
     stored = stored_nodes(graph)
     phases: list[list[Op]] = []
     ready: dict[str, int] = {}
     for root in stored:
-        op = _Inliner(graph, stored, root).op()
+        op = _Inliner(graph, stored, root, scale_after).op()
         place = max((ready[load.name] for load in operands(op) if load.space == "buffer"), default=0)
         while place < len(phases) and len(phases[place]) >= sms:
             place += 1
@@ -44,8 +44,8 @@ def _refusal(module: str, cause: str) -> UnsupportedModelError:
 class _Inliner:
     """Builds the op of one stored node, pushing index maps down to the loads."""
 
-    def __init__(self, graph: Graph, stored: dict[int, tuple[int, ...]], root: int) -> None:
-        self.graph, self.stored, self.root = graph, stored, root
+    def __init__(self, graph: Graph, stored: dict[int, tuple[int, ...]], root: int, scale_after: bool) -> None:
+        self.graph, self.stored, self.root, self.scale_after = graph, stored, root, scale_after
         self.node = graph.nodes[root]
 
     def op(self) -> Product | Attention | Map:
@@ -70,9 +70,9 @@ class _Inliner:
         rows, columns = parameter.shape
         if columns * ITEM_BYTES[parameter.dtype] % block.ROW_ALIGNMENT:
             raise _refusal(label, f"has rows of {columns} {parameter.dtype} weights, not a multiple of 16 bytes")
-        x, result = _scale_after(self.whole(dots[0].args[0]), self.whole(self.root))
-        if totals(x, result) and columns > block.MAX_CHUNK:
-            raise _refusal(label, f"normalises {columns} values, more than {block.MAX_CHUNK}")
+        x, result = self.whole(dots[0].args[0]), self.whole(self.root)
+        if self.scale_after:
+            x, result = _scale_after(x, result)
         return Product(label, x, matrices, rows, columns, result, output, self.root == len(self.graph.nodes) - 1)
 
     def whole(self, place: int) -> Expr:

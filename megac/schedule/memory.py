@@ -7,7 +7,7 @@ import numpy as np
 from megac.errors import UnsupportedModelError
 from megac.ir import block
 from megac.ir.graph import DType
-from megac.ir.ops import Attention, Product
+from megac.ir.ops import Attention, Choose, Sample
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Schedule, Stage, program_order
 
 _LINE_WORDS = 32  # counters and buffers start on cache lines of their own
@@ -24,9 +24,12 @@ def buffer_sizes(stages: tuple[Stage, ...]) -> dict[str, int]:
 
 
 def taggable(stages: tuple[Stage, ...], sizes: dict[str, int]) -> set[str]:
-    """The buffers whose every write is read whole, so that no old tag can linger. The picks need all their bits."""
+    """The buffers whose every write is read whole, so that no old tag can linger. Picks and ranks need all bits."""
     phases = [phase for stage in stages for phase in stage.phases]
-    refused = {op.output for phase in phases for op in phase.ops if isinstance(op, Product) and op.picks}
+    ops = [op for phase in phases for op in phase.ops]
+    refused = {op.picks for op in ops if isinstance(op, Sample | Choose)} | {
+        op.ranks for op in ops if isinstance(op, Sample)
+    }
     unread = {name: np.zeros(size, bool) for name, size in sizes.items()}
     for place, _ in program_order(tuple(replace(stage, repeat=min(stage.repeat, 3)) for stage in stages)):
         tasks = phases[place].tasks
@@ -39,7 +42,7 @@ def taggable(stages: tuple[Stage, ...], sizes: dict[str, int]) -> set[str]:
     return {name for name in sizes if not unread[name].any()} - refused
 
 
-def plan_arena(stages: tuple[Stage, ...], sizes: dict[str, int], tagged: set[str]) -> Arena:
+def plan_arena(stages: tuple[Stage, ...], sizes: dict[str, int], tagged: set[str], batch: int) -> Arena:
     tasks = [task for stage in stages for phase in stage.phases for task in phase.tasks]
     names = dict.fromkeys(task.signal.counter for task in tasks if task.signal)
     counters = tuple(Counter(name, _LINE_WORDS * k) for k, name in enumerate(names))
@@ -47,7 +50,7 @@ def plan_arena(stages: tuple[Stage, ...], sizes: dict[str, int], tagged: set[str
     buffers = []
     for name in sorted(sizes, key=lambda name: name not in tagged):
         buffers.append(Buffer(name, end, sizes[name], name in tagged))
-        end += -(-sizes[name] // _LINE_WORDS) * _LINE_WORDS
+        end += -(-buffers[-1].stride * batch // _LINE_WORDS) * _LINE_WORDS
         cleared = end if name in tagged else cleared
     return Arena(end, cleared, counters, tuple(buffers))
 

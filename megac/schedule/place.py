@@ -9,15 +9,17 @@ import numpy as np
 from megac.ir import block
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, extent
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample, extent
 from megac.ir.schedule import Phase, Region, Task
 
 _TYPICAL_POSITIONS = 512  # weighs attention against a product in the same phase
 
 
-def place(ops: list[Op], sms: int) -> Phase:
+def place(ops: list[Op], sms: int, sampler: Sample | None = None, vocabulary: int = 0) -> Phase:
+    if isinstance(ops[0], Sample):
+        return _place_sampler(ops[0], sms, vocabulary)
     if isinstance(ops[0], Choose):
-        picks = (Region(ops[0].picks, 0, 2 * sms),)
+        picks = (Region(ops[0].picks, 0, 2 * (sampler.sequences if sampler else sms)),)
         return Phase(tuple(ops), tuple(Task(sm, 0, 0, 0, picks, ()) for sm in range(sms)))
     tasks: list[Task] = []
     for number, (op, count) in enumerate(zip(ops, _share(ops, sms), strict=True)):
@@ -27,6 +29,12 @@ def place(ops: list[Op], sms: int) -> Phase:
             reads, writes = _regions(op, len(tasks), start, stop)
             tasks.append(Task(len(tasks), number, start, stop, _merge((*staged, *reads)) * (start < stop), writes))
     return Phase(tuple(ops), tuple(tasks))
+
+
+def _place_sampler(op: Sample, sms: int, vocabulary: int) -> Phase:
+    reads, count = _merge([Region(op.ranks, 0, vocabulary), Region(op.picks, 0, 2 * sms)]), min(sms, op.sequences)
+    ranges = enumerate(pairwise(op.sequences * k // count for k in range(count + 1)))
+    return Phase((op,), tuple(Task(sm, 0, a, b, reads, (Region(op.output, 2 * a, 2 * b),)) for sm, (a, b) in ranges))
 
 
 def _grain(op: Op) -> int:
@@ -68,7 +76,8 @@ def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tupl
     """What a task reads, but for a product's staged input, and what it writes."""
     if isinstance(op, Product):
         output = Region(op.output, 2 * sm, 2 * sm + 2) if op.picks else Region(op.output, start, stop)
-        return _read(loads(op.result, into_totals=False), np.arange(start, stop)), (output,)
+        ranks = [Region(op.ranks, start, stop)] if op.ranks else []
+        return _read(loads(op.result, into_totals=False), np.arange(start, stop)), _merge([output, *ranks])
     if isinstance(op, Map):
         return _read(loads(op.term), np.arange(start * op.width, stop * op.width)), (Region(op.output, start, stop),)
     assert isinstance(op, Attention)

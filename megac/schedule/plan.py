@@ -1,16 +1,16 @@
 """The driver of the passes: an op graph in, a schedule out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megac.ir import block
 from megac.ir.graph import Graph
-from megac.ir.ops import Product
+from megac.ir.ops import Choose, Product, Sample
 from megac.ir.schedule import Precision, Ring, Schedule, Stage, Table
 from megac.ir.target import Target
 from megac.schedule import memory
 from megac.schedule.fuse import fuse
 from megac.schedule.place import place
-from megac.schedule.roll import roll
+from megac.schedule.roll import Phases, roll
 from megac.schedule.waits import add_waits
 
 
@@ -22,30 +22,59 @@ class Knobs:
     sms: int | None = None  # all of the target's
     slots: int | None = None  # as many as fit
     in_flight: int = 3
-    chunk: int = 4 * block.CHUNK_STEP
+    chunk: int | None = None  # 4096 columns, shared among the batch
 
 
-def plan(graph: Graph, target: Target, precision: Precision, max_context: int, knobs: Knobs | None = None) -> Schedule:
-    knobs = knobs or Knobs()
+@dataclass(frozen=True)
+class Variant:
+    """What a kernel is asked to do beyond greedy decoding of one sequence."""
+
+    batch: int = 1
+    samples: bool = False
+
+
+def plan(
+    graph: Graph,
+    target: Target,
+    precision: Precision,
+    max_context: int,
+    knobs: Knobs | None = None,
+    variant: Variant | None = None,
+) -> Schedule:
+    knobs, variant = knobs or Knobs(), variant or Variant()
     sms = knobs.sms or target.sms
     phases = fuse(graph, sms)
     (head,) = (op for op in phases[-2] if isinstance(op, Product))
     cache_dtype = "float32" if precision == "exact" else graph.parameters[head.matrices[0]].dtype
     program = roll(phases, graph)
-    stages = tuple(Stage(repeat, tuple(place(ops, sms) for ops in body)) for repeat, body in program.stages)
+    sampler = _add_sampler(program.stages[-1][1], variant.batch) if variant.samples else None
+    stages = tuple(
+        Stage(repeat, tuple(place(ops, sms, sampler, head.rows) for ops in body)) for repeat, body in program.stages
+    )
     sizes = memory.buffer_sizes(stages)
     tagged = memory.taggable(stages, sizes) if knobs.tagged else set()
     stages = add_waits(stages, tagged, sizes.keys() - tagged)
+    chunk = knobs.chunk or block.CHUNK_STEP * max(1, 4 // variant.batch)
     schedule = Schedule(
         target=target,
         sms=sms,
         precision=precision,
         max_context=max_context,
-        ring=Ring(knobs.slots or target.shared_bytes // block.SLOT_BYTES, knobs.in_flight, knobs.chunk),
-        arena=memory.plan_arena(stages, sizes, tagged),
+        ring=Ring(knobs.slots or target.shared_bytes // block.SLOT_BYTES, knobs.in_flight, chunk),
+        arena=memory.plan_arena(stages, sizes, tagged, variant.batch),
         weights=program.weights,
         tables=tuple(Table(name, width) for name, width in graph.tables.items()),
         caches=memory.plan_caches(stages, max_context, cache_dtype),
         stages=stages,
+        batch=variant.batch,
     )
     return memory.fit_ring(schedule)
+
+
+def _add_sampler(ending: Phases, batch: int) -> Sample:
+    """Put a sampler between the head and the choice, which end the step."""
+    (head,), (choose,) = ending[-2:]
+    assert isinstance(head, Product) and isinstance(choose, Choose)
+    sampler = Sample("sample", f"{head.output}:ranks", head.output, batch, f"{head.output}:sampled")
+    ending[-2:] = [[replace(head, ranks=sampler.ranks)], [sampler], [replace(choose, picks=sampler.output)]]
+    return sampler

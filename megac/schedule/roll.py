@@ -9,7 +9,7 @@ from networkx.utils import UnionFind
 from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.graph import Graph
 from megac.ir.index import IDENTITY
-from megac.ir.ops import Attention, Choose, Map, Op, Product, formulas, operands
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample, formulas, operands
 from megac.ir.schedule import Weight
 
 Phases = list[list[Op]]
@@ -109,7 +109,7 @@ def _keeps_values(phases: Phases, buffers: UnionFind) -> bool:
     holds: dict[str, str] = {}
     sizes: dict[str, int] = {}
     for phase in phases[:-1]:
-        writers = {buffers[op.output]: op for op in phase if not isinstance(op, Choose)}
+        writers = {buffers[op.output]: op for op in phase if not isinstance(op, Sample | Choose)}
         if len(writers) < len(phase):
             return False
         for op in phase:

@@ -8,7 +8,7 @@ import numpy as np
 
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import IDENTITY, Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, formulas
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample, formulas
 from megac.ir.schedule import Region, Schedule, Task
 from megac.validator.form import domain
 from megac.validator.verdict import Problem, region_name, task_name
@@ -70,7 +70,7 @@ def bounds(schedule: Schedule) -> Iterator[Problem]:
 def declared(schedule: Schedule) -> Iterator[Problem]:
     """A task declares exactly the words that its op touches, so the rules of order judge the real accesses."""
     for place, phase in enumerate(schedule.phases()):
-        footprints = [_Footprint(op, schedule.sms) for op in phase.ops]
+        footprints = [_Footprint(op, schedule) for op in phase.ops]
         for task in phase.tasks:
             footprint = footprints[task.op]
             for verb, said, real in (
@@ -87,15 +87,15 @@ def in_place(schedule: Schedule) -> Iterator[Problem]:
     """An op reads its own output buffer only where each thread reads the one word that it then writes."""
     for _, op in schedule.ops():
         for field, load in _evaluations(op):
-            if load.space == "buffer" and load.name == getattr(op, "output", None):
+            if load.space == "buffer" and load.name in (getattr(op, "output", None), getattr(op, "ranks", None)):
                 own_word = (field == "result" and not getattr(op, "picks", False)) or getattr(op, "width", 0) == 1
                 if not own_word or load.index != IDENTITY:
                     yield Problem("in-place", f"The threads of {op.label} overwrite {load.name} while they read it.")
 
 
 class _Footprint:
-    def __init__(self, op: Op, sms: int) -> None:
-        self.op, self.sms = op, sms
+    def __init__(self, op: Op, schedule: Schedule) -> None:
+        self.op, self.schedule = op, schedule
         self.loads: dict[str, list[Load]] = defaultdict(list)
         for field, load in _evaluations(op):
             if load.space == "buffer":
@@ -108,7 +108,9 @@ class _Footprint:
     def reads(self, task: Task) -> list[Region]:
         op, start, stop = self.op, task.start, task.stop
         if isinstance(op, Choose):
-            return [Region(op.picks, 0, 2 * self.sms)]
+            return [Region(op.picks, 0, 2 * (self.schedule.batch if self.schedule.samples() else self.schedule.sms))]
+        if isinstance(op, Sample):
+            return [Region(op.picks, 0, 2 * self.schedule.sms), Region(op.ranks, 0, self.schedule.vocabulary())]
         if start == stop:
             return []
         if isinstance(op, Product):
@@ -125,7 +127,10 @@ class _Footprint:
     def writes(self, task: Task) -> list[Region]:
         op, start, stop = self.op, task.start, task.stop
         if isinstance(op, Product) and op.picks:
-            return [Region(op.output, 2 * task.sm, 2 * task.sm + 2)]
+            ranks = [Region(op.ranks, start, stop)] if op.ranks is not None and start < stop else []
+            return [Region(op.output, 2 * task.sm, 2 * task.sm + 2), *ranks]
+        if isinstance(op, Sample):
+            return [Region(op.output, 2 * start, 2 * stop)]
         if isinstance(op, Choose):
             return []
         if isinstance(op, Attention):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from math import isfinite
 
 from megac.ir import block
-from megac.ir.expr import Apply, Dot, Expr, Load, Select, Total, totals, walk
+from megac.ir.expr import Apply, Dot, Expr, Load, Select, Total, walk
 from megac.ir.graph import FUNCTIONS, ITEM_BYTES
-from megac.ir.ops import Attention, Choose, Map, Op, Product, extent, formulas, operands
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample, extent, formulas, operands
 from megac.ir.schedule import Schedule
 from megac.ir.target import SUPPORTED_ARCHS, TARGETS
 from megac.validator.verdict import Problem, task_name
@@ -37,6 +37,7 @@ def limits(schedule: Schedule) -> Iterator[Problem]:
     stages, ops = schedule.stages, [op for _, op in schedule.ops()]
     sizes = [
         ("SMs", schedule.sms, MAX_SMS),
+        ("the batch", schedule.batch, max(block.BATCHES)),
         ("max_context", schedule.max_context, MAX_EXTENT),
         ("arena words", schedule.arena.words, MAX_ARENA_WORDS),
         *(("passes of a stage", stage.repeat, MAX_PHASES) for stage in stages),
@@ -74,7 +75,8 @@ def names(schedule: Schedule) -> Iterator[Problem]:
     used: set[tuple[str, str]] = set()
     for _, op in schedule.ops():
         used |= {("weight" if load.space == "embedding" else load.space, load.name) for load in operands(op)}
-        used.add(("buffer", op.picks if isinstance(op, Choose) else op.output))
+        named = (getattr(op, field, None) for field in ("output", "picks", "ranks"))
+        used |= {("buffer", name) for name in named if isinstance(name, str)}
         used |= {("weight", name) for name in op.matrices} if isinstance(op, Product) else set()
         used |= {("cache", op.cache)} if isinstance(op, Attention) else set()
     for place, phase in enumerate(schedule.phases()):
@@ -159,18 +161,30 @@ def ending(schedule: Schedule) -> Iterator[Problem]:
             "ending", "A step must end with one phase in which every SM chooses the token, or some never stop."
         )
         return
-    picks = chooses[0].picks
-    writers = [op for _, op in schedule.ops() if getattr(op, "output", None) == picks]
-    tagged = any(buffer.tagged for buffer in schedule.arena.buffers if buffer.name == picks)
-    if len(heads) != 1 or writers != [heads[0][1]] or heads[0][0].repeat > 1 or tagged:
-        yield Problem("ending", f"The picks in {picks} must be untagged, and come from the one product that picks.")
+    samplers = [(stage, op) for stage, op in schedule.ops() if isinstance(op, Sample)]
+    ranked = [op for _, op in schedule.ops() if isinstance(op, Product) and op.ranks is not None]
+    if len(heads) != 1 or len(samplers) > 1 or any(stage.repeat > 1 for stage, _ in heads + samplers):
+        yield Problem("ending", "A step must have one product that picks, and at most one sampler.")
+        return
+    head, sampler = heads[0][1], samplers[0][1] if samplers else None
+    linked = (ranked, chooses[0].picks) == ([], head.output)
+    if sampler:
+        wanted = [head], head.ranks, head.output, schedule.batch, chooses[0].picks
+        linked = (ranked, sampler.ranks, sampler.picks, sampler.sequences, sampler.output) == wanted
+    writers = Counter(getattr(op, "output", None) for _, op in schedule.ops()) + Counter([head.ranks])
+    chain = {head.output, head.ranks, chooses[0].picks} - {None}
+    tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}
+    if not linked or chain & tagged or any(writers[name] > 1 for name in chain):
+        yield Problem(
+            "ending", "The picks must be untagged, and lead from the head, through any sampler, to the choice."
+        )
 
 
 def storage(schedule: Schedule) -> Iterator[Problem]:
     """Counters and buffers lie apart, aligned, inside the arena."""
     arena = schedule.arena
     spans = [(c.offset, c.offset + 1, c.name) for c in arena.counters]
-    spans += [(b.offset, b.offset + b.size, b.name) for b in arena.buffers]
+    spans += [(b.offset, b.end(schedule.batch), b.name) for b in arena.buffers]
     end, previous = 0, "the arena's start"
     for start, stop, name in sorted(spans):
         if start < end or start % 4:
@@ -186,7 +200,7 @@ def reset(schedule: Schedule) -> Iterator[Problem]:
     """Counters and tags start each launch at zero, and no counter overflows within one."""
     arena = schedule.arena
     ends = [(c.name, c.offset + 1) for c in arena.counters]
-    ends += [(b.name, b.offset + b.size) for b in arena.buffers if b.tagged]
+    ends += [(b.name, b.end(schedule.batch)) for b in arena.buffers if b.tagged]
     for name in (name for name, end in ends if end > arena.cleared):
         yield Problem("reset", f"{name} lies past the words that a launch clears, so it starts stale.")
     signals: Counter[str] = Counter()
@@ -195,8 +209,8 @@ def reset(schedule: Schedule) -> Iterator[Problem]:
         signals.update({task.signal.counter: repeat} if task.signal else {})
     extra = max((abs(wait.extra) for _, task in tasks for wait in task.waits), default=0)
     for name, count in (signals or {"A counter": 0}).items():
-        if count * schedule.max_context + extra > block.MAX_COUNT:
-            yield Problem("reset", f"{name} would overflow within {schedule.max_context} steps. Lower max_context.")
+        if count * min(schedule.max_context, block.MAX_STEPS) + extra > block.MAX_COUNT:
+            yield Problem("reset", f"{name} would overflow within one launch.")
 
 
 def resources(schedule: Schedule) -> Iterator[Problem]:
@@ -214,9 +228,8 @@ def resources(schedule: Schedule) -> Iterator[Problem]:
         yield Problem(
             "resources", f"A block needs {needed} bytes of shared memory; {target.name} has {target.shared_bytes}."
         )
-    for _, op in schedule.ops():
-        if isinstance(op, Product) and totals(op.input, op.result) and op.columns > block.MAX_CHUNK:
-            yield Problem("resources", f"{op.label} sums over more than {block.MAX_CHUNK} columns.")
+    if schedule.batch not in block.BATCHES:
+        yield Problem("resources", f"The batch must be one of {block.BATCHES}, not {schedule.batch}.")
     for place, phase in enumerate(schedule.phases()):
         if any(len(task.waits) > block.MAX_WAITS for task in phase.tasks):
             yield Problem("resources", f"A task of phase {place} has more than {block.MAX_WAITS} waits.")

@@ -5,7 +5,9 @@ import time
 
 import pytest
 
+from megac.cli import talk
 from megac.cli.app import main
+from megac.cli.text import read_prompt
 from tests import real, tiny
 
 
@@ -59,7 +61,7 @@ def test_compile_then_validate_then_run(megac, folder, tmp_path):
 
 
 def test_verify_fails_on_a_broken_promise(megac, folder, monkeypatch):
-    monkeypatch.setattr("megac.runtime.cpu.CpuExecutor.multiply", lambda self, matrix, x: matrix.float() @ x + 0.5)
+    monkeypatch.setattr("megac.runtime.cpu.CpuExecutor.multiply", lambda self, matrix, x: x @ matrix.float().T + 0.5)
     status, printed = megac("verify", folder, "--new-tokens", 4, "--device", "cpu")
     assert status == 1 and "IS BROKEN" in printed
 
@@ -67,6 +69,46 @@ def test_verify_fails_on_a_broken_promise(megac, folder, monkeypatch):
 def test_generate_applies_the_chat_template(megac):
     status, printed = megac("generate", real.SMOLLM2, "-p", "What is the capital of France?", "--device", "cpu")
     assert status == 0 and printed.startswith("The capital of France is Paris.") and "tokens/s" in printed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_prompt_from_a_file_or_standard_input(tmp_path, monkeypatch, encoding, line_end):
+    prompt, path = "Grüße, 世界\n\nनमस्ते 🙂", tmp_path / "prompt.txt"
+    path.write_text(prompt + "\n", encoding, newline=line_end)
+    monkeypatch.setattr(sys, "stdin", path.open())
+    assert read_prompt(None, path) == read_prompt(None, None) == prompt
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_a_prompt_of_unknown_encoding_is_refused(megac, tmp_path, encoding):
+    (tmp_path / "prompt.txt").write_text("Grüße", encoding)
+    assert "is not UTF-8 text" in megac("generate", real.PYTHIA, "-f", tmp_path / "prompt.txt")[0]
+
+
+def test_sampling_flags_and_the_seed(megac):
+    command = "generate", real.PYTHIA, "-p", "日本語の", "--max-new-tokens", 12, "--device", "cpu", "--temperature"
+    texts = [
+        megac(*command, *flags)[1].rsplit("\n\n", 1)[0]
+        for flags in ([0], [1, "--top-k", 1], *([1, "--seed", s] for s in (1, 1, 2)))
+    ]
+    assert texts[0] == texts[1] != texts[2] == texts[3] != texts[4]
+    assert "\ufffd" not in texts[0][:-1]
+
+
+def test_chat_remembers_until_reset(megac, tmp_path, monkeypatch):
+    asked = "What is my name?\r\n"
+    (tmp_path / "typed").write_bytes(f"\ufeffMy name is Zoltan.\r\n\r\n{asked}/reset\r\n{asked}".encode())
+    monkeypatch.setattr(sys, "stdin", (tmp_path / "typed").open())
+    prompts, chat_ids = [], talk._chat_ids
+    monkeypatch.setattr(talk, "_chat_ids", lambda *args: (prompts.append(args[1]), chat_ids(*args))[1])
+    status, printed = megac("chat", real.SMOLLM2, "--max-new-tokens", 4, "--device", "cpu")
+    assert status == 0 and list(map(len, prompts)) == [1, 3, 1]
+    assert [message["content"] for message in prompts[1]] == [
+        "My name is Zoltan.",
+        printed.split("\n")[0],
+        asked.strip(),
+    ]
 
 
 def test_doctor(megac):
@@ -85,6 +127,7 @@ def test_bad_input_is_one_line(megac, folder, tmp_path):
         (("generate", real.PYTHIA, "-p", ""), "prompt is empty"),
         (("generate", real.PYTHIA, "-p", "a b c d e f", "--max-context", 4, "--device", "cpu"), "max_context=4"),
         (("generate", folder, "-p", "a"), "tokenizer"),
+        (("chat", real.PYTHIA), "no chat template"),
         (("bench", folder, "--device", "cpu"), "needs a GPU"),
     ]:
         status, _ = megac(*args)

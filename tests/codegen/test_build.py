@@ -1,7 +1,12 @@
 import pytest
 
-from megac.codegen import cache, nvrtc, source
+import megac
+from megac.codegen import cache, nvrtc, prefill, source
 from megac.measure.ceiling import read_source
+from megac.measure.verify import continuation
+from megac.runtime.cpu import CpuBackend
+from megac.runtime.cuda import checksum_source
+from megac.schedule.plan import Variant
 from tests import tiny
 
 EMPTY = 'extern "C" __global__ void empty() {}'
@@ -17,8 +22,20 @@ def test_kernels_compile_without_spills(name, precision):
     assert compiled.local_bytes == 0 and "warning" not in compiled.log
 
 
-def test_the_ceilings_kernels_compile():
-    assert nvrtc.compile_source(read_source(), 90).local_bytes == 0
+@pytest.mark.parametrize(("name", "variant"), [("llama", Variant(1, True)), ("neox", Variant(8, True))], ids=str)
+def test_variants_compile_without_spills(name, variant):
+    assert (
+        nvrtc.compile_source(source.render(tiny.lowered(name, "fast", variant=variant).certified), 90).local_bytes == 0
+    )
+
+
+def test_the_other_kernels_compile(monkeypatch):
+    sources, formula = [read_source(), checksum_source(132)], CpuBackend.formula
+    monkeypatch.setattr(
+        CpuBackend, "formula", lambda self, work: (sources.append(prefill.render(work)), formula(self, work))[1]
+    )
+    continuation(megac.compile(tiny.model("neox")), [1, 2, 3], 1)
+    assert len(sources) > 6 and not any(nvrtc.compile_source(text, 90).local_bytes for text in sources)
 
 
 def test_a_second_build_comes_from_the_cache(tmp_path, monkeypatch):

@@ -23,13 +23,13 @@ FAULTS = {
         "while (!ended && !barrier_passed(&shared.empty",
         "while (false && !barrier_passed(&shared.empty",
     ),
-    "no barrier before the epilogue": (True, "c.sync();\n    if (has_row(round)) {", "if (has_row(round)) {"),
+    "no barrier before the epilogue": (True, "c.sync();\n    finisher.finish(round);", "finisher.finish(round);"),
     "wrong swizzle": (True, "a = weights[piece ^ row]", "a = weights[piece]"),
-    "wrong KV head": (True, "kv = head / GROUP_HEADS * SIZE", "kv = head % Op::KV_HEADS * SIZE"),
+    "wrong KV head": (True, "head / GROUP_HEADS * SIZE + d", "head % Op::KV_HEADS * SIZE + d"),
     "wrong position in the cache": (
         True,
-        "store_relaxed(keys + c.step * SIZE",
-        "store_relaxed(keys + (c.step + 1) * SIZE",
+        "store_relaxed(keys + position * SIZE",
+        "store_relaxed(keys + (position + 1) * SIZE",
     ),
 }
 
@@ -37,7 +37,7 @@ FAULTS = {
 @pytest.mark.parametrize("tagged", [True, False])
 def test_with_no_fault_the_same_check_passes(tagged):
     lowered = tiny.lowered("llama", sms=3, tagged=tagged, slots=2)
-    lowered.check(TwinExecutor(lowered.certified, lowered.tables), [1, 2, 3], 24)
+    lowered.check(TwinExecutor(lowered.certified), [1, 2, 3], 24)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -50,7 +50,7 @@ def test_a_planted_fault_shows(fault):
             pytest.fail("the template has changed, and this fault with it")
         return kernel.replace(old, new)
 
-    executor = TwinExecutor(lowered.certified, lowered.tables, edit=plant)
+    executor = TwinExecutor(lowered.certified, edit=plant)
     with pytest.raises((AssertionError, DeviceError, TwinFault)):
         lowered.check(executor, [1, 2, 3], 24)
 
@@ -61,4 +61,4 @@ def test_a_deadlock_raises_and_names_its_place():
     with pytest.raises(
         DeviceError, match=r"position 0, SM 1 was in \S+o_proj \(phase 3, pass 0\), waiting for the counter phase2"
     ):
-        lowered.decode(TwinExecutor(Certified(stuck), lowered.tables), [1], 4)
+        lowered.decode(TwinExecutor(Certified(stuck)), [1], 4)

@@ -8,7 +8,7 @@ from tests.twin.executor import TwinExecutor
 
 
 def twin(lowered, **options):
-    return TwinExecutor(lowered.certified, lowered.tables, **options)
+    return TwinExecutor(lowered.certified, **options)
 
 
 @pytest.mark.parametrize("name", tiny.CASES)

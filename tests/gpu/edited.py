@@ -42,4 +42,4 @@ def with_unbounded_waits(kernel):
 def executor(lowered, edit=None, certified=None):
     kernel = source.render(certified or lowered.certified)
     with mock.patch.object(source, "render", return_value=edit(kernel) if edit else kernel):
-        return CudaExecutor(certified or lowered.certified, lowered.tables, lowered.model.device)
+        return CudaExecutor(certified or lowered.certified, lowered.model.device)

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 def on_gpu(model, precision="exact", max_context=640, **knobs):
     model = model.cuda()
     lowered = tiny.lower(model, precision, max_context, device_target(model.device), **knobs)
-    return lowered, CudaExecutor(lowered.certified, lowered.tables, model.device)
+    return lowered, CudaExecutor(lowered.certified, model.device)
 
 
 @pytest.mark.parametrize("name", tiny.CASES)

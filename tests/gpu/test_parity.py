@@ -23,10 +23,19 @@ def test_promise(case, precision):
         name = real.PYTHIA if case == "pythia-14m" else real.smollm2_cut()
         model, compiled = AutoModelForCausalLM.from_pretrained(name).cuda(), megac.compile(name, precision=precision)
         prompts = real.prompts(name, model.config.vocab_size)
-    parity = verify(compiled, prompts, 64)
+    parity = verify(compiled, [[prompt] for prompt in prompts], 64)
     print(f"\n{case}: {parity}")
     assert parity.holds and parity.promise == precision
     if precision == "exact":
         reference = tiny.reference(model)
         for prompt in prompts:
             assert continuation(compiled, prompt, 64) == continuation(reference, prompt, 64)
+
+
+@pytest.mark.parametrize("name", ["llama", "neox", "wide", "wide-neox", "head-norms", "window-softcap"])
+def test_fast_batches_after_a_prefill(name):
+    compiled = megac.compile(tiny.model(name).cuda())
+    (first,) = random_prompts(compiled, [300])
+    size = {"llama": 8, "wide": 8, "neox": 2}.get(name, 3)
+    parity = verify(compiled, [[first], [first + more for more in random_prompts(compiled, [20] * size)]], 32)
+    assert parity.holds, parity

@@ -5,10 +5,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import megac
-from megac.generation import decode, schedule_of
-from megac.ir import cost
-from megac.measure.verify import continuation
-from megac.runtime.executor import Request
+from megac.generation.adapter import engine_of
+from megac.measure.verify import continuation, greedy, random_prompts
 from tests import tiny
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
@@ -24,15 +22,19 @@ def test_memory_beyond_the_weights_and_the_kv_cache(llama):
     torch.cuda.empty_cache()
     before = used_bytes()
     compiled = megac.compile(llama)
-    continuation(compiled, [1, 2, 3], 256)
-    extra = used_bytes() - before - cost.cache_bytes(schedule_of(compiled))
-    print(f"\n{extra / 1e6:.1f} MB beyond the weights and the KV cache")
-    assert extra < 128e6
+
+    def extra(prompt_length):
+        continuation(compiled, *random_prompts(compiled, [prompt_length]), 128)
+        return used_bytes() - before - sum(sequence.storage.nbytes for sequence in engine_of(compiled).pool.kept)
+
+    decoding, prefilling = extra(3), extra(128)
+    print(f"{decoding / 1e6:.1f} MB beyond the weights and the KV cache; {prefilling / 1e6:.1f} MB after a prefill")
+    assert decoding < 128e6
 
 
 def test_a_call_is_one_launch(llama):
     compiled = megac.compile(llama)
-    continuation(compiled, [1, 2, 3], 2)
+    continuation(compiled, [1, 2, 3], 200)
 
     def kernels(new_tokens):
         with profile(activities=[ProfilerActivity.CUDA]) as recorded:
@@ -41,16 +43,21 @@ def test_a_call_is_one_launch(llama):
         return [event.name for event in events if not event.name.startswith(("Memcpy", "Memset"))]
 
     short, long = kernels(2), kernels(200)
-    print(f"\nkernels of a call: {[name[:60] for name in long]}")
-    assert long.count("megac_decode") == 1 and long[-1] == "megac_decode"
-    assert short == long  # the others are transformers preparing the arguments
+    print(f"\nkernels of a call: {len(long)}")
+    assert long.count("megac_decode") == 1
+    assert short == long  # the others prepare the arguments and check the weights
 
 
 def test_two_runs_give_the_same_bits(llama):
-    compiled = megac.compile(llama)
-    first, second = (decode(compiled, Request([1, 2, 3], 600, keep_logits=True)) for _ in range(2))
-    assert first.tokens == second.tokens
-    assert torch.equal(first.logits.view(torch.int32), second.logits.view(torch.int32))
+    runs = []
+    for _ in range(2):
+        compiled = megac.compile(llama)
+        stepped = greedy(
+            compiled, random_prompts(compiled, [50]), 300, output_logits=True, return_dict_in_generate=True
+        )
+        assert torch.equal(greedy(compiled, random_prompts(compiled, [50]), 300), stepped.sequences)
+        runs.append(torch.cat(stepped.logits).view(torch.int32))
+    assert torch.equal(*runs)
 
 
 def test_weights_are_shared_and_followed():
@@ -64,12 +71,12 @@ def test_weights_are_shared_and_followed():
 
 
 def test_too_little_memory_is_one_clear_error(llama):
-    wide = tiny.build("llama", vocab_size=1 << 18)
+    wide, compiled = tiny.build("llama", vocab_size=1 << 18), megac.compile(llama)
     torch.cuda.empty_cache()
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - (48 << 20), dtype=torch.uint8, device="cuda")
-    with pytest.raises(megac.DeviceError, match=r"too little GPU memory for a KV cache.*smaller max_context"):
-        megac.compile(llama)
+    with pytest.raises(megac.DeviceError, match=r"too little GPU memory for a KV cache.*shorter context"):
+        continuation(compiled, [1], 4000)
     with pytest.raises(megac.DeviceError, match="too little GPU memory for the model's weights"):
         megac.compile(wide, device="cuda", dtype="float32")
     del ballast
-    assert len(continuation(megac.compile(llama), [1], 4)) == 5
+    assert len(continuation(compiled, [1], 4)) == 5

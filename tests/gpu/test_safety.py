@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM
 import megac
 from megac.measure.verify import continuation
 from megac.runtime.driver import device_target
-from megac.runtime.executor import Request
+from megac.runtime.executor import Member, Request
+from megac.runtime.sequence import Sequence
 from megac.validator.certify import Certified
 from tests import real, tiny
 from tests.gpu import edited
@@ -108,10 +109,13 @@ def test_random_delays_change_no_bit(name, tokens, llama):
 def test_bounding_the_waits_costs_under_one_percent(llama):
     lowered, weights = lower(llama), dict(llama.named_parameters(remove_duplicate=False))
     bounded, unbounded = edited.executor(lowered), edited.executor(lowered, edited.with_unbounded_waits)
+    sequence = Sequence(lowered.schedule, 256, llama.device)
+    bounded.bind(weights, lowered.tables), unbounded.bind(weights, lowered.tables)
 
     def seconds(executor):
         start = time.perf_counter()
-        executor.decode(weights, Request([1], 256))
+        with executor.launch(Request([Member(sequence, [1])], 255)) as flight:
+            assert len(list(flight)) == 255
         return time.perf_counter() - start
 
     cost = statistics.median(seconds(bounded) / seconds(unbounded) for _ in range(9)) - 1

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import megac
+from megac.generation.adapter import engine_of
 from megac.measure.verify import random_prompts, verify
 from tests import tiny
 
@@ -12,10 +13,10 @@ from tests import tiny
 )
 def test_a_promise_holds_until_the_result_is_wrong(name, precision, promise):
     compiled = megac.compile(tiny.model(name), precision=precision)
-    prompts = random_prompts(compiled, [1, 260])
+    prompts = [random_prompts(compiled, lengths) for lengths in ([1], [260, 260])]
     parity = verify(compiled, prompts, 8)
-    assert (parity.holds, parity.promise, parity.positions) == (True, promise, 8 + 267)
-    tables = compiled._megac.executor.tables
-    tables["table0"] = torch.roll(tables["table0"], 1, 0)
+    assert (parity.holds, parity.promise, parity.positions) == (True, promise, 3 * 8)
+    tables = engine_of(compiled).tables
+    tables["table0"].copy_(torch.roll(tables["table0"], 1, 0))
     parity = verify(compiled, prompts[:1], 16)
     assert not parity.holds and "IS BROKEN" in str(parity)

@@ -43,7 +43,7 @@ def test_the_graph_holds_each_layer_and_its_window():
 )
 def test_the_models_own_forward_is_what_is_compiled(function):
     lowered = tiny.lower(with_activation(function), sms=4)
-    lowered.check(CpuExecutor(lowered.certified, lowered.tables), [1, 2, 3], 12)
+    lowered.check(CpuExecutor(lowered.certified), [1, 2, 3], 12)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_an_embedding_keeps_the_shape_of_its_ids():
     model = tiny.build("llama", torch.float32)
     model.model.embed_tokens.__class__ = Centred
     lowered = tiny.lower(model, sms=4)
-    lowered.check(CpuExecutor(lowered.certified, lowered.tables), [1, 2, 3], 8)
+    lowered.check(CpuExecutor(lowered.certified), [1, 2, 3], 8)
 
 
 def test_a_model_that_cannot_be_copied():

@@ -1,17 +1,36 @@
 """What a task touches, worked out from its op's expressions and its range as the kernel's templates do.
 
 A new op, or a new dimension of one, needs a change here. Sets of words are the bits of an int.
+A word stands for that word in every sequence's copy of its buffer.
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from megac.ir.expr import Load, Total
-from megac.ir.ops import Attention, Choose, Map, Product
+from megac.ir.ops import Attention, Choose, Map, Product, Sample
 from tests.oracle.failure import require
 
-ROUND_DOTS, CHUNK_STEP = 128, 1024
+ROUND_DOTS, CHUNK_STEP, MAX_CHUNK = 128, 1024, 16384
+
+
+class Kernel(NamedTuple):
+    """The constants of the whole kernel that decide what a task touches."""
+
+    sms: int
+    chunk: int
+    batch: int
+    vocabulary: int
+    sampled: bool
+
+
+def kernel_of(schedule):
+    ops = [op for _, op in schedule.ops()]
+    vocabulary = next((op.rows for op in ops if isinstance(op, Product) and op.picks), 0)
+    sampled = any(isinstance(op, Sample) for op in ops)
+    return Kernel(schedule.sms, schedule.ring.chunk, schedule.batch, vocabulary, sampled)
 
 
 @dataclass
@@ -22,7 +41,9 @@ class Accesses:
     fixed: dict = field(default_factory=dict)  # (space, name): the highest element loaded
     past: int = 0  # KV heads whose earlier positions are read, before the waits
     appends: int = 0  # KV heads whose current position is written
-    raw: bool = False  # the words are picks, which neither carry a tag nor are checked for one
+    # Raw words neither carry a tag nor are checked for one. Each is a "pick", a "rank" or a "draw".
+    gives: dict = field(default_factory=dict)  # buffer: the kind of raw word written
+    takes: tuple = ()  # (buffer, words, the kind of raw word that they must be)
     alignment: dict = field(default_factory=dict)  # buffer: the words in one vector load
     torn: bool = False  # it reads a word that it may already have overwritten
 
@@ -36,8 +57,18 @@ class Accesses:
                 self.fixed[key] = max(self.fixed.get(key, 0), int(words.max()))
                 continue
             self.reads[load.name] = self.reads.get(load.name, 0) | _bits(words)
-            if overwritten and load.name == op.output:
+            if overwritten and load.name == _filled(op):
                 self.torn |= bool(overwritten(words).any())
+
+
+def _filled(op):
+    """The buffer that a task stores to while it still reads. A pick is stored only at the end."""
+    return op.ranks if isinstance(op, Product) and op.picks else op.output
+
+
+def stride(buffer):
+    """Each sequence's copy starts a whole number of vector loads after the last."""
+    return (buffer.size + 3) // 4 * 4
 
 
 def span(start, stop):
@@ -45,31 +76,34 @@ def span(start, stop):
 
 
 def extent(op):
-    """How many rows, heads or elements the op's tasks must compute between them."""
+    """How many rows, heads, elements or sequences the op's tasks must compute between them."""
     if isinstance(op, Attention):
         return op.shape.heads
+    if isinstance(op, Sample):
+        return op.sequences
     return op.rows if isinstance(op, Product) else op.size if isinstance(op, Map) else 0
 
 
-def staged_columns(op, chunk):
+def staged_columns(op, kernel):
     whole = -(-op.columns // CHUNK_STEP) * CHUNK_STEP
-    return whole if _find(Total, op.input, op.result) else min(whole, chunk)
+    at_once = kernel.batch == 1 and whole <= MAX_CHUNK and _find(Total, op.input, op.result)
+    return whole if at_once else min(whole, kernel.chunk)
 
 
 _known = {}  # by the op's identity, since hashing an expression costs more than a run
 
 
-def accesses(op, task, sms, chunk):
-    key = id(op), task.sm, task.start, task.stop, sms, chunk
+def accesses(op, task, kernel):
+    key = id(op), task.sm, task.start, task.stop, kernel
     if key not in _known:
         require(task.start >= 0, "bounds", f"a task of {op.label} starts at {task.start}")
         if len(_known) > 50_000:
             _known.clear()
-        _known[key] = op, _DERIVE[type(op)](op, task, sms, chunk)
+        _known[key] = op, _DERIVE[type(op)](op, task, kernel)
     return _known[key][1]
 
 
-def _map(op, task, sms, chunk):
+def _map(op, task, kernel):
     start, stop = task.start, task.stop
     found = Accesses(waits=start < stop, writes={op.output: span(start, stop)})
     places = np.arange(start * op.width, stop * op.width)
@@ -82,16 +116,24 @@ def _map(op, task, sms, chunk):
     return found
 
 
-def _product(op, task, sms, chunk):
+def _product(op, task, kernel):
     start, stop = task.start, task.stop
-    chunked, round_rows = staged_columns(op, chunk) < op.columns, ROUND_DOTS // len(op.matrices)
-    stages = start < stop or not (op.picks or chunked)
+    chunked, round_rows = staged_columns(op, kernel) < op.columns, ROUND_DOTS // len(op.matrices)
+    # Totals that the input or another total needs are summed before the first round, even if there is none.
+    early = _find(Total, op.input, *(arg for total in _find(Total, op.result) for arg in total.args))
+    stages = start < stop or (not op.picks and (not chunked or bool(early)))
     written = span(2 * task.sm, 2 * task.sm + 2) if op.picks else span(start, stop)
-    found = Accesses(waits=stages or op.picks, writes={op.output: written}, raw=op.picks)
+    found = Accesses(waits=stages or op.picks, writes={op.output: written})
+    if op.picks:
+        found.gives[op.output] = "pick"
+    if op.picks and op.ranks:
+        found.torn = bool(found.writes.get(op.ranks, 0) & span(start, stop))
+        found.writes[op.ranks] = found.writes.get(op.ranks, 0) | span(start, stop)
+        found.gives.setdefault(op.ranks, "rank")
     rows, columns = np.arange(start, stop), np.arange(op.columns if stages else 0)
 
     def before_round_of(row):
-        return lambda words: (start <= words) & (words < row - (row - start) % round_rows) & (not op.picks)
+        return lambda words: (start <= words) & (words < row - (row - start) % round_rows)
 
     inputs = _find(Load, op.input, *_find(Total, op.result))
     found.load(op, inputs, columns, before_round_of(stop - 1) if chunked else None)
@@ -103,7 +145,7 @@ def _product(op, task, sms, chunk):
     return found
 
 
-def _attention(op, task, sms, chunk):
+def _attention(op, task, kernel):
     size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
     found = Accesses(waits=task.start < task.stop, writes={op.output: span(task.start * size, task.stop * size)})
     for head in range(task.start, task.stop):
@@ -118,11 +160,22 @@ def _attention(op, task, sms, chunk):
     return found
 
 
-def _choose(op, task, sms, chunk):
-    return Accesses(reads={op.picks: span(0, 2 * sms)}, raw=True, alignment={op.picks: 2})
+def _sample(op, task, kernel):
+    found = Accesses(writes={op.output: span(2 * task.start, 2 * task.stop)}, gives={op.output: "draw"})
+    if task.start < task.stop:
+        found.takes = (op.ranks, span(0, kernel.vocabulary), "rank"), (op.picks, span(0, 2 * kernel.sms), "pick")
+        found.alignment = {op.picks: 2, op.ranks: 4}
+    for name, words, _ in found.takes:
+        found.reads[name] = found.reads.get(name, 0) | words
+    return found
 
 
-_DERIVE = {Map: _map, Product: _product, Attention: _attention, Choose: _choose}
+def _choose(op, task, kernel):
+    words, kind = (span(0, 2 * kernel.batch), "draw") if kernel.sampled else (span(0, 2 * kernel.sms), "pick")
+    return Accesses(reads={op.picks: words}, takes=((op.picks, words, kind),), alignment={op.picks: 2})
+
+
+_DERIVE = {Map: _map, Product: _product, Attention: _attention, Sample: _sample, Choose: _choose}
 
 
 def _find(kind, *exprs, into_totals=True):

@@ -15,11 +15,10 @@ from typing import NamedTuple
 
 from megac.ir import serial
 from megac.validator.certify import validate
-from tests import tiny
 from tests.oracle.explore import Effort, Verdict, judge
 from tests.oracle.failure import FORM, ORDER
 from tests.oracle.graphs import random_graph
-from tests.oracle.lowerings import every_lowering, random_lowering
+from tests.oracle.lowerings import MODELS, every_lowering, random_lowering
 from tests.oracle.mutations import mutate
 
 SCHEDULES, BATCH, MUTANT_SHARE = 50_000, 100, 0.12
@@ -57,7 +56,7 @@ def _batch(seed, names, validator, number):
     return [compare(*generate(rng, names), validator) for _ in range(BATCH)]
 
 
-def campaign(schedules, seed=0, jobs=1, names=tuple(tiny.CASES), validator=validate):
+def campaign(schedules, seed=0, jobs=1, names=tuple(MODELS), validator=validate):
     """The outcomes of this many distinct schedules. They depend on the seed, and not on `jobs`."""
     outcomes, numbers, work = {}, count(), partial(_batch, seed, names, validator)
     # Forked workers hash strings as this process does.
@@ -105,7 +104,7 @@ def save(outcomes):
         print(f"{path}: {reason}", file=sys.stderr)
 
 
-def main(arguments=None, names=tuple(tiny.CASES), validator=validate):
+def main(arguments=None, names=tuple(MODELS), validator=validate):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--schedules", type=int, default=SCHEDULES, help="how many distinct schedules")
     parser.add_argument("--seed", type=int, default=0)

@@ -30,9 +30,9 @@ def with_buffer(schedule, name, **changes):
     return with_arena(schedule, buffers=buffers)
 
 
-def declared(op, task, sms, chunk):
+def declared(op, task, kernel):
     """The task, declaring what it really touches."""
-    found = accesses(op, task, sms, chunk)
+    found = accesses(op, task, kernel)
     reads, writes = dict(found.reads), dict(found.writes)
     if found.past:
         reads[op.cache], writes[op.cache] = found.past, found.appends

@@ -6,15 +6,14 @@ from itertools import pairwise
 from megac.ir.expr import Apply, Const, Dot, Load
 from megac.ir.graph import Heads
 from megac.ir.index import IDENTITY, Index
-from megac.ir.ops import Attention, Choose, Map, Product
+from megac.ir.ops import Attention, Choose, Map, Product, Sample
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Phase, Ring, Schedule, Signal, Stage, Task, Wait, Weight
 from megac.ir.target import Target
-from tests.oracle.accesses import accesses, extent
+from tests.oracle.accesses import Kernel, accesses, extent, kernel_of
 from tests.oracle.edit import declared, with_arena, with_phases
 
 WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 16, 32
 TARGET = Target("small", 90, 8, 232448)
-CHOOSE = Choose("choose", "picks")
 _INDICES = (
     *[IDENTITY] * 4,
     Index(WORDS - 1, ((1, -1),)),
@@ -25,33 +24,45 @@ _INDICES = (
 _WRAPPED = Index(0, ((1, 1), (WORDS, -WORDS)))
 
 
-def phase(sms, *placed):
+def phase(sms, *placed, batch=1, sampled=False):
     """A phase of (op, [(sm, start, stop), ...]), with no waits or signals."""
+    kernel = Kernel(sms, CHUNK, batch, 8 * sms, sampled)
     tasks = (
-        declared(op, Task(sm, k, start, stop, (), ()), sms, CHUNK)
+        declared(op, Task(sm, k, start, stop, (), ()), kernel)
         for k, (op, tiles) in enumerate(placed)
         for sm, start, stop in tiles
     )
     return Phase(tuple(op for op, _ in placed), tuple(tasks))
 
 
-def ending(sms, source):
-    """The picking product, which reads a buffer, and the choice."""
+def ending(sms, source, draws=()):
+    """The picking product, which reads a buffer, a sampler if `draws` gives its tiles, and the choice."""
     head = Product("head", Load("buffer", source, IDENTITY), ("head",), 8 * sms, WORDS, Dot(0), "picks", True)
     tiles = [(sm, 8 * sm, 8 * sm + 8) for sm in range(sms)]
-    return [phase(sms, (head, tiles)), phase(sms, (CHOOSE, [(sm, 0, 0) for sm in range(sms)]))]
+    everywhere = [(sm, 0, 0) for sm in range(sms)]
+    if not draws:
+        return [phase(sms, (head, tiles)), phase(sms, (Choose("choose", "picks"), everywhere))]
+    batch = max(stop for *_, stop in draws)
+    placed = (replace(head, ranks="ranks"), tiles), (sampler(batch), draws), (Choose("choose", "draws"), everywhere)
+    return [phase(sms, one, batch=batch, sampled=True) for one in placed]
 
 
-def assemble(sms, stages, tagged):
+def sampler(batch):
+    return Sample("sample", "ranks", "picks", batch, "draws")
+
+
+def assemble(sms, stages, tagged, batch=1):
     """A schedule with the storage that its tasks name."""
     stages = tuple(Stage(repeat, tuple(phases)) for repeat, phases in stages if phases)
-    ops = [(stage.repeat, op) for stage in stages for p in stage.phases for op in p.ops if op is not CHOOSE]
-    sizes = {op.output: {"picks": 2 * sms, "attended": 16}.get(op.output, WORDS) for _, op in ops}
-    buffers = tuple(Buffer(name, LINE * k, size, name in tagged) for k, (name, size) in enumerate(sizes.items()))
+    ops = [(stage.repeat, op) for stage in stages for p in stage.phases for op in p.ops if not isinstance(op, Choose)]
+    sizes = {op.output: {"picks": 2 * sms, "attended": 16, "draws": 2 * batch}.get(op.output, WORDS) for _, op in ops}
+    sizes |= {op.ranks: 8 * sms for _, op in ops if isinstance(op, Sample)}
+    room = LINE * batch
+    buffers = tuple(Buffer(name, room * k, size, name in tagged) for k, (name, size) in enumerate(sizes.items()))
     weights = (Weight("head", ("head",), (8 * sms, WORDS), "float32"),)
     caches = tuple(Cache("kv", repeat, 1, CONTEXT, 8, "float32") for repeat, op in ops if isinstance(op, Attention))
-    arena = Arena(LINE * len(buffers), LINE * len(buffers), (), buffers)
-    return Schedule(TARGET, sms, "exact", CONTEXT, Ring(4, 2, CHUNK), arena, weights, (), caches, stages)
+    arena = Arena(room * len(buffers), room * len(buffers), (), buffers)
+    return Schedule(TARGET, sms, "exact", CONTEXT, Ring(4, 2, CHUNK), arena, weights, (), caches, stages, batch)
 
 
 def connect(schedule, rng, style, fenced, shared):
@@ -59,9 +70,9 @@ def connect(schedule, rng, style, fenced, shared):
 
     With `shared` a phase has one counter, else each task has one. `fenced(buffers)` says whether to acquire.
     """
-    phases, links = schedule.phases(), {}
+    phases, kernel, links = schedule.phases(), kernel_of(schedule), {}
     everything = [
-        (k, task, accesses(p.ops[task.op], task, schedule.sms, CHUNK), f"c{k}" if shared else f"c{k}.{task.sm}")
+        (k, task, accesses(p.ops[task.op], task, kernel), f"c{k}" if shared else f"c{k}.{task.sm}")
         for k, p in enumerate(phases)
         for task in p.tasks
     ]
@@ -95,8 +106,9 @@ def _common(these, those):
 def random_graph(rng):
     sms, names, written = rng.choice((2, 2, 2, 2, 2, 3, 3, 4)), "abc"[: rng.randint(1, 3)], []
     body = [_random_phase(rng, sms, names, written) for _ in range(rng.randint(1, 4))]
-    head, choose = ending(sms, written[-1])
-    tail = [head, choose]
+    batch = rng.choice((1, 1, 1, 2, 4, 8))
+    draws = _tiles(rng, sampler(batch), rng.sample(range(sms), rng.randint(1, sms))) if rng.random() < 0.2 else ()
+    tail = ending(sms, written[-1], draws)
     if rng.random() < 0.1:
         load = Load("buffer", rng.choice(written), _WRAPPED)
         op = Attention("attend", load, load, load, Heads(2, 1, 8, 1.0, rng.choice((0, 2)), 0.0), "kv", "attended")
@@ -108,7 +120,7 @@ def random_graph(rng):
     def fenced(buffers):
         return always or any(name not in tagged for name in buffers)
 
-    return connect(assemble(sms, stages, tagged), rng, style, fenced, shared=rng.random() < 0.6)
+    return connect(assemble(sms, stages, tagged, batch), rng, style, fenced, shared=rng.random() < 0.6)
 
 
 def _random_phase(rng, sms, names, written):

@@ -3,22 +3,23 @@
 from collections import defaultdict
 from math import prod
 
-from megac.ir.ops import Attention, Choose, Product
-from tests.oracle.accesses import CHUNK_STEP, accesses, extent, span, staged_columns
+from megac.ir.ops import Attention, Choose, Product, Sample
+from tests.oracle.accesses import CHUNK_STEP, accesses, extent, kernel_of, span, staged_columns, stride
 from tests.oracle.failure import require
 
-SLOT_BYTES, DOTS_BYTES = 16384, 4096
+SLOT_BYTES, DOTS_BYTES, SAMPLER_BYTES, WARPS = 16384, 4096, 13312, 8
 
 
 def launch(schedule):
     """For each phase, its running tasks as (task, op, accesses)."""
-    _check_block(schedule)
+    kernel = kernel_of(schedule)
+    _check_block(schedule, kernel)
     buffers = {buffer.name: buffer for buffer in schedule.arena.buffers}
     weights = {weight.name: weight for weight in schedule.weights}
     phases = []
     for stage in schedule.stages:
         for phase in stage.phases:
-            phases.append(_running(schedule, phase))
+            phases.append(_running(kernel, phase))
             for task, op, found in phases[-1]:
                 _check_words(op, found, buffers)
                 _check_fixed(schedule, stage.repeat, task, op, found, weights)
@@ -28,32 +29,35 @@ def launch(schedule):
     return phases
 
 
-def _check_block(schedule):
-    ring, target = schedule.ring, schedule.target
+def _check_block(schedule, kernel):
+    ring, target, batch = schedule.ring, schedule.target, schedule.batch
+    require(batch > 0 and WARPS % batch == 0, "resources", f"{batch} sequences cannot share the warps equally")
     require(1 <= schedule.sms <= target.sms, "resources", f"{schedule.sms} blocks cannot all be resident")
     # With more copies in flight than slots, the producer waits on a barrier that may have flipped twice.
     require(1 <= ring.in_flight <= ring.slots, "ring", f"{ring.in_flight} copies in flight in {ring.slots} slots")
     require(ring.chunk >= CHUNK_STEP, "ring", "a chunk stages no column")
     wide = {weight.name for weight in schedule.weights if weight.dtype == "float32"}
-    staging = 0
+    staging = SAMPLER_BYTES if kernel.sampled else 0
     for _, op in schedule.ops():
         if isinstance(op, Product):
-            columns = staged_columns(op, ring.chunk)
+            columns = staged_columns(op, kernel)
             require(columns % CHUNK_STEP == 0, "ring", "a chunk leaves columns unstaged")
             split = schedule.precision == "exact" and op.matrices[0] not in wide
-            staging = max(staging, columns * (6 if split else 4))
-    needed = ring.slots * (SLOT_BYTES + 16) + staging + DOTS_BYTES + 16 * len(schedule.phases())
+            staging = max(staging, batch * columns * (6 if split else 4))
+    needed = ring.slots * (SLOT_BYTES + 16) + staging + batch * DOTS_BYTES + 16 * len(schedule.phases())
     require(needed <= target.shared_bytes, "resources", f"a block needs over {needed} bytes of shared memory")
 
 
-def _running(schedule, phase):
+def _running(kernel, phase):
     """The kernel's table holds one task for each SM and phase, so a later one replaces an earlier."""
     running = []
     for task in {task.sm: task for task in phase.tasks}.values():
-        require(0 <= task.sm < schedule.sms, "undefined", f"there is no SM {task.sm}")
+        require(0 <= task.sm < kernel.sms, "undefined", f"there is no SM {task.sm}")
         require(0 <= task.op < len(phase.ops), "undefined", f"there is no op {task.op}")
         op = phase.ops[task.op]
-        running.append((task, op, accesses(op, task, schedule.sms, schedule.ring.chunk)))
+        if isinstance(op, Sample) and task.start < task.stop:
+            require(task.stop <= kernel.batch, "bounds", f"{op.label} draws for a sequence outside the batch")
+        running.append((task, op, accesses(op, task, kernel)))
     return running
 
 
@@ -110,7 +114,8 @@ def _check_arena(schedule, phases, buffers):
     require(0 <= arena.cleared <= arena.words, "bounds", "the launch clears words outside the arena")
     for task, _, found in (entry for phase in phases for entry in phase):
         for name, words in (*found.reads.items(), *found.writes.items()):
-            used[name, buffers[name].offset] |= words
+            for sequence in range(schedule.batch):
+                used[name, buffers[name].offset] |= words << sequence * stride(buffers[name])
         for use in filter(None, (*task.waits, task.signal)):
             require(use.counter in counters, "undefined", f"there is no counter {use.counter}")
             used[f"counter {use.counter}", counters[use.counter]] = 1

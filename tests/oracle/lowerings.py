@@ -4,32 +4,38 @@ from functools import cache
 
 from megac.ir.target import TARGETS
 from megac.models.trace import trace
-from megac.schedule.plan import Knobs, plan
+from megac.schedule.plan import Knobs, Variant, plan
 from tests import tiny
 
+MODELS = tiny.CASES | tiny.BATCH_CASES
 SMALL_SMS = (2, 3, 4, 5, 6)
+PLAIN = Variant()
+VARIANTS = tuple(Variant(batch, samples) for batch in (1, 2, 4, 8) for samples in (False, True))
 
 
 @cache
 def _graph(name, layers):
-    model_type, dtype, changes = tiny.CASES[name]
+    model_type, dtype, changes = MODELS[name]
     return trace(tiny.build(model_type, dtype, **changes | ({"num_hidden_layers": layers} if layers else {}))).graph
 
 
 @cache
-def lowering(name, sms, tagged, layers=None):
+def lowering(name, sms, tagged, layers=None, variant=PLAIN):
     """As the scheduler makes it, before any validation."""
-    return plan(_graph(name, layers), TARGETS["h100"], "exact", 64, Knobs(sms=sms, tagged=tagged))
+    return plan(_graph(name, layers), TARGETS["h100"], "exact", 64, Knobs(sms=sms, tagged=tagged), variant)
 
 
 def every_lowering(names):
     for name in names:
-        for sms in (*SMALL_SMS, 17, 132):
-            for tagged in (True, False):
-                yield f"{name} on {sms} SMs, {'tagged' if tagged else 'fenced'}", lowering(name, sms, tagged)
+        for variant in VARIANTS:
+            for sms in (*SMALL_SMS, 17, 132) if variant == PLAIN else (3, 132):
+                for tagged in (True, False):
+                    title = f"{name} on {sms} SMs, {'tagged' if tagged else 'fenced'}, {variant}"
+                    yield title, lowering(name, sms, tagged, None, variant)
 
 
 def random_lowering(rng, names):
     """Few SMs and one layer come up most, since they cost least."""
     sms, layers = rng.choice((2, 2, 2, 3, 3, *SMALL_SMS)), rng.choice((1, 1, None))
-    return lowering(rng.choice(names), sms, rng.random() < 0.5, layers)
+    variant = PLAIN if rng.random() < 0.2 else rng.choice(VARIANTS)
+    return lowering(rng.choice(names), sms, rng.random() < 0.5, layers, variant)

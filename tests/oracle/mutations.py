@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from megac.ir.ops import Choose, Product, Sample
 from megac.ir.schedule import Signal, Wait
+from tests.oracle.accesses import kernel_of, stride
 from tests.oracle.edit import declared, with_arena, with_buffer, with_phases, with_tasks
 from tests.oracle.failure import Failure
 
@@ -90,9 +92,9 @@ def merge_counters(schedule, rng):
 
 
 def _redeclare(schedule, place, change):
-    ops = schedule.phases()[place].ops
+    ops, kernel = schedule.phases()[place].ops, kernel_of(schedule)
     try:
-        return with_tasks(schedule, place, lambda t: declared(ops[t.op], change(t), schedule.sms, schedule.ring.chunk))
+        return with_tasks(schedule, place, lambda t: declared(ops[t.op], change(t), kernel))
     except Failure:  # a tile now loads before the start of a buffer, so it keeps its old regions
         return with_tasks(schedule, place, change)
 
@@ -131,6 +133,76 @@ def swap_phases(schedule, rng):
 def flip_tagged(schedule, rng):
     buffer = rng.choice(schedule.arena.buffers)
     return with_arena(with_buffer(schedule, buffer.name, tagged=not buffer.tagged), cleared=schedule.arena.words)
+
+
+def _ending(schedule):
+    """The picking product, the sampler and the choice, as (the phase's place, the op)."""
+    return [
+        (place, op)
+        for place, phase in enumerate(schedule.phases())
+        for op in phase.ops
+        if isinstance(op, Sample | Choose) or (isinstance(op, Product) and op.picks)
+    ]
+
+
+def loosen_ending(schedule, rng):
+    """Weakens or redirects a hand-over from the head to the sampler, or to the choice."""
+    place, _ = rng.choice(_ending(schedule))
+    sms = {task.sm for task in schedule.phases()[place].tasks if rng.random() < 0.7}
+    name = _counter(schedule, rng)
+    edit = rng.choice(
+        (
+            lambda t: replace(t, waits=t.waits[1:]),
+            lambda t: replace(t, waits=tuple(replace(wait, acquire=False) for wait in t.waits)),
+            lambda t: replace(t, waits=tuple(replace(wait, extra=wait.extra - 1) for wait in t.waits)),
+            lambda t: replace(t, waits=tuple(replace(wait, counter=name) for wait in t.waits)),
+            lambda t: replace(t, signal=t.signal and replace(t.signal, release=False)),
+        )
+    )
+    return with_tasks(schedule, place, lambda task: edit(task) if task.sm in sms else task)
+
+
+def rewire_ending(schedule, rng):
+    """The head, the sampler or the choice names another buffer, or the sampler another number of sequences."""
+    ending, phases = _ending(schedule), schedule.phases()
+    place, op = rng.choice(ending)
+    names = [name for _, o in ending for name in (getattr(o, "output", None), getattr(o, "ranks", None)) if name]
+    name = rng.choice(names if rng.random() < 0.7 else [buffer.name for buffer in schedule.arena.buffers])
+    if isinstance(op, Sample):
+        sequences = op.sequences + rng.choice((-1, 1))
+        change = rng.choice(({"ranks": name}, {"picks": name}, {"output": name}, {"sequences": sequences}))
+    else:
+        change = {"picks": name} if isinstance(op, Choose) else {"ranks": rng.choice((name, name, None))}
+    ops = tuple(replace(op, **change) if other is op else other for other in phases[place].ops)
+    phases[place] = replace(phases[place], ops=ops)
+    return (_redeclare if rng.random() < 0.8 else with_tasks)(with_phases(schedule, phases), place, lambda task: task)
+
+
+def change_batch(schedule, rng):
+    """The arena may grow to fit. The sampler keeps its sequences."""
+    batch, arena = rng.choice((1, 2, 2, 4, 4, 8, 8, 0, 3, 16)), schedule.arena
+    if rng.random() < 0.5:
+        scale = max(1, -(-batch // max(1, schedule.batch)))
+        buffers, counters = (
+            tuple(replace(item, offset=item.offset * scale) for item in items)
+            for items in (arena.buffers, arena.counters)
+        )
+        words, cleared = arena.words * scale, arena.cleared * scale
+        schedule = with_arena(schedule, buffers=buffers, counters=counters, words=words, cleared=cleared)
+    return replace(schedule, batch=batch)
+
+
+def crowd_copy(schedule, rng):
+    """Something starts, or the arena or its cleared words end, at the edge of one sequence's copy of a buffer."""
+    arena = schedule.arena
+    buffer = rng.choice(arena.buffers)
+    edge = buffer.offset + rng.randrange(max(1, schedule.batch)) * stride(buffer)
+    edge += rng.choice((0, buffer.size - 1, buffer.size))
+    if rng.random() < 0.4:
+        return with_buffer(schedule, rng.choice(arena.buffers).name, offset=edge)
+    counters = (replace(arena.counters[0], offset=edge), *arena.counters[1:])
+    ends = {"words": edge, "cleared": min(edge, arena.cleared)}
+    return with_arena(schedule, **rng.choice(({"cleared": edge}, ends, {"counters": counters})))
 
 
 def shift_tile(schedule, rng):
@@ -218,8 +290,10 @@ def change_counts(schedule, rng):
 ORDER = (
     *(drop_wait, drop_wait, retarget_wait, flip_acquire, change_extra, change_extra, add_wait),
     *(drop_signal, flip_release, retarget_signal, merge_counters, move_task, move_edge, swap_phases, flip_tagged),
+    loosen_ending,
 )
 FORM = (
     *(shift_tile, shift_tile, misplace_task, drop_task, hide_regions, move_buffer, move_counter, resize_buffer),
     *(shrink_arena, shrink_constant, change_ring, change_counts),
+    *(rewire_ending, rewire_ending, rewire_ending, change_batch, change_batch, crowd_copy, crowd_copy),
 )

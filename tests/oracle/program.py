@@ -5,11 +5,11 @@ bits is what it holds at launch, and each phase that writes it adds a row. Thres
 counted as the kernel counts them: from the declared signals and writes.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from megac.ir.ops import Attention, Choose
-from tests.oracle.accesses import span
+from megac.ir.ops import Attention
+from tests.oracle.accesses import span, stride
 from tests.oracle.failure import require
 from tests.oracle.launch import launch
 
@@ -57,7 +57,7 @@ class _Storage:
         self.row, self.size, self.end = base, size, base + size * (rounds + 1)
         self.initial = self.latest = span(base, base + size)
         self._comb, self._columns = sum(1 << start for start in range(base, self.end, size)), {}
-        self.with_tag, self.picks = [0] * 4, 0
+        self.with_tag, self.raw, self.of_kind = [0] * 4, 0, defaultdict(int)
 
     def column(self, words):
         if words not in self._columns:
@@ -72,6 +72,7 @@ def unroll(schedule):
 class _Unroller:
     def __init__(self, schedule):
         self.phases, self.running = schedule.phases(), launch(schedule)
+        self.batch = schedule.batch
         self.tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}
         self.steps = min(schedule.max_context, TAGGED_STEPS if self.tagged else PLAIN_STEPS)
         self.order, first = [], 0
@@ -102,7 +103,8 @@ class _Unroller:
         self.initial = sum(storage.initial for storage in self.storage.values())
         for buffer in (buffer for buffer in schedule.arena.buffers if buffer.tagged):
             storage = self.storage[buffer.name]
-            dirty = span(max(0, schedule.arena.cleared - buffer.offset), buffer.size) << storage.row
+            last_copy = buffer.offset + (self.batch - 1) * stride(buffer)  # the first to lie past the cleared words
+            dirty = span(max(0, schedule.arena.cleared - last_copy), buffer.size) << storage.row
             storage.with_tag = [storage.initial, dirty, dirty, dirty]
             self.garbage |= dirty
 
@@ -133,21 +135,26 @@ class _Unroller:
         if found.past:
             first = max(0, step - op.shape.window + 1) if op.shape.window else 0
             past = sum(self._cached(op, found.past, position, layer) for position in range(first, step))
-            self._add_read(queue, {("cache", op.cache): past} if past else {}, False, where)
+            self._add_read(queue, {("cache", op.cache): past} if past else {}, (), where)
         if task.waits and found.waits:
             thresholds = tuple((self.counters[w.counter], self.signals[w.counter] + w.extra) for w in task.waits)
             queue.append(Await(thresholds, any(wait.acquire for wait in task.waits), where))
-        self._add_read(queue, found.reads, isinstance(op, Choose), where)
+        self._add_read(queue, found.reads, found.takes, where)
 
-    def _add_read(self, queue, reads, picks, where):
+    def _add_read(self, queue, reads, takes, where):
         parts = []
         for name, words in reads.items():
             storage = self.storage[name]
             column = storage.column(words)
             meant = column & storage.latest
             require(not meant & storage.initial, "unwritten", "a task reads a word that nothing has written")
-            require(not (picks and meant & ~storage.picks), "bounds", "the token comes from a word that is no pick")
-            parts.append((storage, column, meant, self.rounds[name] % 4 if name in self.tagged and not picks else None))
+            # A draw is stored only in its own sequence's copy.
+            require(takes or self.batch == 1 or not meant & storage.of_kind["draw"], "unwritten", "a copy lacks a draw")
+            parts.append((storage, column, meant, self.rounds[name] % 4 if name in self.tagged and not takes else None))
+        for name, words, kind in takes:
+            storage = self.storage[name]
+            strays = storage.column(words) & storage.latest & ~storage.of_kind[kind]
+            require(not strays, "bounds", f"the token comes from a word that is no {kind}")
         if parts:
             self.reads.append((queue, len(queue), parts, self.earlier, where))
             queue.append(None)
@@ -160,8 +167,9 @@ class _Unroller:
             storage = self.storage[name]
             new, column = words << storage.row, storage.column(words)
             storage.latest = storage.latest & ~column | new
-            if found.raw:
-                storage.picks |= new
+            if name in found.gives:
+                storage.raw |= new
+                storage.of_kind[found.gives[name]] |= new
             elif name in self.tagged:
                 storage.with_tag[(self.rounds[name] + 1) % 4] |= new
             stores, columns = stores | new, columns | column
@@ -181,5 +189,5 @@ def _read(parts, earlier, where):
         else:
             awaited |= meant | bool(meant & ~storage.with_tag[tag])
             rivals |= others
-            twins |= others & (storage.with_tag[tag] | storage.picks)
+            twins |= others & (storage.with_tag[tag] | storage.raw)
     return Read(all_meant, plain, awaited, rivals, twins, earlier, where)

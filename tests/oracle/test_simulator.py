@@ -12,12 +12,13 @@ from megac.ir.graph import Heads
 from megac.ir.index import IDENTITY, Index
 from megac.ir.ops import Attention, Map
 from megac.ir.schedule import Ring, Signal, Wait
-from tests import tiny
-from tests.oracle.edit import declared, with_arena, with_buffer, with_tasks
+from megac.schedule.plan import Variant
+from tests.oracle.accesses import kernel_of
+from tests.oracle.edit import declared, with_arena, with_buffer, with_phases, with_tasks
 from tests.oracle.explore import Effort, judge
 from tests.oracle.failure import FORM, ORDER
 from tests.oracle.graphs import WORDS, assemble, connect, ending, phase, random_graph
-from tests.oracle.lowerings import lowering
+from tests.oracle.lowerings import MODELS, PLAIN, lowering
 from tests.oracle.mutations import mutate
 
 SIMULATOR = ("failure", "accesses", "launch", "program", "machine", "explore")
@@ -31,14 +32,31 @@ def copy(source, output, sm, index=IDENTITY):
     return phase(2, (Map("copy", Load("buffer", source, index), WORDS, 1, output), [(sm, 0, WORDS)]))
 
 
-def chain(*phases, tagged=""):
+def chain(*phases, tagged="", batch=1, draws=()):
     """Each phase waits for the one before, on counter c<its place>. The head reads b."""
-    schedule = assemble(2, [(1, [*phases, *ending(2, "b")])], set(tagged))
+    schedule = assemble(2, [(1, [*phases, *ending(2, "b", draws)])], set(tagged), batch)
     return connect(schedule, None, "previous", lambda buffers: True, shared=True)
 
 
-def hand_over(tagged=""):
-    return chain(fill("a", 0), copy("a", "b", 1), tagged=tagged)
+def hand_over(tagged="", batch=1):
+    return chain(fill("a", 0), copy("a", "b", 1), tagged=tagged, batch=batch)
+
+
+def sampling():
+    """The head is phase 1, the sampler 2 and the choice 3. Each SM draws for one of two sequences."""
+    return chain(fill("b", 0), batch=2, draws=[(0, 0, 1), (1, 1, 2)])
+
+
+def rewired(place, **changes):
+    phases = sampling().phases()
+    phases[place] = replace(phases[place], ops=(replace(phases[place].ops[0], **changes),))
+    return with_phases(sampling(), phases)
+
+
+def half_cleared(batch):
+    """The launch clears only the first copy of a, and the reader trusts the tags alone."""
+    schedule = with_buffer(edited(hand_over("a", batch), 1, waits=()), "a", offset=512)
+    return with_arena(schedule, words=1024, cleared=512 + WORDS)
 
 
 def edited(schedule, place, **changes):
@@ -100,6 +118,17 @@ BROKEN = [
     ("resources", lambda: replace(hand_over(), ring=Ring(15, 2, 1024))),
     ("ring", lambda: replace(hand_over(), ring=Ring(4, 0, 1024))),
     ("undefined", lambda: edited(hand_over(), 1, waits=(Wait("nothing", True),))),
+    ("alias", lambda: with_buffer(hand_over(batch=2), "b", offset=WORDS)),
+    ("bounds", lambda: with_arena(with_buffer(hand_over(batch=2), "a", offset=512), words=512 + WORDS)),
+    ("garbage", lambda: half_cleared(2)),
+    ("resources", lambda: hand_over(batch=3)),
+    ("resources", lambda: replace(hand_over(batch=8), ring=Ring(12, 2, 1024))),
+    ("stale-read", lambda: edited(sampling(), 2, waits=(Wait("c1", False),))),
+    ("stale-read", lambda: edited(sampling(), 3, waits=(Wait("c1", True),))),
+    ("unwritten", lambda: rewired(1, ranks=None)),
+    ("bounds", lambda: rewired(2, picks="ranks")),
+    ("bounds", lambda: rewired(3, picks="picks")),
+    ("bounds", lambda: replace(sampling(), batch=1)),
 ]
 
 
@@ -122,25 +151,35 @@ def test_every_kind_has_a_case():
         lambda: edited(chain(fill("a", 1), copy("a", "b", 1)), 1, waits=()),
         lambda: chain(fill("a", 0), copy("a", "b", 1), fill("a", 0), copy("a", "b", 1)),
         lambda: edited(attention_after_the_head(), 3, waits=(Wait("c2", True),)),
+        lambda: half_cleared(1),
+        sampling,
     ],
-    ids=["fenced", "tagged", "tags-alone", "own-queue", "rewrite", "released-append"],
+    ids=["fenced", "tagged", "tags-alone", "own-queue", "rewrite", "released-append", "one-copy", "sampler"],
 )
 def test_proves_a_safe_schedule(build):
     assert judge(build()).exhaustive
 
 
 @pytest.mark.parametrize("tagged", [True, False])
-@pytest.mark.parametrize("name", tiny.CASES)
+@pytest.mark.parametrize("name", MODELS)
 def test_passes_a_real_lowering(name, tagged):
     assert judge(lowering(name, 2, tagged), Effort(states=20_000)).exhaustive
     assert judge(lowering(name, 5, tagged)).kind is None
 
 
-@pytest.mark.parametrize("name", tiny.CASES)
-def test_derives_the_regions_that_the_scheduler_declares(name):
-    schedule = lowering(name, 5, True)
+@pytest.mark.parametrize("variant", [Variant(1, True), Variant(2, False), Variant(8, True)], ids=str)
+@pytest.mark.parametrize("name", ["llama", "wide-neox"])
+def test_passes_a_real_batch_or_sampler(name, variant):
+    assert judge(lowering(name, 2, True, None, variant), Effort(states=20_000)).exhaustive
+    assert judge(lowering(name, 5, False, None, variant)).kind is None
+
+
+@pytest.mark.parametrize("variant", [PLAIN, Variant(8, True)], ids=str)
+@pytest.mark.parametrize("name", MODELS)
+def test_derives_the_regions_that_the_scheduler_declares(name, variant):
+    schedule = lowering(name, 5, True, None, variant)
     for real in schedule.phases():
-        assert tuple(declared(real.ops[t.op], t, schedule.sms, schedule.ring.chunk) for t in real.tasks) == real.tasks
+        assert tuple(declared(real.ops[t.op], t, kernel_of(schedule)) for t in real.tasks) == real.tasks
 
 
 def test_no_run_breaks_what_the_search_has_proved():

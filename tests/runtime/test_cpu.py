@@ -14,7 +14,7 @@ from tests import real, tiny
 @pytest.mark.parametrize("name", tiny.CASES)
 def test_tiny_models_match_the_reference(name, knobs):
     lowered = tiny.lowered(name, **knobs)
-    lowered.check(CpuExecutor(lowered.certified, lowered.tables), [1, 2, 3], 48 if knobs else 8)
+    lowered.check(CpuExecutor(lowered.certified), [1, 2, 3], 48 if knobs else 8)
 
 
 @pytest.mark.parametrize("name", [real.PYTHIA, real.SMOLLM2], ids=["pythia-14m", "smollm2"])

@@ -1,4 +1,4 @@
-"""An executor that runs the generated kernel's own source on the host twin."""
+"""A backend that runs the generated kernels' own source on the host twin."""
 
 import ctypes
 import struct
@@ -9,7 +9,10 @@ from pathlib import Path
 
 import torch
 
-from megac.codegen import source
+from megac.codegen import prefill, source
+from megac.ir import block
+from megac.runtime.arguments import formula_argument
+from megac.runtime.cpu import CpuBackend
 from megac.runtime.launch import KernelExecutor
 
 HERE = Path(__file__).parent
@@ -21,23 +24,39 @@ class TwinFault(Exception):
 
 
 @cache
-def build(kernel):
+def build(kernel, name):
     primitives = source.template("primitives.cuh")
     assert primitives in kernel
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cpp")
         path.write_text(kernel.replace(primitives, '#include "primitives.h"\n') + '#include "main.h"\n')
-        subprocess.run(["c++", *FLAGS, f"-I{HERE}", path, "-o", path.with_suffix(".so")], check=True)
+        subprocess.run(["c++", *FLAGS, f"-DENTRY={name}", f"-I{HERE}", path, "-o", path.with_suffix(".so")], check=True)
         return ctypes.CDLL(str(path.with_suffix(".so")))
+
+
+def run(library, argument, blocks, shared_bytes, tensors, seed):
+    edges = [edge for tensor in tensors for edge in (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)]
+    allocations, fault = (ctypes.c_uint64 * len(edges))(*edges), ctypes.create_string_buffer(256)
+    library.twin_launch(ctypes.byref(argument), blocks, shared_bytes, allocations, len(tensors), seed, fault)
+    if fault.value:
+        raise TwinFault(fault.value.decode())
+
+
+class Ended:
+    def ended(self):
+        return True
+
+    def cancel(self):
+        pass
 
 
 class TwinExecutor(KernelExecutor):
     """`edit` may change the source first. Each launch takes the next seed."""
 
-    def __init__(self, certified, tables, seed=0, edit=None):
-        super().__init__(certified, tables, torch.device("cpu"))
+    def __init__(self, certified, seed=0, edit=None):
+        super().__init__(certified, torch.device("cpu"))
         kernel = source.render(certified)
-        self.library, self.seed, self.weights = build(edit(kernel) if edit else kernel), seed, []
+        self.library, self.seed, self.inputs = build(edit(kernel) if edit else kernel, source.KERNEL_NAME), seed, []
 
     def encode(self, description):
         padding = 3 - len(description.sides)
@@ -45,19 +64,31 @@ class TwinExecutor(KernelExecutor):
         strides = (*description.strides, *[0] * padding)
         return struct.pack("10Q48x", description.address, description.item_bytes, *sides, *strides, *box)
 
-    def bind(self, bound):
-        self.weights = [tensor for tensors in bound.values() for tensor in tensors]
-        super().bind(bound)
+    def bind(self, weights, tables):
+        self.inputs = [*weights.values(), *tables.values()]
+        super().bind(weights, tables)
 
-    def run(self, launch, control):
+    def start(self, launch, flight):
         self.arena.fill_(-1)[: self.schedule.arena.cleared] = 0
-        for kv in self.caches:
-            kv.fill_(torch.nan)
-        tensors = [self.arena, self.addresses, self.maps, control, *self.tables, *self.caches, *self.weights]
-        edges = [edge for tensor in tensors for edge in (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)]
-        fault = ctypes.create_string_buffer(256)
+        sequences = [member.sequence for member in flight.request.members]
+        for sequence in sequences:
+            for kv in sequence.caches.values():
+                kv[..., len(sequence.tokens) :, :] = torch.nan
+        own = [self.arena, self.addresses, self.maps, flight.halt.zero_(), flight.tokens, flight.words]
         self.seed += 1
-        allocations = (ctypes.c_uint64 * len(edges))(*edges)
-        self.library.twin_launch(ctypes.byref(launch), allocations, len(tensors), ctypes.c_uint64(self.seed), fault)
-        if fault.value:
-            raise TwinFault(fault.value.decode())
+        tensors = own + self.inputs + [sequence.storage for sequence in sequences]
+        run(self.library, launch, self.schedule.sms, block.shared_bytes(self.schedule), tensors, self.seed)
+        return Ended()
+
+
+class TwinBackend(CpuBackend):
+    most_given = 3
+
+    def executor(self, certified):
+        return TwinExecutor(certified)
+
+    def formula(self, work):
+        library = build(prefill.render(work), prefill.KERNEL_NAME)
+        return lambda inputs, output: run(
+            library, formula_argument(inputs, output), len(output), work.shared_bytes, inputs, 0
+        )

@@ -4,6 +4,7 @@
 
 #define DEVICE inline
 #define KERNEL(threads) static void
+#define GRID_CONSTANT const
 #define DEVICE_TABLE static const
 
 // As TwinExecutor.encode writes it.
@@ -25,7 +26,8 @@ template <int COUNT> inline bool sync_threads_any(bool vote) {
   return meeting.any[twin::meet(meeting, 0, COUNT)];
 }
 template <int COUNT> inline void sync_threads() { sync_threads_any<COUNT>(false); }
-inline float shuffle_xor(float x, int lanes) { return from_bits(twin::exchange({to_bits(x)})[thread_index() % 32 ^ lanes][0]); }
+inline u32 shuffle_xor(u32 x, int lanes) { return twin::exchange({x})[thread_index() % 32 ^ lanes][0]; }
+inline float shuffle_xor(float x, int lanes) { return from_bits(shuffle_xor(to_bits(x), lanes)); }
 inline u32 warp_max(u32 x) {
   const auto all = twin::exchange({x});
   for (int lane = 0; lane < 32; lane++) x = std::max(x, all[lane][0]);
@@ -48,7 +50,8 @@ inline void store_relaxed(u32* p, u32 word) { twin::store(p, word, 4); }
 inline void store_relaxed(u16* p, u16 half) { twin::store(p, half, 2); }
 inline void increment_relaxed(u32* p) { twin::check_global(p, 4, 4), twin::later(twin::latency(), [p] { ++*p; }); }
 inline void increment_release(u32* p) { twin::land_all(twin::sm()), increment_relaxed(p); }
-inline void lower_to(u64* p, u64 x) { twin::check_global(p, 8, 8), *p = std::min(*p, x); }
+inline void store_to_host(u32* p, u32 word) { twin::store(p, word, 4); }
+inline void raise_to(u64* p, u64 x) { twin::check_global(p, 8, 8), *p = std::max(*p, x); }
 
 template <class Word> inline u32 load_constant(const Word* p) { return twin::check_global(p, sizeof *p, sizeof *p), *p; }
 inline void load_constant2(u32* to, const void* p) { twin::check_global(p, 8, 8), memcpy(to, p, 8); }
@@ -97,6 +100,7 @@ inline void copy(void* to, const TensorMap* map, u64 x, u64 y, u64 z, u64* barri
 
 inline u32 load_flag(const u32* flag) { return twin::yield(), *flag; }
 inline void raise_flag(u32* flag) { *flag = 1; }
+inline u32 add_shared(u32* p, u32 x) { return twin::yield(), (*p += x) - x; }
 inline void barrier_init(u64* barrier, u32 arrivals) { *(twin::Barrier*)barrier = {0, (u8)arrivals, (u8)arrivals, 0}; }
 inline void barrier_arrive(u64* barrier) { twin::complete(twin::sm(), (twin::Barrier*)barrier, 1, 0); }
 inline void barrier_expect(u64* barrier, u32 bytes) { twin::complete(twin::sm(), (twin::Barrier*)barrier, 1, -bytes); }

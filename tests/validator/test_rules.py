@@ -13,6 +13,7 @@ import pytest
 from megac.ir.expr import Apply, Dot, Total
 from megac.ir.index import Index
 from megac.ir.schedule import Region, Wait
+from megac.schedule.plan import Variant
 from megac.validator import certify, races
 from tests import tiny
 from tests.validator.build import edit, phase, schedule, tiles, work
@@ -21,16 +22,20 @@ QKV, ATTENTION, OUT = (f"stages.1.phases.{k}." for k in range(3))
 HEAD, CHOOSE = "stages.2.phases.0.", "stages.2.phases.1."
 
 
-def llama(*edits):
+def llama(*edits, variant=None):
     """Builds the tiny Llama's schedule, with (path, change) edits."""
 
     def make():
-        result = tiny.lowered("llama", sms=4).schedule
+        result = tiny.lowered("llama", sms=4, variant=variant).schedule
         for path, change in zip(edits[::2], edits[1::2], strict=True):
             result = edit(result, path, change)
         return result
 
     return make
+
+
+def sampling(*edits):
+    return llama(*edits, variant=Variant(2, True))
 
 
 def made(*phases, **options):
@@ -69,17 +74,38 @@ CASES = [
     ("placement", "gap or overlap", llama(OUT + "tasks.0.stop", 8)),
     ("ending", "every SM chooses", llama(CHOOSE + "tasks", lambda tasks: tasks[1:])),
     ("ending", "must be untagged", llama("arena.buffers.-1.tagged", True)),
+    ("ending", "at most one sampler", sampling("stages.2.phases", lambda phases: (*phases[:2], *phases[1:]))),
+    ("ending", "through any sampler", sampling("stages.2.phases.2.ops.0.picks", "lm_head")),
+    (
+        "storage",
+        "overlaps",
+        sampling("batch", 4, "stages.2.phases.1.ops.0.sequences", 4, "stages.2.phases.1.tasks.-1.stop", 4),
+    ),
+    ("read-after-write", "sample (phase 7", sampling("stages.2.phases.1.tasks.1.waits.*.acquire", False)),
     ("storage", "overlaps", llama("arena.buffers.0.offset", 0)),
     ("storage", "past the arena", llama("arena.buffers.-1.size", 99)),
     ("storage", "A launch clears", llama("arena.cleared", 1 << 20)),
     ("reset", "starts stale", llama("arena.cleared", lambda words: words - 32)),
-    ("reset", "would overflow", llama("stages.1.repeat", 200, "max_context", 1 << 22)),
+    ("reset", "would overflow", llama(OUT + "tasks.0.waits.0.extra", -(2**31))),
     ("resources", "not as the schedule describes it", llama("target.sms", 999)),
     ("resources", "cannot all be resident", llama("target.name", "small", "target.sms", 3)),
     ("resources", "cannot advance", llama("ring.in_flight", 0)),
     ("resources", "chunk must be", llama("ring.chunk", 1000)),
     ("resources", "bytes of shared memory", llama("ring.slots", 15)),
-    ("resources", "sums over more than", llama(QKV + "ops.0.columns", 16392, "ring.slots", 3)),
+    (
+        "resources",
+        "batch must be",
+        llama(
+            "batch",
+            3,
+            "arena.buffers",
+            lambda buffers: tuple(replace(b, offset=b.offset * 4) for b in buffers),
+            "arena.words",
+            lambda n: n * 4,
+            "arena.cleared",
+            lambda n: n * 4,
+        ),
+    ),
     ("resources", "more than 32 waits", llama(OUT + "tasks.0.waits", lambda waits: waits * 33)),
     ("bounds", "which has 64 elements", llama(OUT + "ops.0.input.index.offset", 1)),
     ("bounds", "fewer rows", llama("weights.0.shape", (255, 64))),

@@ -1,36 +1,40 @@
 // Attention for a range of query heads, one after another.
 //
-// A group of lanes shares a position, eight dimensions to a lane, and keeps a running softmax over
-// its positions. The first batch of cached keys and values is loaded before the wait for the query.
+// Each sequence has a team of threads. In it, a group of lanes shares a position, eight dimensions to a
+// lane, and keeps a running softmax over its positions. The first load of cached keys and values comes
+// before the wait for the query.
 
 template <class Op> struct Attender {
   typedef typename Op::Cached T;
   typedef typename T::Bits Bits;
-  static constexpr int SIZE = Op::HEAD_SIZE, LANES = power_of_two_above(SIZE / 8), GROUPS = CONSUMERS / LANES;
-  static constexpr int WORDS = 2 * sizeof(Bits), BATCH = 32 / WORDS, GROUP_HEADS = Op::HEADS / Op::KV_HEADS;
+  static constexpr int SIZE = Op::HEAD_SIZE, LANES = power_of_two_above(SIZE / 8), GROUPS = TEAM / LANES;
+  static constexpr int WORDS = 2 * sizeof(Bits), LOADS = 28 / WORDS, GROUP_HEADS = Op::HEADS / Op::KV_HEADS;
+  // LOADS is as many rows of keys, and of values, as a thread can hold without spilling.
   static constexpr float LOG2_E = 1.4426950408889634f;
 
   struct Scratch {
-    alignas(16) float query[SIZE + 4], key[SIZE + 4], value[SIZE + 4], partial[WARPS][SIZE + 4];
+    alignas(16) float query[SIZE + 4], key[SIZE + 4], value[SIZE + 4], partial[TEAM / 32][SIZE + 4];
   };
-  static_assert(sizeof(Scratch) <= STAGING_BYTES, "the schedule counted too little room for attention");
+  static_assert(BATCH * sizeof(Scratch) <= STAGING_BYTES, "the schedule counted too little room for attention");
 
   Consumer& c;
-  Scratch& scratch = *(Scratch*)c.shared.staging;
-  const int group = c.thread / LANES, dim = c.thread % LANES * 8;
+  const Sequence& sequence = c.launch.sequences[c.sequence()];
+  Scratch& scratch = ((Scratch*)c.shared.staging)[c.sequence()];
+  const int position = c.position(c.sequence()), group = c.member() / LANES, dim = c.thread % LANES * 8;
   const bool active = 8 * LANES == SIZE || dim < SIZE;
   float query[8], out[8], top, sum;
 
   DEVICE Attender(Consumer& c) : c(c) {}
 
-  DEVICE void load(u32 (&rows)[BATCH][WORDS], const Bits* from, int first) const {
+  // A row past the end keeps what it held, and gets no weight.
+  DEVICE void load(u32 (&rows)[LOADS][WORDS], const Bits* from, int first) const {
+    const u32* row = (const u32*)(from + (first + group) * SIZE + dim);
+    const int left = active ? position - first - group : 0;
 #pragma unroll
-    for (int n = 0; n < BATCH; n++) {
-      const int position = first + n * GROUPS + group;
+    for (int n = 0; n < LOADS; n++) {
 #pragma unroll
       for (int w = 0; w < WORDS; w += 4) {
-        rows[n][w] = rows[n][w + 1] = rows[n][w + 2] = rows[n][w + 3] = 0;
-        if (active && position < c.step) load_relaxed4(rows[n] + w, (const u32*)(from + position * SIZE + dim) + w);
+        if (n * GROUPS < left) load_relaxed4(rows[n] + w, row + n * GROUPS * SIZE / 8 * WORDS + w);
       }
     }
   }
@@ -54,24 +58,33 @@ template <class Op> struct Attender {
 
   // Computes this position's query, key and value, and appends the last two to the cache.
   DEVICE void take_current(int head, Bits* keys, Bits* values, bool waits) {
-    const int q = head * SIZE + c.thread, kv = head / GROUP_HEADS * SIZE + c.thread;
-    typename Op::Query new_query;
-    typename Op::Key new_key;
-    typename Op::Value new_value;
-    if (c.thread < SIZE) new_query.prefetch(c, q), new_key.prefetch(c, kv), new_value.prefetch(c, kv);
-    if (waits) Op::wait(c);
-    if (c.thread < SIZE) {
-      new_query.fetch(c, q), new_key.fetch(c, kv), new_value.fetch(c, kv);
-      c.until(TAGS, 0, [&] { return refresh(c, new_query, q) & refresh(c, new_key, kv) & refresh(c, new_value, kv); });
-      const Bits key = T::narrow(new_key.value(kv, 0, nullptr, nullptr));
-      const Bits value = T::narrow(new_value.value(kv, 0, nullptr, nullptr));
-      scratch.query[c.thread] = new_query.value(q, 0, nullptr, nullptr);
-      scratch.key[c.thread] = T::widen(key), scratch.value[c.thread] = T::widen(value);
-      if (head % GROUP_HEADS == 0) {
-        store_relaxed(keys + c.step * SIZE + c.thread, key);
-        store_relaxed(values + c.step * SIZE + c.thread, value);
+    constexpr int N = divide_up(SIZE, TEAM);
+    struct {
+      typename Op::Query query;
+      typename Op::Key key;
+      typename Op::Value value;
+    } current[N];
+    const auto each = [&](auto action) {
+#pragma unroll
+      for (int n = 0; n < N; n++) {
+        const int d = n * TEAM + c.member();
+        if (d < SIZE) action(current[n], At{c.sequence(), head * SIZE + d}, At{c.sequence(), head / GROUP_HEADS * SIZE + d}, d);
       }
-    }
+    };
+    each([&](auto& now, At q, At kv, int) { now.query.prefetch(c, q), now.key.prefetch(c, kv), now.value.prefetch(c, kv); });
+    if (waits) Op::wait(c);
+    each([&](auto& now, At q, At kv, int) { now.query.fetch(c, q), now.key.fetch(c, kv), now.value.fetch(c, kv); });
+    each([&](auto& now, At q, At kv, int d) {
+      c.until(TAGS, 0, [&] { return refresh(c, now.query, q) & refresh(c, now.key, kv) & refresh(c, now.value, kv); });
+      const Bits key = T::narrow(now.key.value(kv.i, 0, nullptr, nullptr));
+      const Bits value = T::narrow(now.value.value(kv.i, 0, nullptr, nullptr));
+      scratch.query[d] = now.query.value(q.i, 0, nullptr, nullptr);
+      scratch.key[d] = T::widen(key), scratch.value[d] = T::widen(value);
+      if (head % GROUP_HEADS == 0 && sequence.capacity) {
+        store_relaxed(keys + position * SIZE + d, key);
+        store_relaxed(values + position * SIZE + d, value);
+      }
+    });
     c.sync();
     // Group 0 counts the current position. Its score gives every group a finite top to start from.
 #pragma unroll
@@ -91,52 +104,56 @@ template <class Op> struct Attender {
     sum = lane_sum<LANES>(sum);
 #pragma unroll
     for (int j = 0; j < 8; j++) out[j] = lane_sum<LANES>(out[j]);
-    float* partial = scratch.partial[c.warp];
+    float* partial = scratch.partial[c.member() / 32];
 #pragma unroll
     for (int j = 0; j < 8; j++)
       if (active && c.lane < LANES) partial[dim + j] = out[j];
     if (c.lane == 0) partial[SIZE] = top, partial[SIZE + 1] = sum;
     c.sync();
-    if (c.thread >= SIZE) return;
-    float weighted = 0, total = 0;
 #pragma unroll
-    for (int w = 0; w < WARPS; w++) top = fmaxf(top, scratch.partial[w][SIZE]);
+    for (int w = 0; w < TEAM / 32; w++) top = fmaxf(top, scratch.partial[w][SIZE]);
 #pragma unroll
-    for (int w = 0; w < WARPS; w++) {
-      const float share = weight(scratch.partial[w][SIZE], top);
-      weighted += share * scratch.partial[w][c.thread], total += share * scratch.partial[w][SIZE + 1];
+    for (int n = 0; n < divide_up(SIZE, TEAM); n++) {
+      const int d = n * TEAM + c.member();
+      if (d >= SIZE) break;
+      float weighted = 0, total = 0;
+#pragma unroll
+      for (int w = 0; w < TEAM / 32; w++) {
+        const float share = weight(scratch.partial[w][SIZE], top);
+        weighted += share * scratch.partial[w][d], total += share * scratch.partial[w][SIZE + 1];
+      }
+      c.publish(Op::output(At{c.sequence(), head * SIZE + d}), divide(weighted, total), Op::tag(c));
     }
-    c.publish(Op::OUTPUT + head * SIZE + c.thread, divide(weighted, total), Op::tag(c));
   }
 
   DEVICE void attend(int head, bool waits) {
-    constexpr u64 HEAD_ITEMS = (u64)Op::POSITIONS * SIZE;
-    Bits* keys = c.template address<T>(Op::CACHE) + (2 * c.layer * Op::KV_HEADS + head / GROUP_HEADS) * HEAD_ITEMS;
-    Bits* values = keys + Op::KV_HEADS * HEAD_ITEMS;
-    int first = Op::WINDOW ? greater(0, c.step - Op::WINDOW + 1) : 0;
-    u32 cached_keys[BATCH][WORDS], cached_values[BATCH][WORDS];
+    const u64 head_items = (u64)sequence.capacity * SIZE;
+    Bits* keys = (Bits*)(sequence.cache + (u64)sequence.capacity * Op::CACHE_OFFSET);
+    keys += (2 * c.layer * Op::KV_HEADS + head / GROUP_HEADS) * head_items;
+    Bits* values = keys + Op::KV_HEADS * head_items;
+    int first = Op::WINDOW ? greater(0, position - Op::WINDOW + 1) : 0;
+    u32 cached_keys[LOADS][WORDS] = {}, cached_values[LOADS][WORDS] = {};
     load(cached_keys, keys, first), load(cached_values, values, first);
     take_current(head, keys, values, waits);
 #pragma unroll 1
-    for (; first < c.step; first += BATCH * GROUPS) {
-      const bool more = first + BATCH * GROUPS < c.step;
-      float scores[BATCH], new_top = top;
+    for (; first < position; first += LOADS * GROUPS) {
+      float scores[LOADS], new_top = top;
 #pragma unroll
-      for (int n = 0; n < BATCH; n++) {
+      for (int n = 0; n < LOADS; n++) {
         const float real = score([&](int j) { return T::at(cached_keys[n], j); });
-        scores[n] = first + n * GROUPS + group < c.step ? real : from_bits(0xff800000);
+        scores[n] = n * GROUPS < position - first - group ? real : from_bits(0xff800000);
         new_top = fmaxf(new_top, scores[n]);
       }
-      if (more) load(cached_keys, keys, first + BATCH * GROUPS);
+      load(cached_keys, keys, first + LOADS * GROUPS);
       raise_top(new_top);
 #pragma unroll
-      for (int n = 0; n < BATCH; n++) {
+      for (int n = 0; n < LOADS; n++) {
         const float share = weight(scores[n], top);
         sum += share;
 #pragma unroll
         for (int j = 0; j < 8; j++) out[j] += share * T::at(cached_values[n], j);
       }
-      if (more) load(cached_values, values, first + BATCH * GROUPS);
+      load(cached_values, values, first + LOADS * GROUPS);
     }
     merge_and_publish(head);
     c.sync();
@@ -145,6 +162,6 @@ template <class Op> struct Attender {
 
 template <class Op> DEVICE void attention(Consumer& c, int start, int stop) {
 #pragma unroll 1
-  for (int head = start; head < stop; head++) Attender<Op>(c).attend(head, head == start);
+  for (int head = start; head < stop; head++) c.find_self(), Attender<Op>(c).attend(head, head == start);
   Op::signal(c);
 }

@@ -1,21 +1,43 @@
 // What the threads of a block share, and how they wait.
 
 constexpr int CONSUMERS = 32 * WARPS;
+constexpr int TEAM = CONSUMERS / BATCH;  // threads for each sequence, where the sequences part ways
 constexpr int UNIT_BYTES = SLOT_BYTES / 2;  // laid out as [strip][row][16-byte piece ^ row]
-constexpr u64 RUNNING = ~0ull;
+constexpr u64 RUNNING = 0;
 
-// Keep in step with Launch in megac/runtime/launch.py.
+// Keep these in step with megac/runtime/arguments.py.
+
+enum Mark : u8 { SEEN = 1, BANNED = 2 };
+
+struct Sequence {
+  u8* cache;
+  u8* marks;  // one for each token of the vocabulary, or null
+  int capacity;  // of the cache, in positions; 0 for a sequence that only fills the batch
+  int start;  // the position of the first step
+  u32 token, finished;
+};
+
+struct Sampling {
+  u64 seed;
+  float penalty, temperature, top_p, min_p;
+  int top_k, banned_steps;
+};
+
 struct Launch {
   u32* arena;
-  const u64* addresses;  // of the vector weights, the tables and the caches
+  const u64* addresses;  // of the vector weights and the tables
   const TensorMap* maps;
-  u64* halt;  // RUNNING; else the earliest place at which a wait gave up, or 0 where the host cancelled
-  u32* length;  // of the sequence, when the kernel ends
+  u64* halt;  // RUNNING; else the complement of the earliest place at which a wait gave up, or of 0 to cancel
   const u32* stops;
-  u32* tokens;
-  float* logits;  // [steps, vocabulary], or null
-  int stop_count, prompt_length, steps;
+  const u32* given;  // [given_steps, BATCH]: tokens to take in place of the chosen ones
+  u32* tokens;  // [steps, BATCH], in the host's memory
+  float* logits;  // [steps, BATCH, VOCABULARY], or null
+  int stop_count, given_steps, steps;
+  Sampling sampling;
+  Sequence sequences[MAX_BATCH];
 };
+
+struct At { int sequence, i; };
 
 struct alignas(16) Task { int kind, start, stop, zero; };  // kind 0 is no task
 
@@ -24,8 +46,9 @@ struct Shared {
   alignas(16) u8 staging[STAGING_BYTES];
   Task tasks[PHASES];
   u64 full[SLOTS], empty[SLOTS], addresses[ADDRESSES];
-  float dots[WARPS][ROUND_DOTS], totals[TOTALS][WARPS];
-  u32 best[2][WARPS], finished;
+  alignas(16) float totals[TOTALS][BATCH][WARPS];
+  float dots[WARPS][BATCH][ROUND_DOTS + 4];  // padded, so that no two sequences meet in a bank
+  u32 best[2][WARPS], tokens[BATCH], ended[BATCH], finished;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the schedule counted too little shared memory");
 
@@ -66,7 +89,7 @@ struct Role {
       waited += gap < LONGEST_GAP ? gap : LONGEST_GAP;
       last = now;
       skip = waited > PATIENCE_NS || (awaited != COPY && load_relaxed(launch.halt) != RUNNING);
-      if (skip) lower_to(launch.halt, (u64)(step + 1) << 40 | (u64)turn << 24 | block_index() << 14 | awaited << 12 | detail);
+      if (skip) raise_to(launch.halt, ~((u64)(step + 1) << 40 | (u64)turn << 24 | block_index() << 14 | awaited << 12 | detail));
     }
   }
 };
@@ -76,18 +99,20 @@ struct Count { int offset, value; };
 // One of the threads that compute.
 struct Consumer : Role {
   int thread, warp, lane;
-  u32 token = 0;
   bool stopped = false;
 
   DEVICE Consumer(Shared& shared, const Launch& launch) : Role(shared, launch) {}
 
-  // The compiler cannot see that `zero` is 0. So it hoists no task's addresses out of the layer
-  // loop, where those of all the tasks together would spill.
-  DEVICE Task begin(int phase, int phase_turn) {
-    const Task task = Role::begin(phase, phase_turn);
-    thread = (thread_index() + task.zero) & (CONSUMERS - 1), warp = thread / 32, lane = thread % 32;
-    return task;
+  // The compiler cannot see that `zero` is 0. So it hoists no addresses out of a loop that calls
+  // this, where those of all the tasks together would spill.
+  DEVICE void find_self(int phase = 0) {
+    thread = (thread_index() + shared.tasks[phase].zero) & (CONSUMERS - 1), warp = thread / 32, lane = thread % 32;
   }
+  DEVICE Task begin(int phase, int phase_turn) { return find_self(phase), Role::begin(phase, phase_turn); }
+
+  DEVICE int sequence() const { return thread / TEAM; }
+  DEVICE int member() const { return thread % TEAM; }
+  DEVICE int position(int sequence) const { return launch.sequences[sequence].capacity ? launch.sequences[sequence].start + step : 0; }
 
   static DEVICE void sync() { sync_threads<CONSUMERS>(); }
   template <class T> DEVICE typename T::Bits* address(int slot) const { return (typename T::Bits*)shared.addresses[slot]; }

@@ -1,18 +1,18 @@
 // The kernel: one block an SM, for all the tokens of a call.
 
-KERNEL(THREADS) megac_decode(const Launch launch) {
+KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
   Shared& shared = *(Shared*)shared_memory();
   const int thread = thread_index();
   for (int k = thread; k < PHASES; k += THREADS) shared.tasks[k] = TASKS[block_index()][k];
   for (int k = thread; k < ADDRESSES; k += THREADS) shared.addresses[k] = launch.addresses[k];
   for (int k = thread; k < MAPS; k += THREADS) acquire_map(launch.maps + k);
   if (thread < SLOTS) barrier_init(&shared.full[thread], 1), barrier_init(&shared.empty[thread], WARPS);
+  if (thread < BATCH) shared.tokens[thread] = launch.sequences[thread].token, shared.ended[thread] = launch.sequences[thread].finished;
   if (thread == 0) shared.finished = 0;
   sync_block();
 
   if (thread < CONSUMERS) {
     Consumer c(shared, launch);
-    c.token = load_constant(launch.tokens);
     for (; c.step < launch.steps && !c.stopped; c.step++) run_step(c);
     if (thread == 0) raise_flag(&shared.finished);
   } else if (thread == CONSUMERS) {

@@ -1,25 +1,10 @@
-// The operands of a generated formula, for N consecutive elements. RUN says that they lie side by side, aligned.
+// The operands that a formula takes from other tasks.
 //
 // A formula has prefetch() for its Fixed operands, which may run before the task's wait; fetch() and
 // fresh() for its Words; and value() for the result.
 
-template <class T, int N, bool RUN> struct Fixed {
-  static constexpr bool PACKED = RUN && sizeof(typename T::Bits) == 2;
-  u32 raw[PACKED ? N / 2 : N];
-
-  template <class Index> DEVICE void load(const typename T::Bits* from, int i, Index index) {
-    if constexpr (PACKED) load_constant2(raw, from + index(i));
-    else if constexpr (RUN) load_constant4(raw, from + index(i));
-    else {
-#pragma unroll
-      for (int j = 0; j < N; j++) raw[j] = load_constant(from + index(i + j));
-    }
-  }
-  DEVICE float operator[](int j) const { return RUN ? T::at(raw, j) : T::widen(raw[j]); }
-};
-
 template <int N, bool RUN> struct Words {
-  u32 raw[N];
+  u32 raw[N] = {};
 
   template <class Index> DEVICE void load(const u32* from, int i, Index index) {
     if constexpr (RUN) load_relaxed4(raw, from + index(i));
@@ -38,9 +23,9 @@ template <int N, bool RUN> struct Words {
 };
 
 // Fetches a formula's words again until all carry this round's tag.
-template <class Formula> DEVICE bool refresh(const Consumer& c, Formula& formula, int i) {
+template <class Formula> DEVICE bool refresh(const Consumer& c, Formula& formula, At at) {
   const bool fresh = formula.fresh(c);
-  if (!fresh) formula.fetch(c, i);
+  if (!fresh) formula.fetch(c, at);
   return fresh;
 }
 
@@ -59,10 +44,13 @@ template <class Formula, int N, class Place> DEVICE void gather(Consumer& c, For
   });
 }
 
-// The sum of the warps' shares of a total, in a fixed order.
-DEVICE float total_of(const Consumer& c, int k) {
-  float total = 0;
+// A sequence's first `known` totals, each the sum of the warps' shares in a fixed order.
+template <int N> struct Totals {
+  float of[N + 1] = {};
+
+  DEVICE Totals(const Consumer& c, int sequence, int known = N) {
 #pragma unroll
-  for (int w = 0; w < WARPS; w++) total += c.shared.totals[k][w];
-  return total;
-}
+    for (int k = 0; k < N * WARPS; k++)
+      if (k / WARPS < known) of[k / WARPS] += c.shared.totals[k / WARPS][sequence][k % WARPS];
+  }
+};

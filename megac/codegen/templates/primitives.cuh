@@ -2,6 +2,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define GRID_CONSTANT const __grid_constant__
 #define DEVICE_TABLE __device__ const
 
 typedef unsigned char u8;
@@ -29,6 +30,7 @@ template <int COUNT> DEVICE bool sync_threads_any(bool vote) {
   return any;
 }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+DEVICE u32 shuffle_xor(u32 x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 DEVICE u32 warp_min(u32 x) { return __reduce_min_sync(~0u, x); }
 DEVICE u32 nanoseconds() {
@@ -66,7 +68,10 @@ DEVICE void store_relaxed(u16* p, u16 half) {
 }
 DEVICE void increment_relaxed(u32* p) { asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory"); }
 DEVICE void increment_release(u32* p) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory"); }
-DEVICE void lower_to(u64* p, u64 x) { asm volatile("red.relaxed.gpu.global.min.u64 [%0], %1;" ::"l"(p), "l"(x) : "memory"); }
+DEVICE void store_to_host(u32* p, u32 word) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(p), "r"(word) : "memory");
+}
+DEVICE void raise_to(u64* p, u64 x) { asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(p), "l"(x) : "memory"); }
 
 // Global memory that nothing writes during a launch. Volatile, so that a load stays ahead of the wait that hides it.
 
@@ -87,7 +92,7 @@ DEVICE void load_constant4(u32* to, const void* p) {
   asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(p));
 }
 
-// Shared memory: a flag, barriers, and the bulk copies that complete on them
+// Shared memory: a flag, sums, barriers, and the bulk copies that complete on them
 
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 DEVICE u32 load_flag(const u32* flag) {
@@ -96,6 +101,7 @@ DEVICE u32 load_flag(const u32* flag) {
   return word;
 }
 DEVICE void raise_flag(u32* flag) { asm volatile("st.relaxed.cta.shared.u32 [%0], 1;" ::"r"(shared_address(flag)) : "memory"); }
+DEVICE u32 add_shared(u32* p, u32 x) { return atomicAdd(p, x); }
 DEVICE void barrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

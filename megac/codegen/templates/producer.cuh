@@ -83,4 +83,5 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
 
 template <class Op> DEVICE void attention(Producer&, int, int) {}
 template <class Op> DEVICE void map(Producer&, int, int) {}
+template <class Op> DEVICE void sample(Producer&, int, int) {}
 template <class Op> DEVICE void choose(Producer&, int, int) {}

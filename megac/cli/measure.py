@@ -1,0 +1,89 @@
+"""The commands that check and time a model."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from megac.cli import shared
+from megac.errors import DeviceError, InputError
+
+
+def verify(
+    model: shared.Model,
+    new_tokens: Annotated[int, typer.Option(min=1, help="New tokens for each of the five prompts.")] = 64,
+    random_weights: shared.RandomWeights = False,
+    precision: shared.Precision = None,
+    max_context: shared.MaxContext = None,
+    device: shared.Device = None,
+    dtype: shared.DType = None,
+    schedule: shared.Schedule = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Compare tokens and logits with transformers in fp32 at every new position. Exits with 1 on a broken promise."""
+    from megac.generation.adapter import engine_of
+    from megac.measure import verify as measure
+    from megac.models.load import load_tokenizer
+
+    shared.quiet_transformers()
+    compiled = shared.compiled(model, random_weights, precision, max_context, device, dtype, schedule)
+    try:
+        prompts = [] if random_weights else load_tokenizer(model)(list(measure.PROMPTS)).input_ids
+    except InputError:
+        prompts = []
+    if not prompts or max(map(max, prompts)) >= engine_of(compiled).schedule.vocabulary():
+        shared.progress("the prompts are random token ids, for want of a tokenizer that fits these weights")
+        prompts = measure.random_prompts(compiled, [1, 5, 9, 13, 17])
+    room = engine_of(compiled).schedule.max_context - max(map(len, prompts))
+    if new_tokens > room:
+        raise InputError(
+            f"The prompts leave room for {max(room, 0)} new tokens. Lower --new-tokens, or raise --max-context."
+        )
+    parity = measure.verify(compiled, [[prompt] for prompt in prompts], new_tokens)
+    if as_json:
+        shared.print_json({"model": model, "device": str(compiled.device), **asdict(parity)})
+    else:
+        print(parity)
+    raise typer.Exit(not parity.holds)
+
+
+def bench(
+    model: shared.Model,
+    random_weights: shared.RandomWeights = False,
+    context: Annotated[int, typer.Option(min=2, help="The first of the 128 positions that are timed.")] = 128,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences that are decoded together.")] = 1,
+    compiled: Annotated[bool, typer.Option("--compiled", help="Also time transformers under torch.compile.")] = False,
+    precision: shared.Precision = None,
+    device: shared.Device = None,
+    dtype: shared.DType = None,
+    schedule: shared.Schedule = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Check generate(), then time it beside the ceiling, cuBLAS and transformers. Needs a GPU."""
+    from megac.measure import bench as measure
+    from megac.options import parse_device
+
+    shared.quiet_transformers()
+    if parse_device(device).type != "cuda":
+        raise DeviceError("`megac bench` needs a GPU. `megac generate` prints the CPU executor's speed.")
+    max_context = None if schedule else context + measure.SPAN
+    built = shared.compiled(model, random_weights, precision, max_context, device, dtype, schedule)
+    result = measure.bench(built, context, batch, compiled, shared.progress)
+    if as_json:
+        shared.print_json({"model": model, "random_weights": random_weights, **asdict(result)})
+        return
+    first, last = result.positions
+    weights = f"{'random ' * random_weights}{result.dtype} weights"
+    print(f"{model}, {weights}, on {result.gpu}, batch {batch}, positions {first} to {last}\n{result.parity}")
+    table = Table("", *(Column(name, justify="right") for name in ("ms a step", "tokens/s", "GB/s", "of the ceiling")))
+    for name, ms in result.ms_per_token.items():
+        share = result.ms_per_token["ceiling"] / ms
+        table.add_row(
+            name, f"{ms:.4f}", f"{1000 * batch / ms:.0f}", f"{result.bytes_per_token / ms / 1e6:.0f}", f"{share:.1%}"
+        )
+    waits = Table(f"after {first} prompt tokens", Column("ms to the first token", justify="right"))
+    for name, ms in result.ms_to_first_token.items():
+        waits.add_row(name, f"{ms:.2f}")
+    Console().print(table, waits)

@@ -1,0 +1,62 @@
+"""Render one formula of the prefill as a kernel that evaluates it for many tokens."""
+
+from dataclasses import dataclass
+
+from megac.codegen.formula import Body, Operand, body, in_aligned_runs, index_text
+from megac.codegen.source import fill
+from megac.ir.expr import Expr, Load, loads, totals
+
+KERNEL_NAME = "megac_formula"
+THREADS = 256
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """An expression whose loads are named "0", "1", ... after its operands. Its totals run over `columns`."""
+
+    expr: Expr
+    size: int
+    columns: int
+    operands: tuple[tuple[str, int], ...]  # each one's dtype, and its elements a token: 0 if all tokens share it
+    output: str  # a dtype
+    piece: int  # elements of the output that lie side by side
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * THREADS // 32 * len(totals(self.expr))
+
+
+@dataclass(frozen=True)
+class _Formula:
+    size: int
+    count: int  # elements that a thread takes at a time
+    operands: list[Operand]
+    body: Body
+
+
+def render(work: Elementwise) -> str:
+    sums = totals(work.expr)
+
+    def formula(expr: Expr, size: int, aligned: bool) -> _Formula:
+        count = 4 if aligned else 1
+        names = {load: f"a{k}" for k, load in enumerate(loads(expr, into_totals=False))}
+        return _Formula(
+            size,
+            count,
+            [_operand(work, name, load, size, count) for load, name in names.items()],
+            body(expr, names, sums),
+        )
+
+    formulas = [formula(total.args[0], work.columns, work.columns % 4 == 0) for total in sums]
+    formulas.append(formula(work.expr, work.size, work.piece % 4 == 0))
+    constants = {"THREADS": THREADS, "OPERANDS": max(len(work.operands), 1), "PIECE": work.piece}
+    return fill("formula.cu.j2", constants=constants, output=work.output, formulas=formulas)
+
+
+def _operand(work: Elementwise, name: str, load: Load, size: int, count: int) -> Operand:
+    number = int(load.name)
+    dtype, width = work.operands[number]
+    run = count > 1 and width % count == 0 and in_aligned_runs(load.index, size, count)
+    row = f"(const {dtype}::Bits*)launch.operands[{number}] + (u64)block_index() * {width}"
+    kind = f"Fixed<{dtype}, {count}, {str(run).lower()}>"
+    return Operand(name, kind, True, row, index_text(load.index), "")

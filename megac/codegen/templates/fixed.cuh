@@ -1,0 +1,17 @@
+// An operand that nothing writes during the launch, for N consecutive elements of a formula.
+// RUN says that they lie side by side, aligned.
+
+template <class T, int N, bool RUN> struct Fixed {
+  static constexpr bool PACKED = RUN && sizeof(typename T::Bits) == 2;
+  u32 raw[PACKED ? N / 2 : N] = {};  // or a thread that skips the load holds these registers through the whole kernel
+
+  template <class Index> DEVICE void load(const typename T::Bits* from, int i, Index index) {
+    if constexpr (PACKED) load_constant2(raw, from + index(i));
+    else if constexpr (RUN) load_constant4(raw, from + index(i));
+    else {
+#pragma unroll
+      for (int j = 0; j < N; j++) raw[j] = load_constant(from + index(i + j));
+    }
+  }
+  DEVICE float operator[](int j) const { return RUN ? T::at(raw, j) : T::widen(raw[j]); }
+};

@@ -1,0 +1,119 @@
+// A product's input: computed a chunk at a time, for every sequence, and laid out in shared memory.
+
+template <class Op> struct Stager {
+  typedef typename Op::Weight T;
+  static constexpr int ITEM = sizeof(typename T::Bits), STRIP = Tiling<Op>::STRIP, LANES = STRIP / 4;
+  static constexpr int N = Op::CHUNK / CHUNK_STEP;  // loads of four columns that a thread makes for a sequence
+  static constexpr bool SPLIT = ITEM == 2;  // for the tensor cores, into PARTS 16-bit numbers that sum to the fp32
+
+  Consumer& c;
+  const int chunk, own = (c.lane / LANES * WARPS + c.warp) * STRIP + c.lane % LANES * 4;
+  typename Op::Input input[BATCH * N];
+
+  // Rows are padded, so that no two meet in a bank.
+  static DEVICE u8* staged(const Consumer& c, int part, int sequence, int column) {
+    return c.shared.staging + (part * BATCH + sequence) * (ITEM * Op::CHUNK + 16) + ITEM * column;
+  }
+  DEVICE bool inside(int n) const { return Op::COLUMNS % Op::CHUNK == 0 || chunk + n * CHUNK_STEP + own < Op::COLUMNS; }
+  DEVICE int column(int n) const { return inside(n) ? chunk + n * CHUNK_STEP + own : Op::COLUMNS - 4; }
+
+  // `ready` runs between the loads that need no wait and those that do.
+  template <class Ready> DEVICE Stager(Consumer& c, int chunk, Ready ready) : c(c), chunk(chunk) {
+    const auto place = [&](int k) { return At{k / N, column(k % N)}; };
+#pragma unroll
+    for (int k = 0; k < BATCH * N; k++) input[k].prefetch(c, place(k));
+    ready();
+    gather(c, input, place);
+  }
+
+  // Adds the warp's share of a total. The early totals before it must be complete.
+  DEVICE void add_total(int total) {
+#pragma unroll
+    for (int sequence = 0; sequence < BATCH; sequence++) {
+      const Totals<Op::EARLY_TOTALS> known(c, sequence, total);
+      float sum = 0;
+#pragma unroll
+      for (int n = 0; n < N; n++) {
+#pragma unroll
+        for (int j = 0; j < 4; j++) sum += inside(n) ? input[sequence * N + n].term(total, column(n), j, known.of) : 0;
+      }
+      sum = lane_sum(sum);
+      float& share = c.shared.totals[total][sequence][c.warp];
+      if (c.lane == 0) share = chunk ? share + sum : sum;
+    }
+  }
+
+  // `scales` get the factors that this lane's dot products need.
+  DEVICE void store(float (&scales)[2]) {
+    sync_warp();  // the warp has finished with the last chunk
+#pragma unroll
+    for (int sequence = 0; sequence < BATCH; sequence++) {
+      const Totals<Op::EARLY_TOTALS> known(c, sequence);
+      float x[N][4], largest = 0;
+#pragma unroll
+      for (int n = 0; n < N; n++) {
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+          x[n][j] = inside(n) ? input[sequence * N + n].value(column(n), j, known.of, nullptr) : 0;
+          largest = fmaxf(largest, fabsf(x[n][j]));
+        }
+      }
+      // An activation may lie outside fp16's range, so a power of two brings the warp's largest to 2^14.
+      int shift = 0;
+      if constexpr (T::NARROW_RANGE) {
+        shift = lesser(127 + 14 - (int)(warp_max(to_bits(largest)) >> 23), 126);
+        if (BATCH == 1 || sequence / 2 == c.lane % 4) scales[sequence % 2] = from_bits((127 - shift) << 23);
+      }
+#pragma unroll
+      for (int n = 0; n < N; n++) {
+#pragma unroll
+        for (int j = 0; j < 4; j++) x[n][j] *= from_bits((127 + shift) << 23);
+        store_four(sequence, n * CHUNK_STEP + own, x[n]);
+      }
+    }
+    sync_warp();
+  }
+
+  DEVICE void store_four(int sequence, int at, float (&x)[4]) {
+    if constexpr (SPLIT) {
+#pragma unroll
+      for (int part = 0; part < PARTS; part++) {
+        const Pair pair = {{T::pack(x[0], x[1]), T::pack(x[2], x[3])}};
+        *(Pair*)staged(c, part, sequence, at) = pair;
+#pragma unroll
+        for (int j = 0; j < 4; j++) x[j] -= T::at(pair.word, j);
+      }
+    } else *(Quad*)staged(c, 0, sequence, at) = {{to_bits(x[0]), to_bits(x[1]), to_bits(x[2]), to_bits(x[3])}};
+  }
+};
+
+// The early totals are those that the input, or another total, needs. Only the epilogue reads the late ones.
+
+template <class Op, class Ready> DEVICE void stage_whole(Consumer& c, float (&scales)[2], Ready ready) {
+  Stager<Op> stager(c, 0, ready);
+#pragma unroll
+  for (int total = 0; total < Op::TOTALS; total++) {
+    stager.add_total(total);
+    if (total < Op::EARLY_TOTALS) c.sync();
+  }
+  stager.store(scales);
+}
+
+// An input of several chunks is read once more for each early total.
+template <class Op, class Ready> DEVICE void sum_early_totals(Consumer& c, Ready ready) {
+#pragma unroll
+  for (int total = 0; total < Op::EARLY_TOTALS; total++) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < Op::COLUMNS; chunk += Op::CHUNK)
+      Stager<Op>(c, chunk, [&] { if (total == 0 && chunk == 0) ready(); }).add_total(total);
+    c.sync();
+  }
+}
+
+template <class Op, class Ready> DEVICE void stage_chunk(Consumer& c, int chunk, bool sums, float (&scales)[2], Ready ready) {
+  Stager<Op> stager(c, chunk, ready);
+#pragma unroll
+  for (int total = Op::EARLY_TOTALS; total < Op::TOTALS; total++)
+    if (sums) stager.add_total(total);
+  stager.store(scales);
+}

@@ -1,0 +1,136 @@
+"""What a compiled model keeps between calls: its kernels, tables and earlier sequences."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from megac.errors import InputError
+from megac.ir import block
+from megac.models.trace import Traced
+from megac.runtime.executor import Backend, Executor, Flight, Request, Tensors, bound_weights
+from megac.runtime.memory import room_for
+from megac.runtime.prefill import Prefill
+from megac.runtime.sequence import Pool, Sequence
+from megac.schedule.fuse import fuse
+from megac.schedule.plan import Knobs, Variant, plan
+from megac.validator.certify import Certified, certify
+
+GROUP = max(block.BATCHES)
+
+_RESERVED = 4096  # new positions that a cache makes room for at a time
+
+
+class Engine:
+    def __init__(self, traced: Traced, certified: Certified, backend: Backend) -> None:
+        self.traced, self.schedule, self.backend = traced, certified.schedule, backend
+        self.executors = {Variant(self.schedule.batch, self.schedule.samples()): backend.executor(certified)}
+        ops = [op for phase in fuse(traced.graph, self.schedule.sms, scale_after=False) for op in phase]
+        self.prefill = Prefill(ops, backend, narrow=self.schedule.precision == "fast" and backend.device.type == "cuda")
+        self.pool = Pool(self.schedule, backend.device)
+        self.tables: Tensors = {}
+        self.positions = 0  # that the tables hold
+        self._weights_seen: object = None
+        self._lock, self._busy = threading.RLock(), False
+
+    def executor(self, variant: Variant) -> Executor:
+        """The kernel for a batch size or for sampling is scheduled, certified and compiled when it is first needed."""
+        if variant not in self.executors:
+            base = self.schedule
+            knobs = Knobs(any(buffer.tagged for buffer in base.arena.buffers), base.sms, in_flight=base.ring.in_flight)
+            schedule = plan(self.traced.graph, base.target, base.precision, base.max_context, knobs, variant)
+            self.executors[variant] = self.backend.executor(certify(schedule))
+        return self.executors[variant]
+
+    def extend_tables(self, positions: int) -> None:
+        if positions > self.positions:
+            positions = min(max(positions, 2 * self.positions, 1024), self.schedule.max_context)
+            with room_for("the position tables", None, self.backend.device, "Free some."):
+                self.tables = {
+                    name: t.to(self.backend.device) for name, t in self.traced.tables.compute(positions).items()
+                }
+            self.positions = positions
+
+    @contextmanager
+    def session(self, weights: Tensors) -> Iterator["Session"]:
+        with self._lock:
+            if self._busy:
+                raise InputError("generate() was called from inside its own streamer, processor or stopping criterion.")
+            session = Session(self, weights)
+            try:
+                self._busy = True
+                self._forget_if_changed(weights)
+                yield session
+            finally:
+                self._busy = False
+                self.pool.keep(session.sequences)
+
+    def _forget_if_changed(self, weights: Tensors) -> None:
+        """`p.data += ...` leaves a parameter's version as it was, so only its contents can tell."""
+        bound = bound_weights(self.schedule, weights, self.backend.device)
+        tensors = [tensor for tensors in bound.values() for tensor in tensors]
+        seen = [t.data_ptr() for t in tensors], self.backend.checksum(list({t.data_ptr(): t for t in tensors}.values()))
+        if seen != self._weights_seen:
+            self.pool.kept.clear()
+            self._weights_seen = seen
+
+
+class Session:
+    """One call's sequences. A *row* is a sequence's tokens without padding."""
+
+    def __init__(self, engine: Engine, weights: Tensors) -> None:
+        self.engine, self.weights = engine, weights
+        self.sequences: list[Sequence] = []
+        self._bound: dict[Variant, Tensors] = {}
+
+    def open(self, rows: list[list[int]], new_tokens: int) -> None:
+        for row in rows:
+            self.sequences.append(self.engine.pool.take(row, len(row) + min(new_tokens, _RESERVED), self.sequences))
+
+    def reserve(self, place: int, length: int, new_tokens: int) -> int:
+        """Make room for a row of this length to go on, and return for how many tokens there is room."""
+        wanted = length + min(new_tokens, _RESERVED)
+        if self.sequences[place].capacity <= length or new_tokens <= _RESERVED:
+            self.sequences[place] = self.engine.pool.grown(self.sequences[place], wanted)
+        self.engine.extend_tables(self.sequences[place].capacity)
+        return min(new_tokens, self.sequences[place].capacity - length)
+
+    def catch_up(self, rows: list[list[int]], most_given: int) -> int:
+        """Bring each cache to the same distance from its row's end, at most `most_given`, and return that distance."""
+        for place, row in enumerate(rows):
+            del self.sequences[place].tokens[min(self.sequences[place].shared_length(row), len(row) - 1) :]
+            self.sequences[place] = self.engine.pool.grown(self.sequences[place], len(row))
+            self.engine.extend_tables(len(row))
+        pairs = list(zip(self.sequences, rows, strict=True))
+        given = max(len(row) - len(sequence.tokens) for sequence, row in pairs)
+        if given <= most_given and all(len(row) >= given and row[-given] >= 0 for row in rows):
+            for sequence, row in pairs:
+                del sequence.tokens[len(row) - given :]
+            return given
+        # Equal rows, as num_return_sequences makes, are computed once. Tokens from outside are not comparable.
+        firsts: dict[object, Sequence] = {}
+        sources = [firsts.setdefault(tuple(row) if row[0] >= 0 and len(rows) > 1 else id(s), s) for s, row in pairs]
+        work = [(s, row[len(s.tokens) : -1]) for (s, row), source in zip(pairs, sources, strict=True) if source is s]
+        self.engine.prefill.run(self.weights, self.engine.tables, work)
+        for sequence, source in zip(self.sequences, sources, strict=True):
+            if source is not sequence:
+                sequence.copy_from(source, len(source.tokens))
+        return 1
+
+    def launch(self, request: Request) -> AbstractContextManager[Flight]:
+        variant = Variant(next(n for n in block.BATCHES if n >= len(request.members)), request.sampling is not None)
+        executor = self.engine.executor(variant)
+        if self._bound.get(variant) is not self.engine.tables:
+            executor.bind(self.weights, self.engine.tables)
+            self._bound[variant] = self.engine.tables
+        return executor.launch(request)
+
+    @property
+    def device(self) -> torch.device:
+        return self.engine.backend.device
+
+
+def groups(count: int) -> list[range]:
+    """A large batch runs in groups that each share one read of the weights."""
+    return [range(first, min(first + GROUP, count)) for first in range(0, count, GROUP)]

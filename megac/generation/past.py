@@ -1,0 +1,51 @@
+"""Copy keys and values between the kernel's caches and a transformers `past_key_values`."""
+
+from typing import Any
+
+import torch
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from megac.errors import InputError
+from megac.generation.engine import Session
+from megac.generation.prompt import Prompt, check_tokens
+from megac.runtime.sequence import UNKNOWN
+
+# Later releases of transformers call it `cache`, and still take the old name from users.
+NAME = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+
+
+def cache_in(arguments: dict[str, Any]) -> Any:
+    return arguments.get(NAME, arguments.get("past_key_values"))
+
+
+def take(session: Session, prompt: Prompt, cache: Any) -> None:
+    """Open a sequence for each row from a passed cache. A sliding layer holds only its last columns."""
+    for number, row in enumerate(prompt.rows):
+        sequence, real = session.engine.pool.new(len(row)), prompt.mask[number, : prompt.past]
+        length, layers = int(real.sum()), sequence.layers()
+        if len(cache.layers) != len(layers):
+            raise InputError(f"past_key_values has {len(cache.layers)} layers, and the model {len(layers)}.")
+        for ours, theirs in zip(layers, cache.layers, strict=True):
+            shape = tuple(theirs.keys.shape)
+            if (*shape[:2], shape[3]) != (len(prompt.rows), ours.shape[1], ours.shape[3]):
+                raise InputError(
+                    f"past_key_values holds keys of shape {shape}, which fit neither this model nor this batch."
+                )
+            columns = real[prompt.past - shape[2] :].nonzero()[:, 0].to(theirs.keys.device)
+            for side, tensor in enumerate((theirs.keys, theirs.values)):
+                ours[side, :, length - len(columns) : length] = tensor[number][:, columns]
+        sequence.tokens = [UNKNOWN] * length
+        session.sequences.append(sequence)
+
+
+def give(session: Session, prompt: Prompt, new: torch.Tensor, cache: Any) -> None:
+    """Extend the cache, as transformers would have, by every column but the last. Padding gets zeros."""
+    check_tokens(new.tolist(), session.engine.schedule.vocabulary())
+    session.catch_up([row + tokens for row, tokens in zip(prompt.rows, new.tolist(), strict=True)], 1)
+    mask = torch.cat([prompt.mask, prompt.mask.new_ones(len(new), new.shape[1] - 1)], 1)
+    positions = (mask.cumsum(1) - 1)[:, prompt.past :].clamp(min=0).to(session.device)
+    padding = ~mask[:, None, prompt.past :, None].to(session.device)
+    for number, layers in enumerate(zip(*(sequence.layers() for sequence in session.sequences), strict=True)):
+        both = torch.stack([layer[:, :, places] for layer, places in zip(layers, positions, strict=True)], 1)
+        keys, values = both.masked_fill_(padding, 0)
+        cache.update(keys, values, number)

@@ -1,0 +1,80 @@
+"""Check a prompt, and strip its padding. A row's tokens then stand at the positions that transformers gives them."""
+
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import torch
+
+from megac.errors import InputError
+from megac.runtime.sequence import UNKNOWN
+
+
+@dataclass(frozen=True)
+class Prompt:
+    rows: list[list[int]]  # what a passed cache holds comes first, as UNKNOWN
+    mask: torch.Tensor  # bool [rows, columns] on the CPU, over the cache's columns too
+    past: int  # columns that a passed cache holds
+
+
+def check_input(prompt: object) -> None:
+    if not isinstance(prompt, torch.Tensor):
+        raise InputError('input_ids must be a tensor of shape [batch, length]. Tokenize with return_tensors="pt".')
+    if not prompt.numel():
+        raise InputError("The prompt is empty. Give at least one token.")
+    if prompt.dim() != 2 or prompt.dtype not in (torch.int64, torch.int32):
+        raise InputError(
+            f"input_ids must be integers of shape [batch, length], not {prompt.dtype} {list(prompt.shape)}."
+        )
+
+
+def check_tokens(rows: list[list[int]], vocabulary: int) -> None:
+    for row in rows:
+        if min(row) < 0 or max(row) >= vocabulary:
+            place, token = next((k, token) for k, token in enumerate(row) if not 0 <= token < vocabulary)
+            raise InputError(
+                f"Token id {token} at position {place} is outside the model's vocabulary, 0 to {vocabulary - 1}. "
+                "Check that the tokenizer and the pad token belong to this model."
+            )
+
+
+def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabulary: int) -> Prompt:
+    """With a cache, `input_ids` are the whole sequence, or only the new tokens beside a mask of the whole."""
+    rows, (count, width) = input_ids.tolist(), input_ids.shape
+    check_tokens(rows, vocabulary)
+    mask = (
+        torch.ones(count, past + width, dtype=torch.bool, device="cpu")
+        if attention_mask is None
+        else attention_mask.cpu() != 0
+    )
+    if mask.shape not in ((count, width), (count, past + width)):
+        raise InputError(
+            f"attention_mask is {list(mask.shape)}, and must cover the {past} cached and the {width} given tokens."
+        )
+    if mask.shape[1] <= past:
+        raise InputError(f"past_key_values holds {past} tokens and input_ids {width}. Give at least one new token.")
+    rows = [[UNKNOWN] * past + row[past - mask.shape[1] :] for row in rows]
+    if not mask.all():
+        rows = [list(compress(row, kept)) for row, kept in zip(rows, mask.tolist(), strict=True)]
+    if not all(rows):
+        raise InputError("A prompt is empty: its attention_mask is all zeros. Give at least one token.")
+    return Prompt(rows, mask, past)
+
+
+def check_length(prompt: Prompt, new_tokens: int, max_context: int, model_limit: int | None) -> None:
+    longest = max(map(len, prompt.rows))
+    if model_limit and longest > model_limit:
+        raise InputError(
+            f"The prompt has {longest} tokens, and the model's limit is {model_limit}. "
+            "Shorten it, or compile with a larger max_context to go past that limit."
+        )
+    if longest >= max_context:
+        raise InputError(
+            f"The prompt has {longest} tokens, and max_context={max_context} leaves no room for a new one. "
+            "Shorten it, or compile with a larger max_context."
+        )
+    if longest + new_tokens > max_context:
+        raise InputError(
+            f"A prompt of {longest} tokens and {new_tokens} new ones do not fit max_context={max_context}. "
+            "Lower max_new_tokens, or compile with a larger max_context."
+        )

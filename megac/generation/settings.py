@@ -1,0 +1,63 @@
+"""Read transformers' processors and criteria into what the kernel can do by itself."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers as hf
+
+from megac.generation.call import Call
+from megac.generation.engine import GROUP
+from megac.runtime.executor import Sampling
+
+_WARPERS = (hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper)
+_ORDER = (
+    hf.RepetitionPenaltyLogitsProcessor,
+    hf.MinLengthLogitsProcessor,
+    hf.MinNewTokensLengthLogitsProcessor,
+    *_WARPERS,
+)
+_WATCHED = (hf.StopStringCriteria, hf.MaxTimeCriteria)  # the host tests these while the kernel runs on
+
+
+@dataclass(frozen=True)
+class Settings:
+    sampling: Sampling | None  # None for plain greedy decoding
+    banned: tuple[int, ...]  # until the minimum length
+    stops: tuple[int, ...]
+    watched: list[Any]
+
+
+def kernel_settings(call: Call, exact: bool, vocabulary: int) -> Settings | None:
+    """None if the call needs transformers' own objects at each token. A subclass may differ, so types must be exact."""
+    if call.wants("output_scores") or call.wants("output_logits") or (exact and call.config.do_sample):
+        return None
+    kinds = [type(processor) for processor in call.processors]
+    if kinds != [kind for kind in _ORDER if kind in kinds]:
+        return None
+    if any(type(c) not in (hf.MaxLengthCriteria, hf.EosTokenCriteria, *_WATCHED) for c in call.criteria):
+        return None
+    watched = [criterion for criterion in call.criteria if isinstance(criterion, _WATCHED)]
+    if len(call.input_ids) > GROUP and (watched or call.streamer):  # these need all rows at each step
+        return None
+
+    sampling, length = Sampling(temperature=float(bool(call.config.do_sample))), call.input_ids.shape[1]
+    bans = set()
+    for p in call.processors:
+        unusual = getattr(p, "filter_value", -math.inf) != -math.inf or getattr(p, "min_tokens_to_keep", 1) != 1
+        ignored = getattr(p, "prompt_ignore_length", None)  # a number, or one for each row
+        unusual |= ignored is not None and bool(torch.as_tensor(ignored).any())
+        if unusual or (isinstance(p, _WARPERS) and not call.config.do_sample):
+            return None
+        if hasattr(p, "eos_token_id"):
+            least = p.min_length if hasattr(p, "min_length") else p.prompt_length_to_skip + p.min_new_tokens
+            sampling = replace(sampling, banned_steps=max(sampling.banned_steps, least - length))
+            bans.add(tuple(token for token in p.eos_token_id.flatten().tolist() if 0 <= token < vocabulary))
+        names = "penalty", "temperature", "top_k", "top_p", "min_p"
+        sampling = replace(sampling, **{name: getattr(p, name) for name in names if hasattr(p, name)})
+    if len(bans) > 1:
+        return None
+    sampling = replace(sampling, top_k=sampling.top_k * (sampling.top_k < vocabulary))
+    stops = [t for c in call.criteria if isinstance(c, hf.EosTokenCriteria) for t in c.eos_token_id.flatten().tolist()]
+    return Settings(None if sampling == Sampling() else sampling, max(bans, default=()), tuple(stops), watched)

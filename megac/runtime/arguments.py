@@ -1,0 +1,40 @@
+"""The kernels' arguments. Keep them in step with block.cuh and formula.cu.j2."""
+
+from ctypes import Array, Structure, c_float, c_int, c_uint, c_uint64, c_void_p
+
+import torch
+
+from megac.ir import block
+
+SEEN, BANNED = 1, 2  # the bits of a token's mark
+
+
+class SequenceArgument(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("cache", "marks")),
+        *((name, c_int) for name in ("capacity", "start")),
+        *((name, c_uint) for name in ("token", "finished")),
+    )
+
+
+class SamplingArgument(Structure):
+    _fields_ = (
+        ("seed", c_uint64),
+        *((name, c_float) for name in ("penalty", "temperature", "top_p", "min_p")),
+        *((name, c_int) for name in ("top_k", "banned_steps")),
+    )
+
+
+class Launch(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("arena", "addresses", "maps", "halt", "stops", "given", "tokens", "logits")),
+        *((name, c_int) for name in ("stop_count", "given_steps", "steps")),
+        ("sampling", SamplingArgument),
+        ("sequences", SequenceArgument * max(block.BATCHES)),
+    )
+
+
+def formula_argument(inputs: list[torch.Tensor], output: torch.Tensor) -> Array:
+    words = [x.data_ptr() for x in inputs] or [0]
+    words += output.data_ptr(), *output.stride()[:2]
+    return (c_uint64 * len(words))(*words)

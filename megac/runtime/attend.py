@@ -1,0 +1,56 @@
+"""Causal attention in torch, of a run of queries over one layer's cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from megac.ir.graph import Heads
+
+_MOST_SCORES = 1 << 26
+_LONG = 8192  # tokens from which torch's own choice of kernel, which may plan for the length first, pays
+
+
+def attend(query: torch.Tensor, cache: torch.Tensor, start: int, shape: Heads) -> torch.Tensor:
+    """`query` is [tokens, heads, size] from position `start`, and the cache already holds those positions."""
+    tokens, heads, size = query.shape
+    stop, window = start + tokens, shape.window or start + tokens
+    if query.is_cuda and query.dtype != torch.float32 and not shape.softcap and stop <= window:
+        inputs = query.transpose(0, 1)[None], cache[0, None, :, :stop], cache[1, None, :, :stop]
+        if start or tokens < _LONG:  # this kernel aligns its mask with the last key, and makes no plan for each length
+            result = torch.ops.aten._scaled_dot_product_flash_attention(*inputs, is_causal=True, scale=shape.scale)[0]
+        else:
+            result = scaled_dot_product_attention(*inputs, is_causal=True, scale=shape.scale, enable_gqa=True)
+        return result[0].transpose(0, 1).reshape(tokens, -1)
+    results = []
+    for queries in query.split(max(1, _MOST_SCORES // (heads * stop))):
+        first, end = max(0, start - window + 1), start + len(queries)
+        keys, values = cache[:, :, first:end].float()
+        grouped = queries.float().transpose(0, 1).reshape(len(keys), -1, size)
+        scores = grouped @ keys.mT * shape.scale
+        if shape.softcap:
+            scores = (scores / shape.softcap).tanh() * shape.softcap
+        if len(queries) > 1:
+            back = torch.arange(start, end, device=query.device)[:, None] - torch.arange(
+                first, end, device=query.device
+            )
+            scores.view(heads, len(queries), -1).masked_fill_((back < 0) | (back >= window), -torch.inf)
+        results.append((scores.softmax(-1) @ values).view(heads, -1, size).transpose(0, 1).flatten(1))
+        start = end
+    return torch.cat(results)
+
+
+@contextmanager
+def true_fp32(device: torch.device) -> Iterator[None]:
+    """No TF32, autocast or gradients, whatever the program has set."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    try:
+        if before == "tf32":
+            matmul.fp32_precision = "ieee"
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if before == "tf32":
+            matmul.fp32_precision = before

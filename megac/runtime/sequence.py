@@ -1,0 +1,100 @@
+"""One sequence's KV cache, and the pool that keeps finished sequences for the prompts that continue them."""
+
+import torch
+
+from megac.errors import DeviceError
+from megac.ir import cost
+from megac.ir.ops import Attention
+from megac.ir.schedule import Schedule, program_order
+from megac.runtime.memory import room_for
+
+UNKNOWN = -1  # stands for a token whose keys and values came from outside
+
+_GRAIN = 256  # positions
+_MOST_KEPT = 16  # sequences
+_KEPT_SHARE = 0.1  # of the GPU's memory, beyond the last call's sequences
+_KEPT_CPU_BYTES = 1 << 30
+
+
+class Sequence:
+    """`tokens` are those whose keys and values the cache holds. The schedule's caches lie in order in `storage`."""
+
+    @torch.inference_mode(False)  # it outlives the call, and a later one may be outside that mode
+    def __init__(self, schedule: Schedule, capacity: int, device: torch.device) -> None:
+        self.schedule, self.capacity = schedule, capacity
+        self.tokens: list[int] = []
+        self.prompt_length = 0
+        size = cost.cache_bytes(schedule, capacity)
+        with room_for(f"a KV cache of {capacity} positions", size, device, "Free some, or use a shorter context."):
+            self.storage = torch.empty(size, dtype=torch.uint8, device=device)
+        parts = self.storage.split([capacity * cost.position_bytes(cache) for cache in schedule.caches])
+        self.caches = {
+            c.name: part.view(getattr(torch, c.dtype)).view(c.layers, 2, c.heads, capacity, c.head_size)
+            for c, part in zip(schedule.caches, parts, strict=True)
+        }
+
+    def layers(self) -> list[torch.Tensor]:
+        """Each attention's [2, heads, capacity, head_size], in the model's order."""
+        phases = self.schedule.phases()
+        ops = ((op, layer) for place, layer in program_order(self.schedule.stages) for op in phases[place].ops)
+        return [self.caches[op.cache][layer] for op, layer in ops if isinstance(op, Attention)]
+
+    def copy_from(self, other: "Sequence", length: int) -> None:
+        for name, cache in self.caches.items() if length else ():
+            cache[..., :length, :] = other.caches[name][..., :length, :]
+        self.tokens = other.tokens[:length]
+
+    def shared_length(self, tokens: list[int]) -> int:
+        most = min(len(self.tokens), len(tokens))
+        if self.tokens[:most] == tokens[:most]:
+            return most
+        return next(k for k in range(most) if self.tokens[k] != tokens[k])
+
+
+class Pool:
+    def __init__(self, schedule: Schedule, device: torch.device) -> None:
+        self.schedule, self.device = schedule, device
+        self.kept: list[Sequence] = []  # the most recent last
+        on_gpu = device.type == "cuda"
+        self.budget = _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else _KEPT_CPU_BYTES
+
+    def new(self, positions: int) -> Sequence:
+        capacity = min(-(-positions // _GRAIN) * _GRAIN, self.schedule.max_context)
+        try:
+            return Sequence(self.schedule, capacity, self.device)
+        except DeviceError:
+            self.kept.clear()
+        return Sequence(self.schedule, capacity, self.device)
+
+    def grown(self, sequence: Sequence, positions: int) -> Sequence:
+        if positions <= sequence.capacity:
+            return sequence
+        larger = self.new(max(positions, sequence.capacity * 5 // 4))
+        larger.copy_from(sequence, len(sequence.tokens))
+        larger.prompt_length = sequence.prompt_length
+        return larger
+
+    def take(self, prompt: list[int], positions: int, in_use: list[Sequence]) -> Sequence:
+        """A sequence that holds as much of the prompt, short of its last token, as any that is kept or in use."""
+        source = max([*reversed(self.kept), *in_use], key=lambda sequence: sequence.shared_length(prompt), default=None)
+        shared = source.shared_length(prompt) if source else 0
+        usable = min(shared, len(prompt) - 1)
+        if (
+            source and source in self.kept and shared >= source.prompt_length
+        ):  # it goes on, so it takes that one's place
+            self.kept.remove(source)
+            del source.tokens[usable:]
+            sequence = self.grown(source, positions)
+        else:
+            sequence = self.new(positions)
+            sequence.copy_from(source or sequence, usable)
+        sequence.prompt_length = len(prompt)
+        return sequence
+
+    def keep(self, sequences: list[Sequence]) -> None:
+        """Keep a call's sequences, and as many earlier ones as the budget allows."""
+        latest = [sequence for sequence in sequences if sequence.tokens and sequence.tokens[0] != UNKNOWN]
+        earlier = self.kept[max(0, len(self.kept) + len(latest) - _MOST_KEPT) :]
+        while sum(sequence.storage.nbytes for sequence in earlier) > self.budget:
+            del earlier[0]
+        self.kept = earlier + latest

@@ -1,0 +1,23 @@
+from functools import cache
+
+import pytest
+
+import megac
+from tests import tiny
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@cache
+def _pair(name, precision, device):
+    model = tiny.model(name).to(device)
+    return megac.compile(model, precision=precision), tiny.reference(model)
+
+
+@pytest.fixture
+def pair(device):
+    """Gives a compiled tiny model and its reference. They are shared, so a test must leave them as they are."""
+    return lambda name="llama", precision="exact": _pair(name, precision, device)
