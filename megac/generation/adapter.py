@@ -54,12 +54,19 @@ class _Compiled:
 
         inherited: Any = super()
         with _refusals_as_input_errors():
-            settings = {name: value for name, value in kwargs.items() if name != "generation_config"}
-            config, _ = self._prepare_generation_config(given.get("generation_config"), **settings)
-            if reason := fallback.reason_in_mode(config, given):
+            if reason := fallback.reason_in_entry(given):
                 fallback.hand_over(reason, past.cache_in(given), self.dtype)
             result = inherited.generate(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
         return result.to(prompt.device) if isinstance(result, torch.Tensor) and prompt is not None else result
+
+    def _prepare_cache_for_generation(
+        self: Any, config: GenerationConfig, arguments: dict[str, Any], mode: Any, *others: Any, **named: Any
+    ) -> Any:
+        """transformers calls this once it has chosen a decoding loop, and before it runs the loop."""
+        if mode.value not in ("greedy_search", "sample"):
+            fallback.hand_over(mode.value.replace("_", " "), past.cache_in(arguments), self.dtype)
+        inherited: Any = super()
+        return inherited._prepare_cache_for_generation(config, arguments, mode, *others, **named)
 
     def _sample(
         self: Any,

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationConfig
+from transformers import DynamicCache
 
 from megac.generation import past
 from megac.generation.call import Call
@@ -32,14 +32,11 @@ def hand_over(reason: str, cache: Any, dtype: torch.dtype) -> None:
             layer.keys, layer.values, layer.dtype = layer.keys.to(dtype), layer.values.to(dtype), dtype
 
 
-def reason_in_mode(config: GenerationConfig, arguments: dict[str, Any]) -> str | None:
-    """Why generate() will not reach the decoding loop that megac overrides."""
+def reason_in_entry(arguments: dict[str, Any]) -> str | None:
+    """Why generate() will use none of transformers' decoding loops."""
     if arguments.get("custom_generate") is not None:
         return "custom_generate"
-    if config.cache_implementation == "paged":
-        return "continuous batching"
-    mode = config.get_generation_mode(arguments.get("assistant_model")).value
-    return None if mode in ("greedy_search", "sample") else mode.replace("_", " ")
+    return "continuous batching" if arguments.get("cache_implementation") == "paged" else None
 
 
 def reason_in_arguments(call: Call, arguments: dict[str, Any]) -> str | None:

@@ -1,6 +1,7 @@
 """The fixed geometry of a thread block, and the shared memory that a schedule needs.
 
 The kernel takes these constants from here and asserts, when it compiles, that its layout fits.
+A stored schedule may have no byte to spare, so what a given schedule needs must never grow.
 """
 
 from megac.ir.expr import totals
@@ -45,11 +46,12 @@ def staging_bytes(schedule: Schedule) -> int:
         if isinstance(op, Product):
             columns = chunk_columns(schedule, op)
             wide = ITEM_BYTES[dtypes[op.matrices[0]]] == 4
-            needs.append(schedule.batch * (4 * columns + 16 if wide else parts(schedule) * (2 * columns + 16)))
+            rows, row = (schedule.batch, 4 * columns) if wide else (schedule.batch * parts(schedule), 2 * columns)
+            needs.append(rows * (row + 16 * (rows > 1)))
         elif isinstance(op, Attention):
             needs.append(4 * (3 * schedule.batch + WARPS) * (op.shape.head_size + 4))
         elif isinstance(op, Sample):
-            needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS))
+            needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS + 3 * schedule.sms))
     return max(needs)
 
 
@@ -67,6 +69,7 @@ def shared_bytes(schedule: Schedule) -> int:
     named = set(vectors(schedule))
     addresses = sum(len(weight.tensors) for weight in schedule.weights if weight.name in named)
     pointers = 8 * (addresses + len(schedule.tables))
-    sums = 4 * WARPS * (schedule.batch * (ROUND_DOTS + 4 + most_totals(schedule)) + 4)
+    padding = 5 * (schedule.batch > 1)
+    sums = 4 * WARPS * (schedule.batch * (ROUND_DOTS + padding + most_totals(schedule)) + 2)
     ring = schedule.ring.slots * (SLOT_BYTES + 16)
     return ring + staging_bytes(schedule) + sums + pointers + 16 * len(schedule.phases()) + 64

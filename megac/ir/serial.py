@@ -13,7 +13,7 @@ from megac.ir.expr import Expr
 from megac.ir.ops import Op
 from megac.ir.schedule import Schedule
 
-FORMAT, VERSION = "megac-schedule", 1
+FORMAT, VERSION = "megac-schedule", 2  # each version only adds kinds, and fields with defaults
 FILE_NAME = "schedule.json"
 MAX_FILE_BYTES = 16 << 20
 MAX_DEPTH = 200
@@ -33,9 +33,9 @@ def loads(text: str | bytes, origin: str = "The schedule") -> Schedule:
     if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
         raise InputError(f'{origin} is not a megac schedule: it lacks "format": "{FORMAT}".')
     version = data.pop("version", None)
-    if type(version) is not int or version != VERSION:
+    if type(version) is not int or not 1 <= version <= VERSION:
         raise InputError(
-            f"{origin} has format version {version!r}, and this megac reads version {VERSION}. "
+            f"{origin} has format version {version!r}, and this megac reads versions 1 to {VERSION}. "
             "Upgrade megac, or write the file again with `megac compile`."
         )
     try:

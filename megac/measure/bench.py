@@ -1,9 +1,10 @@
 """Time the public generate() beside the ceiling and the baselines, all in one run."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from statistics import median
 from typing import Any
 
@@ -55,30 +56,18 @@ def bench(
     schedule, original = engine_of(model).schedule, uncompiled_model(model)
     prompts = random_prompts(model, [context - 1] * batch)
     size = cost.weight_bytes(schedule) + batch * cost.attended_bytes(schedule, context + SPAN // 2)
-    steps = {
-        "ceiling": partial(ceiling_seconds, size, model.device),
-        "megac": partial(_step_seconds, model, prompts, 7),
-        "megac, sampling": partial(_step_seconds, model, prompts, 3, **SAMPLING),
-        "megac, streaming": partial(_step_seconds, model, prompts, 3, streamer=_Sink()),
-        "megac, a launch a token": partial(
-            _step_seconds, model, prompts, 3, logits_processor=[lambda _, scores: scores]
-        ),
-        "cuBLAS products": partial(_cublas_seconds, model, batch),
-        "transformers": partial(_step_seconds, original, prompts, 1),
+    variants: dict[str, dict[str, Any]] = {
+        "megac": {},
+        "megac, sampling": SAMPLING,
+        "megac, streaming": {"streamer": _Sink()},
+        "megac, a launch a token": {"logits_processor": [lambda _, scores: scores]},
     }
-    if compiled:
-        steps["transformers, compiled"] = partial(_step_seconds, original, prompts, 3, cache_implementation="static")
     fresh = partial(random_prompts, model, [context] * batch)
     cached = fresh(1)
 
     def followed_up(seed: int) -> Rows:
         return [old + new for old, new in zip(cached, random_prompts(model, [FOLLOW_UP] * batch, seed), strict=True)]
 
-    firsts = {
-        "megac": partial(_first_token_seconds, model, fresh),
-        f"megac, {FOLLOW_UP} more after a cached prompt": partial(_first_token_seconds, model, followed_up),
-        "transformers": partial(_first_token_seconds, original, fresh),
-    }
     with torch.cuda.device(model.device):
         progress("checking the timed tokens against the reference")
         parity = verify(model, [prompts], SPAN + 1)
@@ -86,7 +75,19 @@ def bench(
             raise MegacError(f"{parity} A wrong result is not timed.")
         torch.cuda.empty_cache()
         progress("timing")
-        times, first_times = ({name: 1000 * timer() for name, timer in timers.items()} for timers in (steps, firsts))
+        steps = {"ceiling": ceiling_seconds(size, model.device)}
+        steps |= _medians({name: partial(_step_seconds, model, prompts, s) for name, s in variants.items()}, 7)
+        steps["cuBLAS products"] = _cublas_seconds(model, batch)
+        steps |= _medians({"transformers": partial(_step_seconds, original, prompts, {})}, 1)
+        if compiled:
+            static = partial(_step_seconds, original, prompts, {"cache_implementation": "static"})
+            steps |= _medians({"transformers, compiled": static}, 3)
+        seeds = count(2)  # each call has other prompts
+        cold = {"megac": model, "transformers": original}
+        firsts = _medians({name: lambda m=m: _seconds(m, fresh(next(seeds)), 1) for name, m in cold.items()}, 7)
+        warm = f"megac, {FOLLOW_UP} more after a cached prompt"
+        firsts |= _medians({warm: lambda: _seconds(model, followed_up(next(seeds)), 1)}, 7)
+    times, first_times = ({name: 1000 * seconds for name, seconds in found.items()} for found in (steps, firsts))
     gpu, dtype = torch.cuda.get_device_name(model.device), str(model.dtype).removeprefix("torch.")
     efficiency, span = times["ceiling"] / times["megac"], (context, context + SPAN)
     return Benchmark(gpu, dtype, schedule.precision, batch, span, size, parity, times, efficiency, first_times)
@@ -103,19 +104,15 @@ def _seconds(model: PreTrainedModel, prompts: Rows, new_tokens: int, **settings:
     return time.perf_counter() - start
 
 
-def _step_seconds(model: PreTrainedModel, prompts: Rows, repeats: int, **settings: Any) -> float:
+def _medians(timers: Mapping[str, Callable[..., float]], repeats: int) -> dict[str, float]:
+    """The timers take turns, so that drift hits them alike. A first round warms up."""
+    rounds = [[timer() for timer in timers.values()] for _ in range(repeats + 1)][1:]
+    return {name: median(times) for name, times in zip(timers, zip(*rounds, strict=True), strict=True)}
+
+
+def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any]) -> float:
     """Wall time a step: a call that makes SPAN + 1 tokens, less one that makes 1, so that the prompt cancels."""
-
-    def call(new_tokens: int) -> float:
-        return _seconds(model, prompts, new_tokens, **settings)
-
-    call(SPAN + 1), call(1)  # warm up
-    return median(call(SPAN + 1) - call(1) for _ in range(repeats)) / SPAN
-
-
-def _first_token_seconds(model: PreTrainedModel, prompts: Callable[[int], Rows]) -> float:
-    """Each call has other prompts. The first two warm up."""
-    return median([_seconds(model, prompts(seed), 1) for seed in range(2, 9)][2:])
+    return (_seconds(model, prompts, SPAN + 1, **settings) - _seconds(model, prompts, 1, **settings)) / SPAN
 
 
 @torch.no_grad()

@@ -46,9 +46,11 @@ class Sequence:
 
     def shared_length(self, tokens: list[int]) -> int:
         most = min(len(self.tokens), len(tokens))
-        if self.tokens[:most] == tokens[:most]:
-            return most
-        return next(k for k in range(most) if self.tokens[k] != tokens[k])
+        for first in range(0, most, _GRAIN):  # slices compare far faster than a loop
+            run = slice(first, min(first + _GRAIN, most))
+            if self.tokens[run] != tokens[run]:
+                return next(k for k in range(first, most) if self.tokens[k] != tokens[k])
+        return most
 
 
 class Pool:

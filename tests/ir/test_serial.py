@@ -21,7 +21,7 @@ def test_round_trip(name):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version":1', '"version":2', "format version 2"),
+        (f'"version":{serial.VERSION}', '"version":99', "format version 99"),
         ('"format":"megac-schedule"', '"format":"other"', "not a megac schedule"),
         ('"sms":4', '"sms":"4"', r"schedule\.sms is '4', not a valid int"),
         ('"sms":4', '"sms":true', "not a valid int"),

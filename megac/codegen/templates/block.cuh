@@ -41,13 +41,15 @@ struct At { int sequence, i; };
 
 struct alignas(16) Task { int kind, start, stop, zero; };  // kind 0 is no task
 
+DEVICE Task task_of(int sm, int phase);
+
 struct Shared {
   u8 ring[SLOTS][SLOT_BYTES];
   alignas(16) u8 staging[STAGING_BYTES];
   Task tasks[PHASES];
   u64 full[SLOTS], empty[SLOTS], addresses[ADDRESSES];
   alignas(16) float totals[TOTALS][BATCH][WARPS];
-  float dots[WARPS][BATCH][ROUND_DOTS + 4];  // padded, so that no two sequences meet in a bank
+  float dots[WARPS][BATCH][ROUND_DOTS + 4 * (BATCH > 1)];  // padded, so that no two sequences meet in a bank
   u32 best[2][WARPS], tokens[BATCH], ended[BATCH], finished;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the schedule counted too little shared memory");

@@ -8,6 +8,7 @@ template <class Op> struct Sampler {
   struct Scratch {
     u32 bins[BINS], ranks[SAMPLE_LIST], ids[SAMPLE_LIST], count, floor;
     u64 masses[WARPS];
+    struct { int start, stop; u32 best; } sources[SMS];  // each SM's rows of the head, the best first
   };
   static_assert(sizeof(Scratch) <= STAGING_BYTES && BINS == CONSUMERS && SMS <= SAMPLE_LIST, "the sampler does not fit");
 
@@ -21,53 +22,74 @@ template <class Op> struct Sampler {
 
   DEVICE Sampler(Consumer& c, int sequence) : c(c), sequence(sequence) {}
 
-  // Calls `action(rank, id)` for this thread's share of the tokens at or above the floor.
-  // Over the whole vocabulary it keeps N loads in flight.
-  template <int N = 4, class Action> DEVICE void each(Action action) {
-    for (int k = c.thread; k < listed; k += CONSUMERS)
-      if (scratch.ranks[k] >= floor) action(scratch.ranks[k], scratch.ids[k]);
-#pragma unroll 1
-    for (int first = 4 * c.thread; first < VOCABULARY && !listed; first += 4 * N * CONSUMERS) {
-      u32 ranks[N][4] = {};
+  // Calls `action(rank, id)` for each token at or above the floor in N loads of four, which are in flight together.
+  // `first(n)` is the first id of a load, and `holds(n, id)` says which of its ids count.
+  template <int N, class First, class Holds, class Action> DEVICE void scan(First first, Holds holds, Action action) {
+    u32 ranks[N][4] = {};
 #pragma unroll
-      for (int n = 0; n < N; n++) {
-        const int id = first + 4 * n * CONSUMERS;
-        if (id < VOCABULARY) load_relaxed4(ranks[n], c.launch.arena + Op::ranks(At{sequence, id}));
-      }
+    for (int n = 0; n < N; n++)
+      if (first(n) < VOCABULARY) load_relaxed4(ranks[n], c.launch.arena + Op::ranks(At{sequence, first(n)}));
 #pragma unroll
-      for (int n = 0; n < N; n++) {
-        const u32* four = ranks[n];
-        if (four[0] < floor && four[1] < floor && four[2] < floor && four[3] < floor) continue;
+    for (int n = 0; n < N; n++) {
+      const u32* four = ranks[n];
+      if (four[0] < floor && four[1] < floor && four[2] < floor && four[3] < floor) continue;
 #pragma unroll 1
-        for (int j = 0; j < 4; j++) {
-          const u32 rank = j == 0 ? four[0] : j == 1 ? four[1] : j == 2 ? four[2] : four[3], id = first + 4 * n * CONSUMERS + j;
-          if (rank >= floor && id < VOCABULARY) action(rank, id);
-        }
+      for (int j = 0; j < 4; j++) {
+        const u32 rank = j == 0 ? four[0] : j == 1 ? four[1] : j == 2 ? four[2] : four[3];
+        if (rank >= floor && holds(n, first(n) + j)) action(rank, first(n) + j);
       }
     }
   }
 
+  // The same for this thread's share of the list, or of the whole vocabulary.
+  template <class Action> DEVICE void each(Action action) {
+    for (int k = c.thread; k < listed; k += CONSUMERS)
+      if (scratch.ranks[k] >= floor) action(scratch.ranks[k], scratch.ids[k]);
+#pragma unroll 1
+    for (int first = 4 * c.thread; first < VOCABULARY && !listed; first += 16 * CONSUMERS)
+      scan<4>([&](int n) { return first + 4 * n * CONSUMERS; }, [](int, int id) { return id < VOCABULARY; }, action);
+  }
+
   DEVICE float below_top(u32 rank) const { return divide(logit_of(rank) - top, options.temperature); }
 
-  // The k-th best of the SMs' picks is a floor under the top k. What lies above it nearly always fits the list.
+  // The k-th best of the SMs' picks is a floor under the top k. What lies above it nearly always fits the list,
+  // and comes from the rows of those SMs alone whose picks reach it.
   DEVICE void shortlist() {
-    for (int sm = c.thread; sm < SMS; sm += CONSUMERS)
+    constexpr int MOST = divide_up(SMS, CONSUMERS), N = 16;
+    Task rows[MOST];
+#pragma unroll
+    for (int n = 0; n < MOST; n++) {
+      const int sm = lesser(n * CONSUMERS + c.thread, SMS - 1);
+      rows[n] = task_of(sm, Op::HEAD_PHASE);
       scratch.ranks[sm] = load_relaxed(c.launch.arena + Op::picks(At{sequence, 2 * sm}));
+    }
     if (c.thread == 0) scratch.count = 0, scratch.floor = 1;
     c.sync();
-    for (int sm = c.thread; sm < SMS; sm += CONSUMERS) {
+#pragma unroll
+    for (int n = 0; n < MOST; n++) {
+      const int sm = n * CONSUMERS + c.thread;
+      if (sm >= SMS) break;
       const u32 own = scratch.ranks[sm];
       int better = 0;
 #pragma unroll 12
       for (int other = 0; other < SMS; other++) better += scratch.ranks[other] > own || (scratch.ranks[other] == own && other < sm);
       if (better == options.top_k - 1 && own) scratch.floor = own;
+      scratch.sources[better] = {rows[n].start, rows[n].stop, own};
     }
     c.sync();
     floor = scratch.floor;
-    each<16>([&](u32 rank, u32 id) {
-      const u32 place = add_shared(&scratch.count, 1);
-      if (place < SAMPLE_LIST) scratch.ranks[place] = rank, scratch.ids[place] = id;
-    });
+#pragma unroll 1
+    for (int k = 0; k < SMS && scratch.sources[k].best >= floor; k += N) {
+      const auto source = [&](int n) { return scratch.sources[lesser(k + n, SMS - 1)]; };
+#pragma unroll 1
+      for (int offset = 4 * c.thread; offset < Op::MOST_ROWS + 3; offset += 4 * CONSUMERS) {
+        const auto first = [&](int n) { return k + n < SMS && source(n).best >= floor ? source(n).start / 4 * 4 + offset : VOCABULARY; };
+        scan<N>(first, [&](int n, int id) { return id >= source(n).start && id < source(n).stop; }, [&](u32 rank, u32 id) {
+          const u32 place = add_shared(&scratch.count, 1);
+          if (place < SAMPLE_LIST) scratch.ranks[place] = rank, scratch.ids[place] = id;
+        });
+      }
+    }
     c.sync();
     listed = scratch.count <= SAMPLE_LIST ? scratch.count : 0;
   }
