@@ -142,12 +142,7 @@ class _Kernel:
         named = {field: getattr(op, field, None) for field in ("output", "picks", "ranks")}
         words = {field: self.formulas.first_word(buffer) for field, buffer in named.items() if isinstance(buffer, str)}
         if isinstance(op, Sample):
-            head, rows = next(
-                (k, [task.stop - task.start for task in phase.tasks])
-                for k, phase in enumerate(self.schedule.phases())
-                if any(isinstance(other, Product) and other.picks for other in phase.ops)
-            )
-            return _Struct(name, comment, {}, {"HEAD_PHASE": head, "MOST_ROWS": max(rows)}, words, "", [], [])
+            return _Struct(name, comment, {}, {}, words, "", [], [])
         if isinstance(op, Choose):
             sampled = self.schedule.samples()
             picks: dict[str, int | str] = {

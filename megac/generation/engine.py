@@ -1,8 +1,9 @@
 """What a compiled model keeps between calls: its kernels, tables and earlier sequences."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 
 import torch
 
@@ -12,7 +13,7 @@ from megac.models.trace import Traced
 from megac.runtime.executor import Backend, Executor, Flight, Request, Tensors, bound_weights
 from megac.runtime.memory import room_for
 from megac.runtime.prefill import Prefill
-from megac.runtime.sequence import Pool, Sequence
+from megac.runtime.sequence import UNKNOWN, Pool, Sequence
 from megac.schedule.fuse import fuse
 from megac.schedule.plan import Knobs, Variant, plan
 from megac.validator.certify import Certified, certify
@@ -58,22 +59,34 @@ class Engine:
             if self._busy:
                 raise InputError("generate() was called from inside its own streamer, processor or stopping criterion.")
             session = Session(self, weights)
+            before, self._weights_seen = self._weights_seen, None
             try:
                 self._busy = True
-                self._forget_if_changed(weights)
+                session.unchanged = self._watch(weights, before)
                 yield session
             finally:
                 self._busy = False
-                self.pool.keep(session.sequences)
+                self.pool.keep(session.sequences if session.unchanged() or session.current else [])
 
-    def _forget_if_changed(self, weights: Tensors) -> None:
-        """`p.data += ...` leaves a parameter's version as it was, so only its contents can tell."""
+    def _watch(self, weights: Tensors, before: object) -> Callable[[], bool]:
+        """Start to find out whether the weights are as before. If not, asking forgets the kept sequences.
+
+        `p.data += ...` leaves a parameter's version as it was, so only its contents can tell.
+        """
         bound = bound_weights(self.schedule, weights, self.backend.device)
         tensors = [tensor for tensors in bound.values() for tensor in tensors]
-        seen = [t.data_ptr() for t in tensors], self.backend.checksum(list({t.data_ptr(): t for t in tensors}.values()))
-        if seen != self._weights_seen:
-            self.pool.kept.clear()
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        checksum = self.backend.checksum(list(dict(zip(pointers, tensors, strict=True)).values()))
+
+        @cache
+        def unchanged() -> bool:
+            seen = pointers, int(checksum)
+            if seen != before:
+                self.pool.kept.clear()
             self._weights_seen = seen
+            return seen == before
+
+        return unchanged
 
 
 class Session:
@@ -82,6 +95,8 @@ class Session:
     def __init__(self, engine: Engine, weights: Tensors) -> None:
         self.engine, self.weights = engine, weights
         self.sequences: list[Sequence] = []
+        self.unchanged: Callable[[], bool] = lambda: False  # the weights, since the last call
+        self.current = False  # whether the sequences are known to hold nothing from older weights
         self._bound: dict[Variant, Tensors] = {}
 
     def open(self, rows: list[list[int]], new_tokens: int) -> None:
@@ -98,6 +113,16 @@ class Session:
 
     def catch_up(self, rows: list[list[int]], most_given: int) -> int:
         """Bring each cache to the same distance from its row's end, at most `most_given`, and return that distance."""
+        reused = any(sequence.tokens[:1] not in ([], [UNKNOWN]) for sequence in self.sequences)
+        given = self._catch_up(rows, most_given)  # meanwhile a GPU reads the weights for their checksum
+        if reused and not self.current and not self.unchanged():
+            for sequence in self.sequences:
+                sequence.tokens.clear()
+            given = self._catch_up(rows, most_given)
+        self.current = True
+        return given
+
+    def _catch_up(self, rows: list[list[int]], most_given: int) -> int:
         for place, row in enumerate(rows):
             del self.sequences[place].tokens[min(self.sequences[place].shared_length(row), len(row) - 1) :]
             self.sequences[place] = self.engine.pool.grown(self.sequences[place], len(row))

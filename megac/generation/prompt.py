@@ -40,8 +40,10 @@ def check_tokens(rows: list[list[int]], vocabulary: int) -> None:
 
 def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabulary: int) -> Prompt:
     """With a cache, `input_ids` are the whole sequence, or only the new tokens beside a mask of the whole."""
-    rows, (count, width) = input_ids.tolist(), input_ids.shape
-    check_tokens(rows, vocabulary)
+    ids, (count, width) = input_ids.cpu().numpy(), input_ids.shape
+    rows = ids.tolist()
+    if not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
+        check_tokens(rows, vocabulary)
     mask = (
         torch.ones(count, past + width, dtype=torch.bool, device="cpu")
         if attention_mask is None

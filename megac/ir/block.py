@@ -51,7 +51,7 @@ def staging_bytes(schedule: Schedule) -> int:
         elif isinstance(op, Attention):
             needs.append(4 * (3 * schedule.batch + WARPS) * (op.shape.head_size + 4))
         elif isinstance(op, Sample):
-            needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS + 3 * schedule.sms))
+            needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS))
     return max(needs)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from megac.codegen import cache
 from megac.codegen.source import template
-from megac.runtime.driver import Kernel, device_target
+from megac.runtime.driver import Kernel, device_target, on_device
 from megac.runtime.memory import room_for
 
 _PIECE_BYTES = 16384
@@ -48,4 +48,5 @@ def ceiling_seconds(size: int, device: torch.device) -> float:
     by_copies = Kernel(cubin, "read_by_copies", 1, 8 * _PIECE_BYTES, device)
     reads = [partial(by_loads.launch, blocks, *args, args[0]) for blocks in (4 * target.sms, by_loads.resident_blocks)]
     reads += [partial(by_copies.launch, target.sms, *args, c_uint(in_flight)) for in_flight in (2, 3, 4, 6, 8)]
-    return min(device_seconds(read) for read in reads) * size / (pieces * _PIECE_BYTES)
+    with on_device(device):
+        return min(device_seconds(read) for read in reads) * size / (pieces * _PIECE_BYTES)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -25,6 +25,9 @@ class CpuBackend:
 
     def executor(self, certified: Certified) -> "CpuExecutor":
         return CpuExecutor(certified)
+
+    def current(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def formula(self, work: Elementwise) -> Evaluate:
         formula = Formula(work.expr, 0, work.size, work.columns)

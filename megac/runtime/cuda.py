@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import torch
 
@@ -39,17 +39,21 @@ class CudaBackend:
     def executor(self, certified: Certified) -> "CudaExecutor":
         return CudaExecutor(certified, self.device)
 
+    def current(self) -> AbstractContextManager[None]:
+        return driver.on_device(self.device)
+
     def formula(self, work: prefill.Elementwise) -> Evaluate:
         cubin = cache.build(prefill.render(work), self.target.arch).cubin
         kernel = driver.Kernel(cubin, prefill.KERNEL_NAME, prefill.THREADS, work.shared_bytes, self.device)
         return lambda inputs, output: kernel.launch(output.shape[0], formula_argument(inputs, output))
 
-    def checksum(self, tensors: list[torch.Tensor]) -> int:
+    def checksum(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         spans = torch.tensor([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], device=self.device)
         sums = spans.new_empty(self.target.sms * _CHECKSUM_THREADS)
         pointers = ctypes.c_void_p(spans.data_ptr()), ctypes.c_void_p(sums.data_ptr())
-        self.summer.launch(self.target.sms, pointers[0], ctypes.c_int(len(tensors)), pointers[1])
-        return int(sums.sum())
+        with self.current():
+            self.summer.launch(self.target.sms, pointers[0], ctypes.c_int(len(tensors)), pointers[1])
+        return sums.sum()
 
 
 class _Running:
@@ -64,14 +68,13 @@ class _Running:
 
     def cancel(self) -> None:
         """Have the copy engine write the halt word, and wait: the kernel must not outlive the tensors that it uses."""
+        word, device = ctypes.c_int64(-1), self.halt.device
         while not self.done.query():
-            with suppress(KeyboardInterrupt), torch.cuda.stream(self._other_stream()):
-                self.halt.copy_(torch.tensor([-1], device="cpu"))
+            with suppress(KeyboardInterrupt), driver.on_device(device):
+                stream = driver.side_stream(device)
+                driver.call("cuMemcpyHtoDAsync", self.halt.data_ptr(), ctypes.addressof(word), 8, stream)
+                driver.call("cuStreamSynchronize", stream)
                 time.sleep(_POLL_SECONDS)
-
-    def _other_stream(self) -> torch.cuda.Stream:
-        first, second = torch.cuda.Stream(self.halt.device), torch.cuda.Stream(self.halt.device)
-        return second if first == torch.cuda.current_stream(self.halt.device) else first
 
 
 class CudaExecutor(KernelExecutor):
@@ -83,6 +86,7 @@ class CudaExecutor(KernelExecutor):
             raise DeviceError(
                 f"The schedule needs {schedule.sms} blocks at once; {device} holds {self.kernel.resident_blocks}."
             )
+        driver.side_stream(device)  # now, since there may be no memory for it when a launch is cancelled
         super().__init__(certified, device)
 
     def encode(self, description: TensorMap) -> bytes:

@@ -44,6 +44,13 @@ def on_device(device: torch.device) -> Iterator[None]:
         call("cuCtxPopCurrent")
 
 
+@cache
+def side_stream(device: torch.device) -> Any:
+    """A stream that waits for no other."""
+    with on_device(device):
+        return call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+
 def device_target(device: torch.device) -> Target:
     found: Any = torch.cuda.get_device_properties(device)
     arch = 10 * found.major + found.minor
@@ -70,15 +77,11 @@ class Kernel:
         self.resident_blocks: int = per_sm * torch.cuda.get_device_properties(device).multi_processor_count
 
     def launch(self, blocks: int, *args: Any, together: bool = False) -> None:
-        """Launch on torch's current stream, cooperatively if the blocks must run together. Arguments are ctypes."""
+        """Launch on torch's current stream, cooperatively if the blocks must run together. Call it `on_device`."""
         pointers = (ctypes.c_void_p * len(args))(*map(ctypes.addressof, args))
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)  # a prefill is bound by what a launch costs here
         shape = self.function, blocks, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, ctypes.addressof(pointers)
-        call("cuCtxPushCurrent", _context(self.device.index))
-        try:
-            call("cuLaunchCooperativeKernel", *shape) if together else call("cuLaunchKernel", *shape, 0)
-        finally:
-            call("cuCtxPopCurrent")
+        call("cuLaunchCooperativeKernel", *shape) if together else call("cuLaunchKernel", *shape, 0)
 
 
 def _unload(module: Any, device: torch.device) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, SupportsInt
 
 import torch
 
@@ -72,10 +72,14 @@ class Backend(Protocol):
 
     def executor(self, certified: Certified) -> Executor: ...
 
+    def current(self) -> AbstractContextManager[None]:
+        """The context in which to call what `formula` returns."""
+
     def formula(self, work: Elementwise) -> Evaluate:
         """A function of contiguous operands that fills an output of [tokens, size] or [tokens, pieces, piece]."""
 
-    def checksum(self, tensors: list[torch.Tensor]) -> int: ...
+    def checksum(self, tensors: list[torch.Tensor]) -> SupportsInt:
+        """A GPU works on it until it is converted."""
 
 
 def check_request(schedule: Schedule, request: Request) -> None:

@@ -85,7 +85,8 @@ class Prefill:
         """Append tokens to sequences, which must have room for them."""
         device, size = self.backend.device, _CHUNK[self.backend.device.type]
         chunk: list[tuple[Sequence, list[int]]] = []
-        with room_for("the prompt's activations", None, device, "Free some, or shorten the prompt."), true_fp32(device):
+        room = room_for("the prompt's activations", None, device, "Free some, or shorten the prompt.")
+        with room, true_fp32(device), self.backend.current():
             for sequence, tokens in work:
                 for first in range(0, len(tokens), size):
                     piece = tokens[first : first + size]

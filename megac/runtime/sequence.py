@@ -78,8 +78,11 @@ class Pool:
 
     def take(self, prompt: list[int], positions: int, in_use: list[Sequence]) -> Sequence:
         """A sequence that holds as much of the prompt, short of its last token, as any that is kept or in use."""
-        source = max([*reversed(self.kept), *in_use], key=lambda sequence: sequence.shared_length(prompt), default=None)
-        shared = source.shared_length(prompt) if source else 0
+        source, shared = None, 0
+        for other in (*reversed(self.kept), *in_use):
+            may_be_longer = other.tokens[shared : shared + 1] == prompt[shared : shared + 1]
+            if may_be_longer and (length := other.shared_length(prompt)) > shared:
+                source, shared = other, length
         usable = min(shared, len(prompt) - 1)
         if (
             source and source in self.kept and shared >= source.prompt_length

@@ -79,4 +79,5 @@ def test_too_little_memory_is_one_clear_error(llama):
     with pytest.raises(megac.DeviceError, match="too little GPU memory for the model's weights"):
         megac.compile(wide, device="cuda", dtype="float32")
     del ballast
+    torch.cuda.empty_cache()
     assert len(continuation(compiled, [1], 4)) == 5

@@ -100,6 +100,7 @@ inline void copy(void* to, const TensorMap* map, u64 x, u64 y, u64 z, u64* barri
 
 inline u32 load_flag(const u32* flag) { return twin::yield(), *flag; }
 inline void raise_flag(u32* flag) { *flag = 1; }
+inline int count_ones(u64 bits) { return __builtin_popcountll(bits); }
 inline u32 add_shared(u32* p, u32 x) { return twin::yield(), (*p += x) - x; }
 inline void barrier_init(u64* barrier, u32 arrivals) { *(twin::Barrier*)barrier = {0, (u8)arrivals, (u8)arrivals, 0}; }
 inline void barrier_arrive(u64* barrier) { twin::complete(twin::sm(), (twin::Barrier*)barrier, 1, 0); }

@@ -41,8 +41,6 @@ struct At { int sequence, i; };
 
 struct alignas(16) Task { int kind, start, stop, zero; };  // kind 0 is no task
 
-DEVICE Task task_of(int sm, int phase);
-
 struct Shared {
   u8 ring[SLOTS][SLOT_BYTES];
   alignas(16) u8 staging[STAGING_BYTES];

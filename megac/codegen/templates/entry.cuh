@@ -3,7 +3,7 @@
 KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
   Shared& shared = *(Shared*)shared_memory();
   const int thread = thread_index();
-  for (int k = thread; k < PHASES; k += THREADS) shared.tasks[k] = task_of(block_index(), k);
+  for (int k = thread; k < PHASES; k += THREADS) shared.tasks[k] = TASKS[block_index()][k];
   for (int k = thread; k < ADDRESSES; k += THREADS) shared.addresses[k] = launch.addresses[k];
   for (int k = thread; k < MAPS; k += THREADS) acquire_map(launch.maps + k);
   if (thread < SLOTS) barrier_init(&shared.full[thread], 1), barrier_init(&shared.empty[thread], WARPS);

@@ -146,6 +146,7 @@ DEVICE void copy_bytes(void* to, const void* from, u32 bytes, u64* barrier, u64 
 
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 to_bits(float x) { return __float_as_uint(x); }
+DEVICE int count_ones(u64 bits) { return __popcll(bits); }
 DEVICE float from_f16(u32 bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((u16)bits));

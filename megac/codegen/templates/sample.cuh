@@ -2,15 +2,16 @@
 //
 // Each filter keeps the ranks from some floor up, so the work is to find floors. All sums are of
 // integers, and the draw is a Gumbel-max over hashes of the ids, so no result depends on timing.
+// The code runs once a token, so it is short, and a warp stays together in every loop that loads or adds.
 
 template <class Op> struct Sampler {
   static constexpr int BINS = 256;
   struct Scratch {
-    u32 bins[BINS], ranks[SAMPLE_LIST], ids[SAMPLE_LIST], count, floor;
+    alignas(16) u32 bins[BINS];
+    u32 ranks[SAMPLE_LIST], ids[SAMPLE_LIST], count, floor;
     u64 masses[WARPS];
-    struct { int start, stop; u32 best; } sources[SMS];  // each SM's rows of the head, the best first
   };
-  static_assert(sizeof(Scratch) <= STAGING_BYTES && BINS == CONSUMERS && SMS <= SAMPLE_LIST, "the sampler does not fit");
+  static_assert(sizeof(Scratch) <= STAGING_BYTES && BINS == CONSUMERS && SMS <= SAMPLE_LIST && SAMPLE_LIST % CONSUMERS == 0, "the sampler does not fit");
 
   Consumer& c;
   const int sequence;
@@ -22,76 +23,68 @@ template <class Op> struct Sampler {
 
   DEVICE Sampler(Consumer& c, int sequence) : c(c), sequence(sequence) {}
 
-  // Calls `action(rank, id)` for each token at or above the floor in N loads of four, which are in flight together.
-  // `first(n)` is the first id of a load, and `holds(n, id)` says which of its ids count.
-  template <int N, class First, class Holds, class Action> DEVICE void scan(First first, Holds holds, Action action) {
-    u32 ranks[N][4] = {};
-#pragma unroll
-    for (int n = 0; n < N; n++)
-      if (first(n) < VOCABULARY) load_relaxed4(ranks[n], c.launch.arena + Op::ranks(At{sequence, first(n)}));
-#pragma unroll
-    for (int n = 0; n < N; n++) {
-      const u32* four = ranks[n];
-      if (four[0] < floor && four[1] < floor && four[2] < floor && four[3] < floor) continue;
-#pragma unroll 1
-      for (int j = 0; j < 4; j++) {
-        const u32 rank = j == 0 ? four[0] : j == 1 ? four[1] : j == 2 ? four[2] : four[3];
-        if (rank >= floor && holds(n, first(n) + j)) action(rank, first(n) + j);
-      }
-    }
-  }
+  // N loads of four ranks, in flight together. Past the vocabulary they give anything.
+  template <int N> struct Run {
+    u32 ranks[4 * N];
+    const int first;
 
-  // The same for this thread's share of the list, or of the whole vocabulary.
+    DEVICE int id(int k) const { return first + k / 4 * 4 * CONSUMERS + k % 4; }
+    DEVICE Run(const Sampler& s, int start) : first(start + 4 * s.c.thread) {
+#pragma unroll
+      for (int k = 0; k < 4 * N; k += 4)
+        load_relaxed4(ranks + k, s.c.launch.arena + Op::ranks(At{s.sequence, lesser(id(k), (VOCABULARY - 1) / 4 * 4)}));
+    }
+  };
+
+  // Calls `action(rank, id, in_play)` for this thread's share of the list, or of the whole vocabulary.
   template <class Action> DEVICE void each(Action action) {
-    for (int k = c.thread; k < listed; k += CONSUMERS)
-      if (scratch.ranks[k] >= floor) action(scratch.ranks[k], scratch.ids[k]);
 #pragma unroll 1
-    for (int first = 4 * c.thread; first < VOCABULARY && !listed; first += 16 * CONSUMERS)
-      scan<4>([&](int n) { return first + 4 * n * CONSUMERS; }, [](int, int id) { return id < VOCABULARY; }, action);
+    for (int first = 0; first < listed; first += CONSUMERS) {
+      const int k = first + c.thread;
+      action(scratch.ranks[k], scratch.ids[k], k < listed && scratch.ranks[k] >= floor);
+    }
+#pragma unroll 1
+    for (int first = 0; first < VOCABULARY && !listed; first += 16 * CONSUMERS) {
+      const Run<4> run(*this, first);
+#pragma unroll
+      for (int k = 0; k < 16; k++) action(run.ranks[k], run.id(k), run.id(k) < VOCABULARY && run.ranks[k] >= floor);
+    }
   }
 
   DEVICE float below_top(u32 rank) const { return divide(logit_of(rank) - top, options.temperature); }
 
-  // The k-th best of the SMs' picks is a floor under the top k. What lies above it nearly always fits the list,
-  // and comes from the rows of those SMs alone whose picks reach it.
+  // The k-th best of the SMs' picks is a floor under the top k. What lies above it nearly always fits the list.
   DEVICE void shortlist() {
-    constexpr int MOST = divide_up(SMS, CONSUMERS), N = 16;
-    Task rows[MOST];
-#pragma unroll
-    for (int n = 0; n < MOST; n++) {
-      const int sm = lesser(n * CONSUMERS + c.thread, SMS - 1);
-      rows[n] = task_of(sm, Op::HEAD_PHASE);
+    for (int sm = c.thread; sm < SMS; sm += CONSUMERS)
       scratch.ranks[sm] = load_relaxed(c.launch.arena + Op::picks(At{sequence, 2 * sm}));
-    }
     if (c.thread == 0) scratch.count = 0, scratch.floor = 1;
     c.sync();
-#pragma unroll
-    for (int n = 0; n < MOST; n++) {
-      const int sm = n * CONSUMERS + c.thread;
-      if (sm >= SMS) break;
+    for (int sm = c.thread; sm < SMS; sm += CONSUMERS) {
       const u32 own = scratch.ranks[sm];
       int better = 0;
 #pragma unroll 12
       for (int other = 0; other < SMS; other++) better += scratch.ranks[other] > own || (scratch.ranks[other] == own && other < sm);
       if (better == options.top_k - 1 && own) scratch.floor = own;
-      scratch.sources[better] = {rows[n].start, rows[n].stop, own};
     }
     c.sync();
     floor = scratch.floor;
 #pragma unroll 1
-    for (int k = 0; k < SMS && scratch.sources[k].best >= floor; k += N) {
-      const auto source = [&](int n) { return scratch.sources[lesser(k + n, SMS - 1)]; };
-#pragma unroll 1
-      for (int offset = 4 * c.thread; offset < Op::MOST_ROWS + 3; offset += 4 * CONSUMERS) {
-        const auto first = [&](int n) { return k + n < SMS && source(n).best >= floor ? source(n).start / 4 * 4 + offset : VOCABULARY; };
-        scan<N>(first, [&](int n, int id) { return id >= source(n).start && id < source(n).stop; }, [&](u32 rank, u32 id) {
-          const u32 place = add_shared(&scratch.count, 1);
-          if (place < SAMPLE_LIST) scratch.ranks[place] = rank, scratch.ids[place] = id;
-        });
-      }
+    for (int first = 0; first < VOCABULARY; first += 64 * CONSUMERS) {
+      const Run<16> run(*this, first);
+      u64 hits = 0;
+#pragma unroll
+      for (int k = 0; k < 64; k++) hits |= (u64)(run.ranks[k] >= floor && run.id(k) < VOCABULARY) << k;
+      u32 place = add_shared(&scratch.count, count_ones(hits));
+      for (; hits && place < SAMPLE_LIST; hits &= hits - 1) scratch.ids[place++] = run.id(count_ones(~hits & (hits - 1)));
+      sync_warp();
     }
     c.sync();
     listed = scratch.count <= SAMPLE_LIST ? scratch.count : 0;
+#pragma unroll 1
+    for (int first = 0; first < listed; first += CONSUMERS) {
+      const int k = first + c.thread;
+      scratch.ranks[k] = load_relaxed(c.launch.arena + Op::ranks(At{sequence, k < listed ? (int)scratch.ids[k] : 0}));
+    }
   }
 
   // Raises the floor as far as leaves `target` of weight at or above it, a byte of the rank at a time.
@@ -101,12 +94,16 @@ template <class Op> struct Sampler {
     for (int shift = 24; shift >= 0; shift -= 8) {
       scratch.bins[c.thread] = 0;
       c.sync();
-      each([&](u32 rank, u32) {
-        if ((rank ^ prefix) >> shift < BINS) add_shared(&scratch.bins[rank >> shift & (BINS - 1)], weight(rank));
+      each([&](u32 rank, u32, bool in_play) {
+        const u32 amount = weight(rank);
+        if (in_play && (rank ^ prefix) >> shift < BINS) add_shared(&scratch.bins[rank >> shift & (BINS - 1)], amount);
+        sync_warp();
       });
       c.sync();
       // Every warp scans the bins from the top, eight to a lane.
-      const u32* bins = scratch.bins + BINS - 8 * (c.lane + 1);
+      const int lowest = BINS - 8 * (c.lane + 1);
+      const Quad quads[2] = {((const Quad*)scratch.bins)[lowest / 4], ((const Quad*)scratch.bins)[lowest / 4 + 1]};
+      const u32* bins = (const u32*)quads;
       u32 sum = 0, above = 0, found = 0, passed = 0;
       for (int j = 0; j < 8; j++) sum += bins[j];
       for (int lanes = 1; lanes < 32; lanes *= 2) {
@@ -114,7 +111,7 @@ template <class Op> struct Sampler {
         above += c.lane & lanes ? other : 0, sum += other;
       }
       for (int j = 7; j >= 0; above += bins[j--])
-        if (above < target && above + bins[j] >= target) found = bins + j - scratch.bins, passed = above;
+        if (above < target && above + bins[j] >= target) found = lowest + j, passed = above;
       prefix |= warp_max(found) << shift, target -= warp_max(passed);
       c.sync();
     }
@@ -123,7 +120,7 @@ template <class Op> struct Sampler {
 
   DEVICE void keep_top_p() {
     u64 mass = 0;
-    each([&](u32 rank, u32) { mass += (u64)(expf(below_top(rank)) * 0x1p36f); });
+    each([&](u32 rank, u32, bool in_play) { mass += (u64)(in_play ? expf(below_top(rank)) * 0x1p36f : 0); });
     for (int lanes = 1; lanes < 32; lanes *= 2) mass += (u64)shuffle_xor((u32)(mass >> 32), lanes) << 32 | shuffle_xor((u32)mass, lanes);
     if (c.lane == 0) scratch.masses[c.warp] = mass;
     c.sync();
@@ -149,8 +146,9 @@ template <class Op> struct Sampler {
     if (options.top_p < 1) keep_top_p();
     const float least = logf(options.min_p);
     Pick pick;
-    each([&](u32 rank, u32 id) {
-      if (below_top(rank) >= least) pick.offer(rank_of(below_top(rank) + gumbel(id)), id);
+    each([&](u32 rank, u32 id, bool in_play) {
+      if (in_play && below_top(rank) >= least) pick.offer(rank_of(below_top(rank) + gumbel(id)), id);
+      sync_warp();
     });
     pick.settle_in_warps<WARPS>(c);
     return pick;
