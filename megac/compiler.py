@@ -62,10 +62,9 @@ def compile(
     where = options.parse_device(device)
     _target(where, given)
     traced = trace(load.load_shell(load.load_config(model), weight_dtype))
+    options.fit_context(context, traced.tables.positions)
     placed = _placed(load.load_pretrained(model, weight_dtype), where, None)
-    return compiled_model(
-        placed, build(placed, None if _dtypes_differ(placed, traced.graph.parameters) else traced), build
-    )
+    return compiled_model(placed, build(placed, None if _dtypes_differ(placed, traced.sources) else traced), build)
 
 
 def _engine(
@@ -80,6 +79,7 @@ def _engine(
     target, traced = _target(device, given), traced or trace(model)
     if given:
         stored.check_computes(given.schedule, traced.graph)
+    max_context = options.fit_context(given.schedule.max_context if given else max_context, traced.tables.positions)
     certified = given or certify(plan(traced.graph, target, precision, max_context))
     if device.type == "cpu":
         _announce_cpu()

@@ -46,6 +46,16 @@ def parse_device(device: str | int | torch.device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if parsed.index is None else parsed.index)
 
 
+def fit_context(max_context: int, positions: int) -> int:
+    """A sequence's last token takes no position, so it may be one longer than the model has positions."""
+    if max_context != UNLIMITED_CONTEXT and max_context > positions + 1:
+        raise InputError(
+            f"max_context={max_context} is above this model's {positions + 1}: there its learned positions end, or it "
+            "changes its RoPE. Lower max_context, or leave it out."
+        )
+    return min(max_context, positions + 1)
+
+
 def parse_context(max_context: object) -> int:
     if max_context is None:
         return UNLIMITED_CONTEXT

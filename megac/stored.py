@@ -1,10 +1,11 @@
 """Check that a stored schedule belongs to the model, the device and the options at hand."""
 
+from megac import fingerprint
 from megac.errors import InputError
-from megac.ir.graph import Graph
+from megac.ir.graph import Graph, Parameter
 from megac.ir.schedule import Schedule
-from megac.ir.target import CPU, Target
-from megac.schedule.plan import Knobs, Variant, plan
+from megac.ir.target import Target
+from megac.schedule.plan import cache_dtype
 
 
 def check_fits(schedule: Schedule, target: Target) -> None:
@@ -19,15 +20,14 @@ def check_fits(schedule: Schedule, target: Target) -> None:
 
 def check_computes(schedule: Schedule, graph: Graph) -> None:
     """The validator proves a schedule safe, not that it is this model. So its arithmetic must be the traced one."""
-    variant = Variant(schedule.batch, schedule.samples())
-    fresh = plan(graph, CPU, schedule.precision, schedule.max_context, Knobs(sms=schedule.sms), variant)
-    for part, view in (
-        ("weights", lambda s: s.weights),
-        ("ops", lambda s: [(stage.repeat, [phase.ops for phase in stage.phases]) for stage in s.stages]),
-        ("tables", lambda s: s.tables),
-        ("KV cache types", lambda s: [(cache.name, cache.dtype) for cache in s.caches]),
+    tensors = [(name, Parameter(w.shape, w.dtype)) for w in schedule.weights for name in w.tensors]
+    for part, alike in (
+        ("weights", lambda: all(graph.parameters.get(name) == known for name, known in tensors)),
+        ("tables", lambda: {table.name: table.width for table in schedule.tables} == graph.tables),
+        ("KV cache types", lambda: {c.dtype for c in schedule.caches} <= {cache_dtype(graph, schedule.precision)}),
+        ("ops", lambda: fingerprint.of_schedule(schedule) == fingerprint.of_graph(graph)),
     ):
-        if view(schedule) != view(fresh):
+        if not alike():
             raise InputError(
                 f"The schedule's {part} are not this model's: it was made for another model or dtype, or edited. "
                 "Write it again with `megac compile`."

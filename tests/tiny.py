@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from megac.generation.adapter import uncompiled_model
 from megac.ir.target import TARGETS
 from megac.models.trace import trace
-from megac.runtime.executor import Member, Request
+from megac.runtime.executor import Member, Request, copy_weights
 from megac.runtime.sequence import Sequence
 from megac.schedule.plan import Knobs, plan
 from megac.validator.certify import certify
@@ -25,6 +25,7 @@ LLAMA3 = dict(
     original_max_position_embeddings=32,
 )
 WIDE = dict(hidden_size=1088, intermediate_size=1160, num_hidden_layers=1, num_attention_heads=2, head_dim=128)
+EXPERTS = dict(num_key_value_heads=2, num_experts=6, num_experts_per_tok=3)
 
 # name: (model type, dtype, what differs from SMALL)
 CASES = {
@@ -39,6 +40,22 @@ CASES = {
         "gemma2",
         torch.bfloat16,
         dict(num_key_value_heads=2, head_dim=16, sliding_window=5, attn_logit_softcapping=2.0),
+    ),
+    "experts": (
+        "qwen3_moe",
+        torch.bfloat16,
+        dict(EXPERTS, num_experts=40, moe_intermediate_size=192, norm_topk_prob=True),
+    ),
+    "shared-expert": (
+        "qwen2_moe",
+        torch.float16,
+        dict(EXPERTS, hidden_size=72, moe_intermediate_size=21, shared_expert_intermediate_size=40),
+    ),
+    "gpt2": ("gpt2", torch.bfloat16, dict(n_inner=128)),
+    "odd-sizes": (
+        "phi3",
+        torch.bfloat16,
+        dict(hidden_size=60, num_attention_heads=3, intermediate_size=104, vocab_size=99),
     ),
 }
 # Its LayerNorm takes several chunks in a batch.
@@ -71,6 +88,7 @@ def reference(model):
     """The same weights in fp32, with eager attention."""
     wide = copy.deepcopy(uncompiled_model(model)).float()
     wide.set_attn_implementation("eager")
+    wide.set_experts_implementation("eager")
     return wide
 
 
@@ -85,6 +103,7 @@ class Lowered:
     model: torch.nn.Module
     certified: object
     tables: dict
+    copies: dict
 
     @property
     def schedule(self):
@@ -93,7 +112,7 @@ class Lowered:
     def decode(self, executor, prompt, length, stops=()):
         """Feeds even the prompt through the decode kernel, for the logits at every position."""
         device = self.model.device
-        executor.bind(dict(self.model.named_parameters(remove_duplicate=False)), self.tables)
+        executor.bind(dict(self.model.named_parameters(remove_duplicate=False)) | self.copies, self.tables)
         request = Request(
             [Member(Sequence(self.schedule, length - 1, device), prompt)], length - 1, stops, keep_logits=True
         )
@@ -115,8 +134,9 @@ class Lowered:
 def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], variant=None, **knobs):
     traced = trace(model)
     schedule = plan(traced.graph, target, precision, max_context, Knobs(**knobs), variant)
-    tables = {name: table.to(model.device) for name, table in traced.tables.compute(max_context).items()}
-    return Lowered(model, certify(schedule), tables)
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    tables = traced.tables.compute(max_context, weights, model.device)
+    return Lowered(model, certify(schedule), tables, copy_weights(traced.graph, weights))
 
 
 @cache

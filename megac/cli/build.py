@@ -37,7 +37,9 @@ def compile(
     promise, weight_dtype = options.parse_precision(precision or "fast"), options.parse_dtype(dtype)
     config = load.load_config(model)
     context = options.parse_context(max_context)
-    schedule = plan(trace(load.load_shell(config, weight_dtype)).graph, gpu, promise, context)
+    traced = trace(load.load_shell(config, weight_dtype))
+    context = options.fit_context(context, traced.tables.positions)
+    schedule = plan(traced.graph, gpu, promise, context)
     text = source.render(certify.certify(schedule))
     compiled = cache.build(text, gpu.arch)
     files = {

@@ -47,8 +47,8 @@ class Formulas:
         return affine(self.buffers[name].offset, (self.buffers[name].stride * (self.batch > 1), "at.sequence"))
 
     def build(self, name: str, expr: Expr, place: int, size: int, totals: list[Total]) -> Formula:
-        """A product's input is loaded four elements at a time, and computes the terms of the op's totals too."""
-        terms = [total.args[0] for total in totals] if name == "Input" else []
+        """A product's input is loaded four elements at a time, and computes the terms of its result's totals too."""
+        terms = [total.args[0] for total in totals] if name != "Result" else []
         named = {load: f"a{k}" for k, load in enumerate(loads(expr, *terms, into_totals=False))}
         operands = [self._operand(named[load], load, place, size, 4 if name == "Input" else 1) for load in named]
         return Formula(name, operands, body(expr, named, totals), [body(term, named, totals) for term in terms])
@@ -58,7 +58,8 @@ class Formulas:
         if load.space == "buffer":
             buffer = self.buffers[load.name]
             tag = self.writes.before(place, buffer.name) if buffer.tagged else ""
-            kind = f"Words<{count}, {str(run).lower()}>"
+            places = load.index.over(0, size).reshape(-1, count)
+            kind = f"Words<{1 if (places == places[:, :1]).all() else count}, {str(run).lower()}>"
             return Operand(
                 name, kind, False, f"c.launch.arena + {self.first_word(buffer.name)}", index_text(load.index), tag
             )

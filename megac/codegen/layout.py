@@ -1,6 +1,7 @@
 """The order of the address and tensor-map arrays that the runtime passes to the kernel."""
 
 from itertools import accumulate
+from math import gcd
 
 from megac.ir import block, cost
 from megac.ir.ops import Product
@@ -22,6 +23,12 @@ class Layout:
         # A sequence's caches lie one after another, each at this many bytes for each position of capacity.
         offsets = accumulate(map(cost.position_bytes, schedule.caches), initial=0)
         self.cache_offsets = dict(zip((cache.name for cache in schedule.caches), offsets, strict=False))
+
+
+def box_strips(shape: tuple[int, ...], item_bytes: int) -> int:
+    """How many strips of a matrix one copy takes. With experts, no copy may reach past a row's end."""
+    strips, ragged = divmod(shape[-1] * item_bytes, block.STRIP_BYTES)
+    return 1 if ragged else gcd(block.WARPS, strips) if len(shape) == 3 else min(block.WARPS, strips)
 
 
 def _slots(weights: list[Weight]) -> tuple[dict[str, int], int]:

@@ -10,12 +10,13 @@ import jinja2
 
 from megac import __version__
 from megac.codegen.formula import Formula, Formulas, literal
-from megac.codegen.layout import Layout
+from megac.codegen.layout import Layout, box_strips
 from megac.codegen.tally import Tally, affine
 from megac.ir import block
 from megac.ir.expr import Total, totals
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample
-from megac.ir.schedule import Phase, Schedule, Task
+from megac.ir.graph import ITEM_BYTES
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample
+from megac.ir.schedule import Phase, Schedule, Task, Wait
 from megac.validator.certify import Certified
 
 KERNEL_NAME = "megac_decode"
@@ -34,7 +35,14 @@ _HEADERS = (
     "product",
     "attention",
     "map",
+    "route",
 )
+
+
+@dataclass(frozen=True)
+class _Waits:
+    counts: list[tuple[int, str]]  # a counter's offset, and the value to wait for
+    acquire: bool
 
 
 @dataclass(frozen=True)
@@ -43,8 +51,8 @@ class _Kind:
 
     name: str
     function: str
-    waits: list[tuple[int, str]]  # a counter's offset, and the value to wait for
-    acquire: bool
+    waits: _Waits
+    lead: _Waits
     signal: int | None
     release: bool
 
@@ -59,6 +67,7 @@ class _Struct:
     tag: str
     formulas: list[Formula]
     kinds: list[_Kind]
+    route_tag: str = ""
 
 
 def template(name: str) -> str:
@@ -106,6 +115,7 @@ class _Kernel:
             "IN_FLIGHT": schedule.ring.in_flight,
             "PARTS": block.parts(schedule),
             "TOTALS": block.most_totals(schedule),
+            "CHOSEN": block.most_chosen(schedule),
             "ADDRESSES": max(self.layout.addresses, 1),
             "MAPS": self.layout.maps,
             "STAGING_BYTES": block.staging_bytes(schedule),
@@ -120,7 +130,7 @@ class _Kernel:
         numbers: dict[object, int] = {}
         kinds: list[_Kind] = []
         for task in phase.tasks:
-            number = numbers.setdefault((task.op, task.waits, task.signal), len(numbers))
+            number = numbers.setdefault((task.op, task.waits, task.lead, task.signal), len(numbers))
             if number == len(kinds):
                 kinds.append(self.kind(f"Task{place}_{number}", place, phase.ops[task.op], task))
                 structs[task.op].kinds.append(kinds[-1])
@@ -131,11 +141,15 @@ class _Kernel:
         return _Kind(
             name,
             function=type(op).__name__.lower(),
-            waits=[(self.counters[w.counter], self.signals.before(place, w.counter, w.extra)) for w in task.waits],
-            acquire=any(wait.acquire for wait in task.waits),
+            waits=self.waits(place, task.waits),
+            lead=self.waits(place, task.lead),
             signal=self.counters[task.signal.counter] if task.signal else None,
             release=bool(task.signal and task.signal.release),
         )
+
+    def waits(self, place: int, waits: tuple[Wait, ...]) -> _Waits:
+        counts = [(self.counters[w.counter], self.signals.before(place, w.counter, w.extra)) for w in waits]
+        return _Waits(counts, any(wait.acquire for wait in waits))
 
     def struct(self, name: str, place: int, op: Op) -> _Struct:
         comment, buffers = re.sub(r"[^A-Za-z0-9_.*]", "_", op.label)[:100], self.formulas.buffers
@@ -150,21 +164,32 @@ class _Kernel:
                 "COUNT": 1 if sampled else self.schedule.sms,
             }
             return _Struct(name, comment, {}, picks, words, "", [], [])
+        route_tag = ""
         if isinstance(op, Product):
             types, constants, formulas = self.product(place, op)
+            if op.experts:
+                words["route"] = self.formulas.first_word(op.experts.route)
+                route_tag = self.writes.before(place, op.experts.route)
+        elif isinstance(op, Route):
+            types, constants, formulas = self.route(place, op)
         elif isinstance(op, Attention):
             types, constants, formulas = self.attention(place, op)
         else:
             types, constants, formulas = self.map(place, op)
         output = buffers[op.output]
         tag = self.writes.before(place, output.name, 1) if output.tagged else "0"
-        return _Struct(name, comment, types, constants, words, tag, formulas, [])
+        return _Struct(name, comment, types, constants, words, tag, formulas, [], route_tag)
 
     def product(self, place: int, op: Product) -> tuple[dict, dict, list[Formula]]:
         early: list[Total] = totals(op.input, *(total.args[0] for total in totals(op.result)))
         ordered = list(dict.fromkeys(early + totals(op.result)))
+        weight = self.layout.weights[op.matrices[0]]
         constants = {
             "COLUMNS": op.columns,
+            "BOX": box_strips(weight.shape, ITEM_BYTES[weight.dtype]),
+            "FIRST_ROW": op.starts()[0][1],
+            "LAST_ROW": op.starts()[-1][1],
+            "CHOSEN": op.experts.count if op.experts else 0,
             "CHUNK": block.chunk_columns(self.schedule, op),
             "MATRICES": len(op.matrices),
             "FIRST_MAP": self.layout.map_slots[op.matrices[0]],
@@ -174,11 +199,17 @@ class _Kernel:
             "PICKS": str(op.picks).lower(),
             "RANKS": str(op.ranks is not None).lower(),
         }
+        if op.experts:
+            constants |= dict(zip(("PART_ROWS", "PART_COLUMNS"), op.part(), strict=True)) | {
+                "EXPERTS": weight.shape[0],
+                "EXPERT_ROWS": weight.shape[1],
+                "ROUTE_TAGGED": str(self.formulas.buffers[op.experts.route].tagged).lower(),
+            }
         formulas = [
             self.formulas.build("Input", op.input, place, op.columns, ordered),
             self.formulas.build("Result", op.result, place, op.rows, ordered),
         ]
-        return {"Weight": self.layout.weights[op.matrices[0]].dtype}, constants, formulas
+        return {"Weight": weight.dtype}, constants, formulas
 
     def attention(self, place: int, op: Attention) -> tuple[dict, dict, list[Formula]]:
         shape, cache = op.shape, next(cache for cache in self.schedule.caches if cache.name == op.cache)
@@ -192,8 +223,14 @@ class _Kernel:
             "CACHE_OFFSET": self.layout.cache_offsets[cache.name],
         }
         parts = (("Query", op.query, shape.heads), ("Key", op.key, shape.kv_heads), ("Value", op.value, shape.kv_heads))
-        formulas = [self.formulas.build(name, expr, place, n * shape.head_size, []) for name, expr, n in parts]
+        formulas = [
+            self.formulas.build(name, expr, place, n * shape.head_size, totals(expr)) for name, expr, n in parts
+        ]
         return {"Cached": cache.dtype}, constants, formulas
+
+    def route(self, place: int, op: Route) -> tuple[dict, dict, list[Formula]]:
+        constants = {"SIZE": op.size, "COUNT": op.count, "SOFTMAX": str(op.softmax).lower()}
+        return {}, constants, [self.formulas.build("Score", op.score, place, op.size, [])]
 
     def map(self, place: int, op: Map) -> tuple[dict, dict, list[Formula]]:
         return {}, {"WIDTH": op.width}, [self.formulas.build("Term", op.term, place, op.size * op.width, [])]

@@ -18,6 +18,7 @@ from megac.generation.call import Call, Result
 from megac.generation.engine import Engine
 from megac.generation.prompt import Prompt, check_input, check_length, read_prompt
 from megac.generation.settings import kernel_settings
+from megac.models.state import has_global_hooks, structure
 from megac.options import UNLIMITED_CONTEXT
 
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
@@ -60,13 +61,20 @@ class _Compiled:
         return result.to(prompt.device) if isinstance(result, torch.Tensor) and prompt is not None else result
 
     def _prepare_cache_for_generation(
-        self: Any, config: GenerationConfig, arguments: dict[str, Any], mode: Any, *others: Any, **named: Any
+        self: Any,
+        generation_config: GenerationConfig,
+        model_kwargs: dict,
+        generation_mode: Any,
+        *others: Any,
+        **named: Any,
     ) -> Any:
         """transformers calls this once it has chosen a decoding loop, and before it runs the loop."""
-        if mode.value not in ("greedy_search", "sample"):
-            fallback.hand_over(mode.value.replace("_", " "), past.cache_in(arguments), self.dtype)
+        if generation_mode and generation_mode.value not in ("greedy_search", "sample"):
+            fallback.hand_over(generation_mode.value.replace("_", " "), past.cache_in(model_kwargs), self.dtype)
         inherited: Any = super()
-        return inherited._prepare_cache_for_generation(config, arguments, mode, *others, **named)
+        return inherited._prepare_cache_for_generation(
+            generation_config, model_kwargs, generation_mode, *others, **named
+        )
 
     def _sample(
         self: Any,
@@ -80,8 +88,11 @@ class _Compiled:
         call = Call(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
         cache, reason = past.cache_in(arguments), fallback.reason_in_arguments(call, arguments)
         try:
+            reason = reason or ("a global forward hook" if has_global_hooks() else None)
+            if not reason and (engine := engine_of(self)).traced.observed:
+                reason = f"the side effects of the hook on {engine.traced.observed[0]}"
             if not reason:
-                engine, cached = engine_of(self), 0 if cache is None else int(cache.get_seq_length())
+                cached = 0 if cache is None else int(cache.get_seq_length())
                 prompt = read_prompt(input_ids, arguments.get("attention_mask"), cached, engine.schedule.vocabulary())
                 reason = fallback.reason_in_prompt(prompt, arguments.get("position_ids"), engine.schedule)
             if not reason:
@@ -115,7 +126,7 @@ def _decode(model: PreTrainedModel, engine: Engine, call: Call, prompt: Prompt, 
     limit = (
         getattr(model.config, "max_position_embeddings", None) if schedule.max_context == UNLIMITED_CONTEXT else None
     )
-    check_length(prompt, call.new_tokens, schedule.max_context, limit)
+    check_length(prompt, call.new_tokens, schedule.max_context, limit, engine.traced.tables.positions)
     settings = kernel_settings(call, schedule.precision == "exact", schedule.vocabulary())
     with engine.session(dict(model.named_parameters(remove_duplicate=False))) as session:
         if prompt.past:
@@ -165,15 +176,10 @@ def uncompiled_model(model: PreTrainedModel) -> PreTrainedModel:
 def engine_of(model: PreTrainedModel) -> Engine:
     """A model that was moved, converted, or given other modules or hooks since it was compiled is compiled again."""
     state: _State = model._megac
-    structure = _structure(model)
-    if state.engine is None or state.structure != structure:
-        state.engine, state.structure = state.build(model), structure
+    if state.engine is None or state.structure != _structure(model):
+        state.engine, state.structure = state.build(model), _structure(model)
     return state.engine
 
 
 def _structure(model: PreTrainedModel) -> object:
-    """transformers adds hooks of its own to collect outputs. They change nothing."""
-    modules = list(model.modules())
-    hooks = [hook for m in modules for kind in (m._forward_pre_hooks, m._forward_hooks) for hook in kind.values()]
-    own = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
-    return model.device, model.dtype, modules[1:], own
+    return model.device, model.dtype, structure(model)

@@ -10,7 +10,7 @@ import torch
 from megac.errors import InputError
 from megac.ir import block
 from megac.models.trace import Traced
-from megac.runtime.executor import Backend, Executor, Flight, Request, Tensors, bound_weights
+from megac.runtime.executor import Backend, Executor, Flight, Request, Tensors, check_tensor, copy_weights
 from megac.runtime.memory import room_for
 from megac.runtime.prefill import Prefill
 from megac.runtime.sequence import UNKNOWN, Pool, Sequence
@@ -27,11 +27,12 @@ class Engine:
     def __init__(self, traced: Traced, certified: Certified, backend: Backend) -> None:
         self.traced, self.schedule, self.backend = traced, certified.schedule, backend
         self.executors = {Variant(self.schedule.batch, self.schedule.samples()): backend.executor(certified)}
-        ops = [op for phase in fuse(traced.graph, self.schedule.sms, scale_after=False) for op in phase]
+        ops = [op for phase in fuse(traced.graph, self.schedule.sms, decoding=False) for op in phase]
         self.prefill = Prefill(ops, backend, narrow=self.schedule.precision == "fast" and backend.device.type == "cuda")
         self.pool = Pool(self.schedule, backend.device)
         self.tables: Tensors = {}
         self.positions = 0  # that the tables hold
+        self.copies: Tensors | None = None  # of the matrices that the kernel cannot read where they lie
         self._weights_seen: object = None
         self._lock, self._busy = threading.RLock(), False
 
@@ -44,13 +45,11 @@ class Engine:
             self.executors[variant] = self.backend.executor(certify(schedule))
         return self.executors[variant]
 
-    def extend_tables(self, positions: int) -> None:
+    def extend_tables(self, positions: int, weights: Tensors) -> None:
         if positions > self.positions:
             positions = min(max(positions, 2 * self.positions, 1024), self.schedule.max_context)
             with room_for("the position tables", None, self.backend.device, "Free some."):
-                self.tables = {
-                    name: t.to(self.backend.device) for name, t in self.traced.tables.compute(positions).items()
-                }
+                self.tables = self.traced.tables.compute(positions, weights, self.backend.device)
             self.positions = positions
 
     @contextmanager
@@ -63,18 +62,28 @@ class Engine:
             try:
                 self._busy = True
                 session.unchanged = self._watch(weights, before)
+                session.weights = {**weights, **self._derive(weights, session.unchanged)}
                 yield session
             finally:
                 self._busy = False
                 self.pool.keep(session.sequences if session.unchanged() or session.current else [])
 
+    def _derive(self, weights: Tensors, unchanged: Callable[[], bool]) -> Tensors:
+        """The copies. They, and tables that come from a weight, are made again when the weights have changed."""
+        if self.traced.graph.copies or self.traced.tables.lookups:
+            unchanged()
+        if self.copies is None:
+            self.copies = copy_weights(self.traced.graph, weights)
+        return self.copies
+
     def _watch(self, weights: Tensors, before: object) -> Callable[[], bool]:
-        """Start to find out whether the weights are as before. If not, asking forgets the kept sequences.
+        """Start to find out whether the weights are as before. If not, asking forgets what came from them.
 
         `p.data += ...` leaves a parameter's version as it was, so only its contents can tell.
         """
-        bound = bound_weights(self.schedule, weights, self.backend.device)
-        tensors = [tensor for tensors in bound.values() for tensor in tensors]
+        for name, known in self.traced.sources.items():
+            check_tensor(name, weights.get(name), known, self.backend.device)
+        tensors = [weights[name] for name in self.traced.sources]
         pointers = [tensor.data_ptr() for tensor in tensors]
         checksum = self.backend.checksum(list(dict(zip(pointers, tensors, strict=True)).values()))
 
@@ -83,6 +92,7 @@ class Engine:
             seen = pointers, int(checksum)
             if seen != before:
                 self.pool.kept.clear()
+                self.copies, self.positions = None, 0 if self.traced.tables.lookups else self.positions
             self._weights_seen = seen
             return seen == before
 
@@ -108,7 +118,7 @@ class Session:
         wanted = length + min(new_tokens, _RESERVED)
         if self.sequences[place].capacity <= length or new_tokens <= _RESERVED:
             self.sequences[place] = self.engine.pool.grown(self.sequences[place], wanted)
-        self.engine.extend_tables(self.sequences[place].capacity)
+        self.engine.extend_tables(self.sequences[place].capacity, self.weights)
         return min(new_tokens, self.sequences[place].capacity - length)
 
     def catch_up(self, rows: list[list[int]], most_given: int) -> int:
@@ -126,7 +136,7 @@ class Session:
         for place, row in enumerate(rows):
             del self.sequences[place].tokens[min(self.sequences[place].shared_length(row), len(row) - 1) :]
             self.sequences[place] = self.engine.pool.grown(self.sequences[place], len(row))
-            self.engine.extend_tables(len(row))
+            self.engine.extend_tables(len(row), self.weights)
         pairs = list(zip(self.sequences, rows, strict=True))
         given = max(len(row) - len(sequence.tokens) for sequence, row in pairs)
         if given <= most_given and all(len(row) >= given and row[-given] >= 0 for row in rows):

@@ -22,7 +22,8 @@ def take(session: Session, prompt: Prompt, cache: Any) -> None:
     """Open a sequence for each row from a passed cache. A sliding layer holds only its last columns."""
     for number, row in enumerate(prompt.rows):
         sequence, real = session.engine.pool.new(len(row)), prompt.mask[number, : prompt.past]
-        length, layers = int(real.sum()), sequence.layers()
+        length, layers = int(real.sum()), sequence.layers(padded=False)
+        sequence.storage.zero_()
         if len(cache.layers) != len(layers):
             raise InputError(f"past_key_values has {len(cache.layers)} layers, and the model {len(layers)}.")
         for ours, theirs in zip(layers, cache.layers, strict=True):
@@ -45,7 +46,9 @@ def give(session: Session, prompt: Prompt, new: torch.Tensor, cache: Any) -> Non
     mask = torch.cat([prompt.mask, prompt.mask.new_ones(len(new), new.shape[1] - 1)], 1)
     positions = (mask.cumsum(1) - 1)[:, prompt.past :].clamp(min=0).to(session.device)
     padding = ~mask[:, None, prompt.past :, None].to(session.device)
-    for number, layers in enumerate(zip(*(sequence.layers() for sequence in session.sequences), strict=True)):
+    for number, layers in enumerate(
+        zip(*(sequence.layers(padded=False) for sequence in session.sequences), strict=True)
+    ):
         both = torch.stack([layer[:, :, places] for layer, places in zip(layers, positions, strict=True)], 1)
         keys, values = both.masked_fill_(padding, 0)
         cache.update(keys, values, number)

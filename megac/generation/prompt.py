@@ -63,8 +63,13 @@ def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabul
     return Prompt(rows, mask, past)
 
 
-def check_length(prompt: Prompt, new_tokens: int, max_context: int, model_limit: int | None) -> None:
+def check_length(prompt: Prompt, new_tokens: int, max_context: int, model_limit: int | None, positions: int) -> None:
     longest = max(map(len, prompt.rows))
+    if longest + new_tokens > max_context > positions:
+        raise InputError(
+            f"A prompt of {longest} tokens and {new_tokens} new ones do not fit this model's {positions + 1}: "
+            "there its learned positions end, or it changes its RoPE. Shorten the prompt, or lower max_new_tokens."
+        )
     if model_limit and longest > model_limit:
         raise InputError(
             f"The prompt has {longest} tokens, and the model's limit is {model_limit}. "

@@ -18,6 +18,8 @@ ROUND_DOTS = 128  # dot products that are summed across the warps together
 CHUNK_STEP = 1024  # columns that the block stages with one load a thread
 MAX_CHUNK = 16384  # the staged columns pass through registers
 MAX_HEAD_SIZE = 32 * WARPS
+MAX_SCORES = 1024  # of a route: a warp holds them in registers
+MAX_CHOSEN = 32  # experts: a lane publishes each
 MAX_WAITS = 32  # of one task: a warp polls them together
 ROW_ALIGNMENT = 16  # bytes; tensor maps and vector loads need it
 BATCHES = (1, 2, 4, 8)  # sequences that one kernel decodes together
@@ -59,6 +61,11 @@ def most_totals(schedule: Schedule) -> int:
     return max([1, *(len(totals(op.input, op.result)) for _, op in schedule.ops() if isinstance(op, Product))])
 
 
+def most_chosen(schedule: Schedule) -> int:
+    """The producer keeps this many experts' numbers for each sequence."""
+    return max([0, *(op.experts.count for _, op in schedule.ops() if isinstance(op, Product) and op.experts)])
+
+
 def vectors(schedule: Schedule) -> list[str]:
     """The weights that expressions load. Each SM keeps their addresses in shared memory."""
     loaded = {load.name for _, op in schedule.ops() for load in operands(op) if load.space in ("weight", "embedding")}
@@ -72,4 +79,5 @@ def shared_bytes(schedule: Schedule) -> int:
     padding = 5 * (schedule.batch > 1)
     sums = 4 * WARPS * (schedule.batch * (ROUND_DOTS + padding + most_totals(schedule)) + 2)
     ring = schedule.ring.slots * (SLOT_BYTES + 16)
-    return ring + staging_bytes(schedule) + sums + pointers + 16 * len(schedule.phases()) + 64
+    routes = 4 * schedule.batch * most_chosen(schedule)
+    return ring + staging_bytes(schedule) + sums + pointers + routes + 16 * len(schedule.phases()) + 64

@@ -8,16 +8,18 @@ from megac.ir.schedule import Cache, Schedule
 
 
 def weight_bytes(schedule: Schedule) -> int:
-    """Bytes of weights that one token reads. An embedding counts as one row."""
+    """Bytes of weights that one token reads. An embedding counts as one row, and experts as those chosen."""
     weights = {weight.name: weight for weight in schedule.weights}
-    sizes = {}
+    sizes: dict[tuple[str, int], int] = {}
     for _, op in schedule.ops():
         for load in operands(op):
             if load.space in ("weight", "embedding"):
-                sizes[load.name] = prod(weights[load.name].shape[load.space == "embedding" :])
+                sizes[load.name, 0] = prod(weights[load.name].shape[load.space == "embedding" :])
         if isinstance(op, Product):
-            sizes |= dict.fromkeys(op.matrices, op.rows * op.columns)
-    return sum(size * len(set(weights[name].tensors)) * ITEM_BYTES[weights[name].dtype] for name, size in sizes.items())
+            sizes |= dict.fromkeys(op.starts(), op.rows * op.columns)
+    return sum(
+        size * len(set(weights[name].tensors)) * ITEM_BYTES[weights[name].dtype] for (name, _), size in sizes.items()
+    )
 
 
 def attended_bytes(schedule: Schedule, position: int) -> int:

@@ -42,7 +42,7 @@ class Select:
 
 @dataclass(frozen=True)
 class Total:
-    """The sum of its one argument over all of a product's columns."""
+    """The sum of its one argument over all of a product's columns, or over attention's head that holds i."""
 
     args: tuple[Expr, ...]
 

@@ -3,12 +3,13 @@
 Nodes are in topological order and name their arguments by place. The last node is the logits.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from megac.ir.index import Index
 
 DType = Literal["bfloat16", "float16", "float32"]
+Axis = Literal["rows", "columns"]
 ITEM_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 # The elementwise primitives, with their arities. The tracer spells every other function in these.
@@ -61,9 +62,23 @@ class Sum:
 
 @dataclass(frozen=True)
 class MatVec:
-    """A row-major [out, in] parameter times the argument."""
+    """Rows of a row-major [out, in] parameter, from `first_row`, times the first argument.
+
+    With `stack`, the parameter is [experts, out, in] and the second argument is a `Top`. The matrix is
+    then the experts that it names, one after another along that axis.
+    """
 
     weight: str
+    first_row: int = 0
+    stack: Axis | None = None
+
+
+@dataclass(frozen=True)
+class Top:
+    """The argument's `count` largest elements, or those of its softmax, and then their places. The first wins a tie."""
+
+    count: int
+    softmax: bool
 
 
 @dataclass(frozen=True)
@@ -76,9 +91,10 @@ class Heads:
     scale: float
     window: int  # counts the current token; 0 for none
     softcap: float  # 0 for none
+    padding: int = 0  # zeros that end each head, and count in its size
 
 
-Operation = Constant | Source | Elementwise | View | Join | Sum | MatVec | Heads
+Operation = Constant | Source | Elementwise | View | Join | Sum | MatVec | Top | Heads
 
 
 @dataclass(frozen=True)
@@ -96,7 +112,16 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class Copy:
+    """A matrix that the kernel cannot read as it is stored: it is transposed if need be, and padded with zeros."""
+
+    tensor: str
+    transposed: bool
+
+
+@dataclass(frozen=True)
 class Graph:
     nodes: tuple[Node, ...]
     parameters: dict[str, Parameter]
     tables: dict[str, int]  # the width of each
+    copies: dict[str, Copy] = field(default_factory=dict)  # the parameters that are not the model's own tensors

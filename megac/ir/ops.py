@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 
 from megac.ir.expr import Expr, Load, loads
-from megac.ir.graph import Heads
+from megac.ir.graph import Axis, Heads
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A product's matrices are `count` experts, one after another along `axis`. A `Route` names them at run time."""
+
+    route: str
+    count: int
+    axis: Axis
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,18 @@ class Product:
     output: str
     picks: bool
     ranks: str | None = None
+    first_rows: tuple[int, ...] = ()  # where in its weight, or in each expert, each matrix starts; 0 if none is given
+    experts: Experts | None = None
+
+    def starts(self) -> list[tuple[str, int]]:
+        """Each matrix's weight and first row."""
+        return list(zip(self.matrices, self.first_rows or (0,) * len(self.matrices), strict=True))
+
+    def part(self) -> tuple[int, int]:
+        """The rows and columns that one expert gives, or else all."""
+        if self.experts and self.experts.axis == "rows":
+            return self.rows // self.experts.count, self.columns
+        return self.rows, self.columns // (self.experts.count if self.experts else 1)
 
 
 @dataclass(frozen=True)
@@ -51,6 +72,18 @@ class Map:
 
 
 @dataclass(frozen=True)
+class Route:
+    """The output is the `count` largest of `size` scores, or of their softmax, and then their places as floats."""
+
+    label: str
+    score: Expr
+    size: int
+    count: int
+    softmax: bool
+    output: str
+
+
+@dataclass(frozen=True)
 class Sample:
     """Draws a token for each of a range of sequences. Sequence s's pick goes to words 2s and 2s + 1 of the output."""
 
@@ -69,12 +102,14 @@ class Choose:
     picks: str
 
 
-Op = Product | Attention | Map | Sample | Choose
+Op = Product | Attention | Map | Route | Sample | Choose
+Work = Product | Attention | Map | Route  # the ops that compute the model
 
 _FORMULAS: dict[type, tuple[str, ...]] = {
     Product: ("input", "result"),
     Attention: ("query", "key", "value"),
     Map: ("term",),
+    Route: ("score",),
     Sample: (),
     Choose: (),
 }
@@ -89,6 +124,11 @@ def operands(op: Op) -> list[Load]:
     return loads(*formulas(op).values())
 
 
+def buffers_read(op: Op) -> list[str]:
+    route = [op.experts.route] if isinstance(op, Product) and op.experts else []
+    return list(dict.fromkeys([load.name for load in operands(op) if load.space == "buffer"] + route))
+
+
 def extent(op: Op) -> int:
     """How many rows, heads, elements or sequences the op's tasks share."""
     match op:
@@ -98,6 +138,8 @@ def extent(op: Op) -> int:
             return op.shape.heads
         case Map():
             return op.size
+        case Route():
+            return 1
         case Sample():
             return op.sequences
     return 0

@@ -55,6 +55,7 @@ class Task:
     writes: tuple[Region, ...]
     waits: tuple[Wait, ...] = ()
     signal: Signal | None = None
+    lead: tuple[Wait, ...] = ()  # what the ring's producer, which runs ahead, waits for before it reads a route
 
 
 @dataclass(frozen=True)

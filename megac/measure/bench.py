@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from megac.codegen.layout import Layout
 from megac.errors import MegacError
 from megac.generation.adapter import engine_of, uncompiled_model
 from megac.ir import cost
+from megac.ir.ops import Product
 from megac.measure.ceiling import ceiling_seconds, device_seconds
 from megac.measure.verify import Parity, Rows, greedy, random_prompts, verify
 
@@ -118,8 +118,15 @@ def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any
 @torch.no_grad()
 def _cublas_seconds(model: PreTrainedModel, batch: int) -> float:
     """A step's matrix products and nothing else, replayed from a CUDA graph."""
-    weights = Layout(engine_of(model).schedule).matrices
-    matrices = [model.get_parameter(name) for weight in weights for name in weight.tensors]
+    engine = engine_of(model)
+    tensors = {**dict(model.named_parameters(remove_duplicate=False)), **(engine.copies or {})}
+    passes = {weight.name: weight.tensors for weight in engine.schedule.weights}
+    matrices = []
+    for op in (op for _, op in engine.schedule.ops() if isinstance(op, Product)):
+        for weight, first in op.starts():
+            for name in passes[weight]:
+                chosen = tensors[name][: op.experts.count] if op.experts else [tensors[name]]
+                matrices += [matrix[first : first + op.part()[0]] for matrix in chosen]
     inputs = [matrix.new_empty(batch, matrix.shape[1]).normal_() for matrix in matrices]
 
     def multiply() -> None:

@@ -81,6 +81,7 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     with room_for("the fp32 reference", size, model.device, "Verify on a larger GPU."), true_fp32(model.device):
         reference = twin(original, widened, widened)
         reference.set_attn_implementation("eager")
+        reference.set_experts_implementation("eager")
         for prompt, tokens, logits, same_tokens in _generations(model, batches, new_tokens):
             follows &= same_tokens
             baseline = None if exact else _logits(original, prompt, tokens)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
 
-from megac.ir.graph import Constant, Elementwise, Join, Node, Operation, Sum, View
+from megac.ir import block
+from megac.ir.graph import Constant, Elementwise, Join, Node, Operation, Sum, Top, View
 from megac.ir.index import Index, Ints, Mask, fit
 
 
@@ -25,6 +27,16 @@ class Value:
 
     def apply(self, function: str, *others: Value | float) -> Value:
         return self.builder.apply(function, self, *others)
+
+    def moved(self, ids: torch.Tensor) -> Value:
+        return Value(self.builder, self.node, ids)
+
+    def padded(self, width: int) -> Value:
+        """With zeros that extend its last side to `width`."""
+        *others, own = self.ids.shape
+        if own == width:
+            return self
+        return self.builder.concatenate([self, self.builder.constant(0, (*others, width - own))], -1)
 
     def __add__(self, other: Value | float) -> Value:
         return self.apply("add", other)
@@ -48,6 +60,7 @@ class Builder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.module = ""
+        self.softmaxes: dict[int, int] = {}  # from a node that is a softmax of a whole node, to that node
         self._places: dict[tuple[Operation, tuple[int, ...], int], int] = {}
 
     def add(self, operation: Operation, args: tuple[int, ...], size: int) -> int:
@@ -72,7 +85,7 @@ class Builder:
     def apply(self, function: str, *args: Value | float) -> Value:
         values = [arg if isinstance(arg, Value) else self.constant(arg) for arg in args]
         ids = torch.broadcast_tensors(*(value.ids for value in values))
-        nodes = tuple(self.flat(Value(self, value.node, i)) for value, i in zip(values, ids, strict=True))
+        nodes = tuple(self.flat(value.moved(i)) for value, i in zip(values, ids, strict=True))
         return self.value(Elementwise(function), nodes, tuple(ids[0].shape))
 
     def sum(self, value: Value, dims: list[int] | None, keep: bool) -> Value:
@@ -80,11 +93,23 @@ class Builder:
         summed = sorted({dim % rank for dim in dims}) if dims and rank else list(range(rank))
         kept = [dim for dim in range(rank) if dim not in summed]
         shape = tuple(1 if dim in summed else n for dim, n in enumerate(value.ids.shape) if keep or dim in kept)
-        rows = self.flat(Value(self, value.node, value.ids.permute(*kept, *summed)))
+        ids = value.ids.permute(*kept, *summed).reshape(*shape, -1)
+        if isinstance(self.nodes[value.node].operation, Top):  # so few terms are not worth a phase
+            return reduce(Value.__add__, map(value.moved, ids.unbind(-1)))
+        rows = self.flat(value.moved(ids))
         return self.value(Sum(value.ids.numel() // int(np.prod(shape))), (rows,), shape)
 
+    def top(self, value: Value, count: int, dim: int) -> list[Value]:
+        """The largest values along the one side that is longer than 1, and their places."""
+        shape, size = list(value.ids.shape), value.ids.numel()
+        if not shape or shape[dim] != size or size > block.MAX_SCORES or count > block.MAX_CHOSEN:
+            raise CannotLower(f"on more than one row of {block.MAX_SCORES} values, or for over {block.MAX_CHOSEN}")
+        scores, shape[dim] = self.flat(value), count
+        both = self.value(Top(count, scores in self.softmaxes), (self.softmaxes.get(scores, scores),), (2, *shape))
+        return [both.moved(ids) for ids in both.ids]
+
     def concatenate(self, values: list[Value], dim: int) -> Value:
-        values = [value for value in values if value.ids.numel()]
+        values = [self._whole(value) for value in values if value.ids.numel()]
         result = values[0]
         for value in values[1:]:
             ids = torch.cat([result.ids, value.ids], dim)
@@ -94,6 +119,9 @@ class Builder:
             second = self._view(value.node, ids.flatten().numpy(), places >= bound)
             result = self.value(Join(_fitted(places, None), bound), (first, second), tuple(ids.shape))
         return result
+
+    def _whole(self, value: Value) -> Value:
+        return Value(self, self.flat(value), torch.arange(value.ids.numel()).view(value.ids.shape))
 
     def _view(self, node: int, ids: Ints, care: Mask | None) -> int:
         operation = self.nodes[node].operation

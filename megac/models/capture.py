@@ -16,6 +16,9 @@ from transformers import PreTrainedModel
 
 from megac.errors import MegacError, UnsupportedModelError
 from megac.models import hooks
+from megac.models.branches import Branches
+from megac.models.functional import make_functional
+from megac.models.state import watch_hooks
 from megac.models.twin import twin, widened
 
 _TRACING = threading.Lock()  # torch's tracer keeps global state
@@ -30,6 +33,8 @@ class Capture:
     position: fx.Node
     parameters: dict[fx.Node, str]
     buffers: dict[fx.Node, torch.Tensor]
+    positions: int  # at which the model takes the branches that were traced
+    observed: list[str]  # modules whose hooks have side effects
 
 
 class _ModulePaths:
@@ -69,17 +74,19 @@ def capture(model: PreTrainedModel, tokens: int = 1) -> Capture:
     """Trace an fp32 twin of the model, so that the graph is the reference's and holds no rounding."""
     hooks.register()
     shell = twin(model, lambda p: widened(p.to("meta")), lambda b: widened(b).cpu())
-    shell.config._attn_implementation = hooks.IMPLEMENTATION
-    paths = _ModulePaths(shell)
+    shell.config._attn_implementation = shell.config._experts_implementation = hooks.IMPLEMENTATION
+    observed, paths = watch_hooks(shell), _ModulePaths(shell)
     parameters = dict(shell.named_parameters(remove_duplicate=False))
     buffers = dict(shell.named_buffers(remove_duplicate=False))
     state = parameters | buffers
+    branches = Branches([buffers.get(name) for name in state], tokens)
 
     def step(token: torch.Tensor, position: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
         inputs = {"input_ids": token, "position_ids": position, "attention_mask": torch.ones_like(token)}
         given = dict(zip(state, tensors, strict=True))
         options = {"use_cache": False, "return_dict": True}
-        return torch.func.functional_call(shell, given, (), inputs | options, tie_weights=False).logits
+        with branches:
+            return torch.func.functional_call(shell, given, (), inputs | options, tie_weights=False).logits
 
     with _TRACING, _quiet(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         with FakeTensorMode(allow_non_fake_inputs=True):
@@ -96,6 +103,8 @@ def capture(model: PreTrainedModel, tokens: int = 1) -> Capture:
                 "It may branch on a tensor's value. Run this model with transformers instead."
             ) from error
     paths.label(module.graph)
+    positions = branches.positions() if tokens == 1 else 0
+    make_functional(module.graph)
     token_node, position_node, *rest = module.graph.find_nodes(op="placeholder")
     names = dict(zip(rest, state, strict=True))
     return Capture(
@@ -104,4 +113,6 @@ def capture(model: PreTrainedModel, tokens: int = 1) -> Capture:
         position_node,
         {node: name for node, name in names.items() if name in parameters},
         {node: buffers[name] for node, name in names.items() if name in buffers},
+        positions,
+        observed,
     )

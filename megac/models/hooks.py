@@ -1,4 +1,4 @@
-"""transformers' attention and mask hooks, which turn each attention into one opaque op."""
+"""transformers' hooks, which turn each attention, and each product with chosen experts, into one opaque op."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface
 
 from megac.errors import UnsupportedModelError
 
@@ -15,7 +16,9 @@ IMPLEMENTATION = "megac"
 # Arguments that do not change what attention computes here. The window is taken from the mask,
 # since some models apply one without passing it.
 _HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "output_attentions"}
-_PROBED_POSITIONS = 1 << 21
+_HARMLESS |= {"output_router_logits", "output_hidden_states", "logits_to_keep"}
+_ODD = -1
+PROBED_POSITIONS = 1 << 21
 
 
 @torch.library.custom_op("megac::attention", mutates_args=())
@@ -30,20 +33,42 @@ def _attention_shape(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
+@torch.library.custom_op("megac::experts", mutates_args=())
+def experts(x: torch.Tensor, weight: torch.Tensor, chosen: torch.Tensor, transposed: bool) -> torch.Tensor:
+    """Each chosen expert times a token's x; or, if x has a row for each, the sum of each times its own."""
+    raise NotImplementedError("megac::experts exists only in traces")
+
+
+@experts.register_fake
+def _experts_shape(x: torch.Tensor, weight: torch.Tensor, chosen: torch.Tensor, transposed: bool) -> torch.Tensor:
+    return x.new_empty(*chosen.shape[: 4 - x.dim()], weight.shape[2 if transposed else 1])
+
+
+def _experts_hook(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    """The router's weights scale the second product's input, so that its sum over the experts needs no phase."""
+    if module.has_bias:
+        raise UnsupportedModelError(f"{type(module).__name__} has a bias for each expert, which megac cannot lower.")
+    first, activate = (module.gate_up_proj, module._apply_gate) if module.has_gate else (module.up_proj, module.act_fn)
+    hidden = activate(experts(hidden_states, first, top_k_index, module.is_transposed).flatten(0, 1))
+    scaled = hidden.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+    return experts(scaled, module.down_proj, top_k_index, module.is_transposed)
+
+
 def _mask_hook(mask_function: Callable[..., torch.Tensor], **_: Any) -> torch.Tensor:
     """Ask the model's own predicate which keys a query sees, and send the window along with the mask."""
     with disable_proxy_modes_tracing(), unset_fake_temporarily():
-        zero, keys = torch.tensor(0), torch.arange(_PROBED_POSITIONS)
+        zero, keys = torch.tensor(0), torch.arange(PROBED_POSITIONS)
         window = int(mask_function(zero, zero, keys[-1], keys).sum())
-        for query in {place % _PROBED_POSITIONS for place in (0, 1, window - 1, window, window + 1, -1)}:
-            seen = mask_function(zero, zero, torch.tensor(query), keys)
-            if not window or not torch.equal(seen, (keys <= query) & (keys > query - window)):
-                raise UnsupportedModelError(
-                    "This model's attention mask is neither causal nor a causal sliding window, "
-                    "so megac cannot compile it. Run it with transformers instead."
-                )
+        queries = {place % PROBED_POSITIONS for place in (0, 1, window - 1, window, window + 1, -1)}
+        plain = window and all(
+            torch.equal(mask_function(zero, zero, torch.tensor(query), keys), (keys <= query) & (keys > query - window))
+            for query in queries
+        )
     mask = torch.zeros(1, 1, 1, 1)
-    mask.megac_window = 0 if window == _PROBED_POSITIONS else window  # type: ignore[attr-defined]
+    # A model may make masks that it never uses, so an odd one is refused only where it is used.
+    mask.megac_window = window % PROBED_POSITIONS if plain else _ODD  # type: ignore[attr-defined]
     return mask
 
 
@@ -63,6 +88,8 @@ def _attention_hook(
     window = getattr(attention_mask, "megac_window", None)
     if window is None:
         raise UnsupportedModelError(f"{name} makes or edits its own attention mask, which megac cannot lower.")
+    if window == _ODD:
+        raise UnsupportedModelError(f"{name} has a mask that is neither causal nor a causal sliding window.")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     return attention(query, key, value, scale, window, float(softcap or 0)), None
 
@@ -70,3 +97,4 @@ def _attention_hook(
 def register() -> None:
     AttentionInterface.register(IMPLEMENTATION, _attention_hook)
     AttentionMaskInterface.register(IMPLEMENTATION, _mask_hook)
+    ExpertsInterface.register(IMPLEMENTATION, _experts_hook)

@@ -18,6 +18,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import find_adapter_config_file
 
 from megac.errors import InputError, MegacError, UnsupportedModelError
 
@@ -30,6 +31,9 @@ _LOADING = threading.RLock()  # transformers sets torch's default dtype and devi
 def load_config(name: Name) -> PreTrainedConfig:
     if os.path.isfile(name):
         raise InputError(f"{name} is a file. Give the model's folder, or its hub id.")
+    with _loading(name, "config"):
+        if find_adapter_config_file(os.fspath(name)):  # without peft, transformers would ignore it
+            raise _unmerged(f"{name}, with its adapter_config.json,")
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise InputError(f"The folder {name} has no config.json, so it is not a HuggingFace model.")
     with _loading(name, "config"):
@@ -41,6 +45,8 @@ def load_config(name: Name) -> PreTrainedConfig:
 
 
 def check_causal(model: object) -> None:
+    if not isinstance(model, PreTrainedModel) and hasattr(model, "peft_config"):
+        raise _unmerged(type(model).__name__)
     if not isinstance(model, PreTrainedModel):
         raise InputError(f"Expected a hub id, a folder or a transformers model, and got {type(model).__name__}.")
     if not model.can_generate():
@@ -104,6 +110,13 @@ def _check_config(config: PreTrainedConfig, kind: type, name: str) -> None:
             raise InputError(f"{name} has {field}={size} in its config, outside 1 to {most}.")
     if getattr(config, "quantization_config", None):
         raise UnsupportedModelError(f"{name} is quantised. megac takes bfloat16, float16 and float32 weights.")
+
+
+def _unmerged(name: str) -> InputError:
+    return InputError(
+        f"{name} is an unmerged adapter. Load it with peft, and compile `model.merge_and_unload()`, "
+        "or `model.get_base_model()` to keep the adapter apart."
+    )
 
 
 def _not_causal(name: str) -> UnsupportedModelError:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from megac.errors import UnsupportedModelError
 from megac.ir.graph import Heads
 from megac.models.builder import CannotLower, Value
 
@@ -14,13 +15,20 @@ from megac.models.builder import CannotLower, Value
 MOVEMENTS = frozenset(
     {
         *("view", "_unsafe_view", "reshape", "expand", "squeeze", "unsqueeze", "t", "transpose", "permute"),
-        *("slice", "select", "split", "split_with_sizes", "unbind", "alias", "detach", "clone"),
+        *("slice", "select", "split", "split_with_sizes", "unbind", "alias", "detach", "clone", "repeat", "flip"),
     }
 )
 
 
 def op_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).split(".")[0]
+
+
+def refusal(node: fx.Node, detail: str = "") -> UnsupportedModelError:
+    op = f"{getattr(node.target, 'namespace', 'python')}.{op_name(node)} {detail}".strip()
+    return UnsupportedModelError(
+        f"{node.meta['module']} uses {op}, which megac cannot lower. Run this model with transformers instead."
+    )
 
 
 def _power(x: Value, exponent: float | Value) -> Value:
@@ -73,15 +81,32 @@ def _clamp(x: Value, min: Value | float | None = None, max: Value | float | None
 
 
 def _stack(values: list[Value], dim: int = 0) -> Value:
-    return values[0].builder.concatenate([Value(v.builder, v.node, v.ids.unsqueeze(dim)) for v in values], dim)
+    return values[0].builder.concatenate([v.moved(v.ids.unsqueeze(dim)) for v in values], dim)
+
+
+def _softmax(x: Value, dim: int, half_to_float: bool) -> Value:
+    powers = (x - x.builder.top(x, 1, dim)[0]).apply("exp")
+    result = powers / _sum(powers, [dim], True)
+    x.builder.softmaxes[result.node] = x.builder.flat(x)  # a top-k of it takes it in
+    return result
+
+
+def _topk(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
+    if not largest:
+        raise CannotLower("for the smallest values")
+    return x.builder.top(x, k, dim)
 
 
 def _attention(query: Value, key: Value, value: Value, scale: float, window: int, softcap: float) -> Value:
     (batch, heads, length, size), kv_heads = query.ids.shape, key.ids.shape[1]
     if (batch, length) != (1, 1) or not key.ids.shape == value.ids.shape == (1, kv_heads, 1, size) or heads % kv_heads:
         raise CannotLower("with queries, keys and values of unlike shapes")
-    args = tuple(query.builder.flat(part) for part in (query, key, value))
-    return query.builder.value(Heads(heads, kv_heads, size, scale, window, softcap), args, (1, 1, heads, size))
+    wide = size + -size % 8
+    args = tuple(query.builder.flat(part.padded(wide)) for part in (query, key, value))
+    result = query.builder.value(
+        Heads(heads, kv_heads, wide, scale, window, softcap, wide - size), args, (1, 1, heads, wide)
+    )
+    return result.moved(result.ids[..., :size])
 
 
 def _primitive(function: str) -> Callable[..., Value]:
@@ -102,6 +127,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (x.apply("neg").apply("exp") + 1),
     "silu": lambda x: x / (x.apply("neg").apply("exp") + 1),
     "gelu": _gelu,
+    "_softmax": _softmax,
+    "topk": _topk,
     "sum": _sum,
     "mean": _mean,
     "native_layer_norm": _layer_norm,

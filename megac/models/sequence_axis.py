@@ -33,7 +33,6 @@ def check_tokenwise(one: Capture, many: Capture) -> None:
 
 
 def _live(trace: Capture) -> list[fx.Node]:
-    trace.module.graph.eliminate_dead_code()
     return [node for node in trace.module.graph.nodes if node.op == "call_function"]
 
 

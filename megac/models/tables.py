@@ -1,49 +1,57 @@
-"""The parts of a trace that depend on neither the token nor a parameter. torch itself evaluates them."""
+"""The parts of a trace that depend on the position alone. torch itself evaluates them."""
 
-from operator import attrgetter
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import fx
 
-from megac.errors import InputError
+from megac.models.branches import first_failing
 from megac.models.capture import Capture
+from megac.models.replay import replay
 
 
 class Tables:
-    """Values that depend at most on the position, such as RoPE's cosines, as a row for each position."""
+    """A row for each position: of values such as RoPE's cosines, or of a parameter such as learned positions."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._names: dict[fx.Node, str] = {}
         self.widths: dict[str, int] = {}
+        self.lookups: dict[str, str] = {}  # the parameter that a table's rows come from, if any does
+        self.positions = capture.positions  # that the model has values for
 
     def name(self, node: fx.Node) -> str:
         name = self._names.setdefault(node, f"table{len(self._names)}")
         self.widths[name] = node.meta["val"].numel()
         return name
 
+    def lookup(self, node: fx.Node, parameter: str, rows: int) -> str:
+        """`node` takes rows of a parameter, at places that depend on the position alone."""
+
+        def inside(position: torch.Tensor) -> torch.Tensor:
+            places = self.evaluate(node.all_input_nodes[1], position)
+            return ((places >= 0) & (places < rows)).all()
+
+        self.lookups[self.name(node)], self.positions = parameter, min(self.positions, first_failing(inside))
+        return self.name(node)
+
     def evaluate(self, node: fx.Node, position: torch.Tensor) -> torch.Tensor:
-        known: dict[fx.Node, Any] = {**self._capture.buffers, self._capture.position: position.view(1, 1)}
+        inputs = self._capture.buffers | {self._capture.position: position.view(1, 1)}
+        return replay(node, inputs, self._capture.module).flatten()
 
-        def run(node: fx.Node) -> Any:
-            if node not in known and node.op == "get_attr":
-                known[node] = attrgetter(str(node.target))(self._capture.module)
-            elif node not in known:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), run)
-                known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-            return known[node]
-
-        with torch.autocast("cpu", enabled=False):
-            return run(node).float().flatten()
-
-    def compute(self, positions: int) -> dict[str, torch.Tensor]:
-        """Each table as fp32 [positions, width], on the CPU."""
+    def compute(
+        self, positions: int, weights: Mapping[str, torch.Tensor], device: torch.device
+    ) -> dict[str, torch.Tensor]:
+        """Each table as fp32 [positions, width]. Past the model's own positions, the last row repeats."""
         rows = torch.vmap(self.evaluate, in_dims=(None, 0))
-        places = torch.arange(positions, device="cpu")
-        try:
-            return {name: rows(node, places).contiguous() for node, name in self._names.items()}
-        except IndexError as error:
-            raise InputError(
-                f"The model has no values for {positions} positions ({error}). Lower max_context."
-            ) from error
+        places = torch.arange(positions, device="cpu").clamp(max=self.positions - 1)
+        tables = {}
+        for node, name in self._names.items():
+            if name in self.lookups:
+                table = (
+                    weights[self.lookups[name]].detach()[rows(node.all_input_nodes[1], places).to(device)].flatten(1)
+                )
+            else:
+                table = rows(node, places)
+            tables[name] = table.to(device, torch.float32).contiguous()
+        return tables

@@ -12,29 +12,44 @@ from megac.ir.graph import ITEM_BYTES, DType, Graph, Heads, MatVec, Node, Parame
 from megac.models.capture import capture
 from megac.models.sequence_axis import MANY, check_tokenwise
 from megac.models.tables import Tables
-from megac.models.translate import translate
+from megac.models.translate import Translator
+
+_FEWEST_POSITIONS = 4
 
 
 @dataclass(frozen=True)
 class Traced:
     graph: Graph
     tables: Tables
+    sources: dict[str, Parameter]  # the model's own tensors that the graph and the tables depend on
+    observed: list[str]  # modules whose hooks have side effects, which no kernel can have
 
 
 def trace(model: PreTrainedModel) -> Traced:
     """Run the model's own forward on fake tensors. It needs no weights, and the model is not touched."""
     windows = _cache_windows(model)
-    captured = capture(model)
-    tables = Tables(captured)
-    nodes = translate(captured, tables)
+    tensors, captured = dict(model.named_parameters(remove_duplicate=False)), capture(model)
+    translator = Translator(captured, dict(tensors))
+    nodes, tables, copies = translator.run(), translator.tables, translator.matrices.copies
     check_tokenwise(captured, capture(model, MANY))
     traced = [node.operation.window for node in nodes if isinstance(node.operation, Heads)]
     if traced != windows:
         raise UnsupportedModelError(
-            f"{type(model).__name__} has {len(windows)} cache layers, and its {len(traced)} calls of transformers' "
-            "attention hook do not match them in number or window. Run this model with transformers instead."
+            f"{type(model).__name__} has cache layers with the windows {windows}, and its calls of transformers' "
+            f"attention hook have {traced}. Run this model with transformers instead."
         )
-    return Traced(Graph(nodes, _parameters(model, nodes), tables.widths), tables)
+    if tables.positions < _FEWEST_POSITIONS:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} treats position {tables.positions} unlike those before it, which megac cannot "
+            "lower. Run this model with transformers instead."
+        )
+    used = _weights(nodes)
+    names = [copies[name][0].tensor if name in copies else name for name in [*used, *tables.lookups.values()]]
+    sources = {name: Parameter(tuple(tensors[name].shape), _dtype(name, tensors[name].dtype)) for name in names}
+    made = {name: Parameter(shape, sources[copy.tensor].dtype) for name, (copy, shape) in copies.items()}
+    parameters = {name: made.get(name) or sources[name] for name in used}
+    graph = Graph(nodes, parameters, tables.widths, {name: copy for name, (copy, _) in copies.items()})
+    return Traced(graph, tables, sources, captured.observed)
 
 
 def _cache_windows(model: PreTrainedModel) -> list[int]:
@@ -52,13 +67,12 @@ def _cache_windows(model: PreTrainedModel) -> list[int]:
     return [getattr(layer, "sliding_window", 0) for layer in layers]
 
 
-def _parameters(model: PreTrainedModel, nodes: tuple[Node, ...]) -> dict[str, Parameter]:
-    tensors = dict(model.named_parameters(remove_duplicate=False))
-    found = {}
+def _weights(nodes: tuple[Node, ...]) -> list[str]:
+    found = []
     for node in nodes:
         match node.operation:
             case MatVec(name) | Source("weight" | "embedding", name):
-                found[name] = Parameter(tuple(tensors[name].shape), _dtype(name, tensors[name].dtype))
+                found.append(name)
     return found
 
 

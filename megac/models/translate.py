@@ -9,11 +9,11 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_map_only
 
-from megac.errors import UnsupportedModelError
-from megac.ir.graph import MatVec, Node, Source
+from megac.ir.graph import Node, Source
 from megac.models.builder import Builder, CannotLower, Value
 from megac.models.capture import Capture
-from megac.models.rules import MOVEMENTS, RULES, op_name
+from megac.models.matrices import Matrices
+from megac.models.rules import MOVEMENTS, RULES, op_name, refusal
 from megac.models.tables import Tables
 
 _TOKEN = object()
@@ -29,16 +29,10 @@ class _Parameter:
     view: torch.Tensor  # on the meta device
 
 
-def _refusal(node: fx.Node, detail: str = "") -> UnsupportedModelError:
-    op = f"{getattr(node.target, 'namespace', 'python')}.{op_name(node)} {detail}".strip()
-    return UnsupportedModelError(
-        f"{node.meta['module']} uses {op}, which megac cannot lower. Run this model with transformers instead."
-    )
-
-
-class _Translator:
-    def __init__(self, capture: Capture, tables: Tables) -> None:
-        self.capture, self.tables, self.builder = capture, tables, Builder()
+class Translator:
+    def __init__(self, capture: Capture, tensors: dict[str, torch.Tensor]) -> None:
+        self.capture, self.tables, self.builder = capture, Tables(capture), Builder()
+        self.matrices = Matrices(self.builder, tensors)
         self.positional = {capture.position}
         self.values: dict[fx.Node, Any] = {capture.token: _TOKEN}  # all that depends on the token or a parameter
         for node, name in capture.parameters.items():
@@ -48,13 +42,6 @@ class _Translator:
     def run(self) -> tuple[Node, ...]:
         graph = self.capture.module.graph
         for node in graph.nodes:
-            tags = getattr(node.target, "tags", ())
-            if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
-                raise _refusal(node, "to change a tensor in place")
-            if torch.Tag.nondeterministic_seeded in tags:
-                raise _refusal(node)
-        graph.eliminate_dead_code()
-        for node in graph.nodes:
             if self.positional.intersection(node.all_input_nodes):
                 self.positional.add(node)
             if node.op == "call_function" and any(arg in self.values for arg in node.all_input_nodes):
@@ -62,7 +49,7 @@ class _Translator:
                 try:
                     self.values[node] = self.translate(node)
                 except CannotLower as error:
-                    raise _refusal(node, str(error)) from None
+                    raise refusal(node, str(error)) from None
         (output,) = graph.find_nodes(op="output")
         return tuple(self.builder.nodes[: self.builder.flat(self.vector(output.all_input_nodes[0])) + 1])
 
@@ -71,7 +58,9 @@ class _Translator:
         if node.target is operator.getitem or name in MOVEMENTS:
             return self.move(node)
         if name == "embedding":
-            return self.embed(self.operand(args[0]), self.operand(args[1]), tuple(node.meta["val"].shape))
+            return self.embed(node)
+        if name == "experts":
+            return self.multiply_experts(*args)
         if name == "mm":
             return self.multiply(*args)
         if name == "addmm" and not node.kwargs:
@@ -94,24 +83,33 @@ class _Translator:
         value = self.vector(node.args[0])
         ids = node.target(value.ids.contiguous(), *node.args[1:], **node.kwargs)
         if isinstance(ids, torch.Tensor):
-            return Value(self.builder, value.node, ids)
-        return [Value(self.builder, value.node, part) for part in ids]
+            return value.moved(ids)
+        return self.matrices.halves(value, [value.moved(part) for part in ids])
 
-    def embed(self, weight: Any, index: Any, shape: tuple[int, ...]) -> Value:
-        if index is not _TOKEN or not isinstance(weight, _Parameter) or not weight.view.is_contiguous():
-            raise CannotLower("for something other than the token's row of a parameter")
-        if prod(shape) != weight.shape[1]:
-            raise CannotLower("for more than one row")
+    def embed(self, node: Any) -> Value:
+        weight, index, shape = self.operand(node.args[0]), node.args[1], tuple(node.meta["val"].shape)
+        if not isinstance(weight, _Parameter) or not weight.view.is_contiguous():
+            raise CannotLower("on something other than a parameter")
+        if index not in self.values:
+            return self.builder.value(
+                Source("table", self.tables.lookup(node, weight.name, weight.shape[0])), (), shape
+            )
+        if self.values[index] is not _TOKEN or prod(shape) != weight.shape[1]:
+            raise CannotLower("for something other than the token's or the position's row")
         return self.builder.value(Source("embedding", weight.name), (), shape)
 
     def multiply(self, left: Any, right: Any) -> Value:
         weight, x = self.operand(right), self.vector(left)
         if not isinstance(weight, _Parameter) or x.ids.shape[0] != 1:
             raise CannotLower("for something other than one vector times a parameter")
-        rows, columns = weight.shape
-        if weight.view.shape != (columns, rows) or not weight.view.T.is_contiguous():
-            raise CannotLower("on a weight stored as [in, out]")
-        return self.builder.value(MatVec(weight.name), (self.builder.flat(x),), (1, rows))
+        as_stored = weight.view.shape[::-1] == weight.shape and weight.view.T.is_contiguous()
+        return self.matrices.multiply(x, weight.name, transposed=not as_stored)
+
+    def multiply_experts(self, x: Any, experts: Any, chosen: Any, transposed: Any) -> Value:
+        weight = self.operand(experts)
+        if not isinstance(weight, _Parameter) or not weight.view.is_contiguous():
+            raise CannotLower("on something other than a parameter")
+        return self.matrices.multiply_experts(self.vector(x), weight.name, self.vector(chosen), transposed)
 
     def operand(self, node: Any) -> Any:
         """A translated node as it is. Any other becomes a constant or a view of a table."""
@@ -121,7 +119,7 @@ class _Translator:
             return self.move(node)
         shape = tuple(node.meta["val"].shape)
         if node not in self.positional:
-            numbers = self.tables.evaluate(node, torch.tensor(0))
+            numbers = self.tables.evaluate(node, torch.tensor(0)).float()
             if len(numbers.unique()) <= 1:
                 return self.builder.constant(numbers[:1].sum().item(), shape)
         return self.builder.value(Source("table", self.tables.name(node)), (), shape)
@@ -135,8 +133,4 @@ class _Translator:
         if operand.view.numel() > _MAX_VECTOR:
             raise CannotLower(f"on the whole of {operand.name}")
         whole = self.builder.value(Source("weight", operand.name), (), tuple(operand.shape))
-        return Value(self.builder, whole.node, whole.ids.as_strided(operand.view.shape, operand.view.stride()))
-
-
-def translate(capture: Capture, tables: Tables) -> tuple[Node, ...]:
-    return _Translator(capture, tables).run()
+        return whole.moved(whole.ids.as_strided(operand.view.shape, operand.view.stride()))

@@ -8,11 +8,12 @@ from functools import partial
 import torch
 
 from megac.codegen.prefill import Elementwise
-from megac.ir.ops import Attention, Map, Op, Product
+from megac.ir.ops import Attention, Map, Op, Product, Route
 from megac.ir.schedule import Task, program_order
 from megac.runtime.arguments import BANNED, SEEN
 from megac.runtime.attend import attend, true_fp32
 from megac.runtime.executor import Evaluate, Member, Request, Sampling, Tensors, bound_weights, check_request
+from megac.runtime.experts import Chosen, choose
 from megac.runtime.formula import Formula, Operands
 from megac.validator.certify import Certified
 
@@ -81,11 +82,12 @@ class _Step:
         self.logits = executor.scratch.new_empty(len(members), executor.schedule.vocabulary())
         self.layer = 0
         self.inputs: dict[int, torch.Tensor] = {}  # each product's, which all its tasks compute alike
+        self.routed: dict[int, list[torch.Tensor]] = {}  # all the dot products of each product with experts
 
     def run(self) -> torch.Tensor:
         with true_fp32(_CPU):
             for place, layer in program_order(self.executor.schedule.stages):
-                self.layer, self.inputs, operands = layer, {}, Operands(self.source)
+                self.layer, self.inputs, self.routed, operands = layer, {}, {}, Operands(self.source)
                 for run in self.executor.runs[place]:
                     run(self, operands)
         return self.logits
@@ -107,19 +109,28 @@ def _prepare(op: Op, task: Task) -> Callable[[_Step, Operands], None]:
     if isinstance(op, Attention):
         size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
         first, last = start // group, (stop - 1) // group + 1
-        query = Formula(op.query, first * group * size, last * group * size)
-        current = [Formula(expr, first * size, last * size) for expr in (op.key, op.value)]
+        query = Formula(op.query, first * group * size, last * group * size, head=size)
+        current = [Formula(expr, first * size, last * size, head=size) for expr in (op.key, op.value)]
         return partial(_attention, op, slice(start * size, stop * size), slice(first, last), [query, *current])
     if isinstance(op, Map):
         return partial(_map, op, slice(start, stop), Formula(op.term, start * op.width, stop * op.width))
+    if isinstance(op, Route):
+        return partial(_route, op, Formula(op.score, 0, op.size))
     return lambda *_: None  # the flight samples and chooses, from all the logits at once
 
 
 def _product(op: Product, input: Formula, result: Formula, step: _Step, operands: Operands) -> None:
+    rows, weights = slice(result.start, result.stop), [step.executor.weights[m][step.layer] for m in op.matrices]
     if id(op) not in step.inputs:
-        step.inputs[id(op)] = input(operands).contiguous()
-    rows, executor = slice(result.start, result.stop), step.executor
-    operands.dots = [executor.multiply(executor.weights[m][step.layer][rows], step.inputs[id(op)]) for m in op.matrices]
+        x = step.inputs[id(op)] = input(operands).expand(len(step.members), -1).contiguous()
+        if op.experts:
+            route = step.source("buffer", op.experts.route)[:, : 2 * op.experts.count]
+            step.routed[id(op)] = Chosen(route, len(weights[0])).dots(op, weights, x)
+    if op.experts:
+        operands.dots = [dots[:, rows] for dots in step.routed[id(op)]]
+    else:
+        matrices = (weight[first:][rows] for weight, (_, first) in zip(weights, op.starts(), strict=True))
+        operands.dots = [step.executor.multiply(matrix, step.inputs[id(op)]) for matrix in matrices]
     (step.logits if op.picks else step.source("buffer", op.output))[:, rows] = result(operands)
 
 
@@ -135,6 +146,10 @@ def _attention(
         cache = member.sequence.caches[op.cache][step.layer, :, kv_heads]
         cache[0, :, position], cache[1, :, position] = keys[k], values[k]
         step.source("buffer", op.output)[k, words] = attend(queries[k : k + 1], cache, position, op.shape)[0, own]
+
+
+def _route(op: Route, score: Formula, step: _Step, operands: Operands) -> None:
+    step.source("buffer", op.output)[:, : 2 * op.count] = choose(op, score(operands))
 
 
 def _map(op: Map, elements: slice, term: Formula, step: _Step, operands: Operands) -> None:

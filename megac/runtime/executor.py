@@ -10,7 +10,9 @@ import torch
 from megac.codegen.prefill import Elementwise
 from megac.errors import InputError
 from megac.ir import block
-from megac.ir.schedule import Schedule
+from megac.ir.graph import Graph, Parameter
+from megac.ir.schedule import Schedule, Weight
+from megac.runtime.memory import room_for
 from megac.runtime.sequence import Sequence
 from megac.validator.certify import Certified
 
@@ -94,21 +96,41 @@ def check_request(schedule: Schedule, request: Request) -> None:
         raise AssertionError("a launch lies outside what its schedule was certified for")
 
 
+def check_tensor(name: str, tensor: torch.Tensor | None, known: Parameter | Weight, device: torch.device) -> None:
+    """It must be as it was compiled."""
+    if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != (
+        known.shape,
+        getattr(torch, known.dtype),
+        device,
+    ):
+        now = "gone" if tensor is None else f"{tuple(tensor.shape)}, {tensor.dtype}, on {tensor.device}"
+        raise InputError(
+            f"{name} was compiled as {known.shape}, {known.dtype}, on {device}, and is now {now}. "
+            "Compile the model again."
+        )
+    if device.type == "cuda" and (tensor.data_ptr() % block.ROW_ALIGNMENT or not tensor.is_contiguous()):
+        raise InputError(
+            f"{name} is not contiguous and aligned to {block.ROW_ALIGNMENT} bytes. "
+            "Replace its data with `.clone(memory_format=torch.contiguous_format)`."
+        )
+
+
 def bound_weights(schedule: Schedule, weights: Tensors, device: torch.device) -> dict[str, list[torch.Tensor]]:
-    """The tensors of each of the schedule's weights, pass by pass, checked to be as they were compiled."""
+    """The tensors of each of the schedule's weights, pass by pass."""
     for weight in schedule.weights:
-        expected = weight.shape, getattr(torch, weight.dtype), device
         for name in weight.tensors:
-            tensor = weights.get(name)
-            if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != expected:
-                now = "gone" if tensor is None else f"{tuple(tensor.shape)}, {tensor.dtype}, on {tensor.device}"
-                raise InputError(
-                    f"{name} was compiled as {weight.shape}, {weight.dtype}, on {device}, and is now {now}. "
-                    "Compile the model again."
-                )
-            if device.type == "cuda" and (tensor.data_ptr() % block.ROW_ALIGNMENT or not tensor.is_contiguous()):
-                raise InputError(
-                    f"{name} is not contiguous and aligned to {block.ROW_ALIGNMENT} bytes. "
-                    "Replace its data with `.clone(memory_format=torch.contiguous_format)`."
-                )
+            check_tensor(name, weights.get(name), weight, device)
     return {weight.name: [weights[name] for name in weight.tensors] for weight in schedule.weights}
+
+
+@torch.inference_mode(False)  # they outlive the call
+def copy_weights(graph: Graph, weights: Tensors) -> dict[str, torch.Tensor]:
+    """The matrices that the kernel cannot read where they lie."""
+    copies = {}
+    for name, copy in graph.copies.items():
+        matrix = weights[copy.tensor].detach()
+        matrix = matrix.mT if copy.transposed else matrix
+        with room_for(f"a copy of {copy.tensor}", matrix.nbytes, matrix.device, "Free some."):
+            copies[name] = matrix.new_zeros(graph.parameters[name].shape)
+        copies[name][..., : matrix.shape[-2], : matrix.shape[-1]] = matrix
+    return copies

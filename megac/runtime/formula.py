@@ -21,10 +21,10 @@ class Operands:
 
 
 class Formula:
-    """An expression over [start, stop), whose totals run over `columns`. Each distinct part is computed once."""
+    """An expression over [start, stop), whose totals run over `columns`, or over each `head` elements."""
 
-    def __init__(self, expr: Expr, start: int, stop: int, columns: int = 0) -> None:
-        self.start, self.stop, self.columns = start, stop, columns
+    def __init__(self, expr: Expr, start: int, stop: int, columns: int = 0, head: int = 0) -> None:
+        self.start, self.stop, self.columns, self.head = start, stop, columns, head
         places = {part: k for k, part in enumerate(dict.fromkeys(walk(expr, into_totals=False)))}
         self.steps = [
             (self._step(part), [places[arg] for arg in part.args] if isinstance(part, Apply | Select) else [])
@@ -51,6 +51,9 @@ class Formula:
             case Select(index, bound):
                 below = torch.from_numpy(index.over(self.start, self.stop) < bound)
                 return lambda a, b: torch.where(below, a, b)
+            case Total(args) if head := self.head:
+                term = Formula(args[0], self.start, self.stop, head=head)
+                return lambda operands: term(operands).unflatten(1, (-1, head)).sum(2).repeat_interleave(head, 1)
             case Total(args):
                 term = Formula(args[0], 0, self.columns, self.columns)
 

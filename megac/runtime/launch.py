@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from megac.codegen.layout import Layout
+from megac.codegen.layout import Layout, box_strips
 from megac.ir import block
 from megac.ir.schedule import Schedule
 from megac.runtime.arguments import Launch, SamplingArgument, SequenceArgument
@@ -32,11 +32,13 @@ class TensorMap:
 
 
 def tensor_map(matrix: torch.Tensor) -> TensorMap:
-    (rows, columns), item = matrix.shape, matrix.element_size()
+    """Experts lie one below another."""
+    columns, item = matrix.shape[-1], matrix.element_size()
+    rows = matrix.numel() // columns
     strip = block.STRIP_BYTES // item
     if columns % strip:
         return TensorMap(matrix.data_ptr(), item, (columns, rows), (columns * item,), (strip, block.UNIT_ROWS))
-    sides, box = (strip, rows, columns // strip), (strip, block.UNIT_ROWS, min(block.WARPS, columns // strip))
+    sides, box = (strip, rows, columns // strip), (strip, block.UNIT_ROWS, box_strips(matrix.shape, item))
     return TensorMap(matrix.data_ptr(), item, sides, (columns * item, block.STRIP_BYTES), box)
 
 

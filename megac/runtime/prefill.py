@@ -9,9 +9,10 @@ from torch.nn.functional import linear
 from megac.codegen.prefill import Elementwise
 from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.index import IDENTITY
-from megac.ir.ops import Attention, Map, Op, Product, operands
+from megac.ir.ops import Attention, Map, Op, Product, Route, Work, buffers_read
 from megac.runtime.attend import attend, true_fp32
 from megac.runtime.executor import Backend, Evaluate, Tensors
+from megac.runtime.experts import Chosen, choose
 from megac.runtime.memory import room_for
 from megac.runtime.sequence import Sequence
 
@@ -52,18 +53,18 @@ class Prefill:
     def __init__(self, ops: list[Op], backend: Backend, narrow: bool) -> None:
         self.backend, self.narrow = backend, narrow
         self.layers = {op.cache: k for k, op in enumerate(op for op in ops if isinstance(op, Attention))}
-        self.ops: list[tuple[Product | Attention | Map, list[_Formula], set[str]]] = []  # with what dies after each
+        self.ops: list[tuple[Work, list[_Formula], set[str]]] = []  # with what dies after each
         self.feeds: dict[str, str | None] = {}  # the matrix that a buffer goes to unchanged, if that is its only use
         self._inputs: dict[tuple[Expr, int], _Formula] = {}  # products with one input share one formula
         for op in reversed(ops):
-            if isinstance(op, Attention) or (isinstance(op, Product | Map) and op.output in self.feeds):
+            if isinstance(op, Attention) or (isinstance(op, Product | Map | Route) and op.output in self.feeds):
                 self._add(op)
         self.ops.reverse()
         self._kernels: dict[Elementwise, Evaluate] = {}
 
-    def _add(self, op: Product | Attention | Map) -> None:
+    def _add(self, op: Work) -> None:
         """Only what reaches a cache is computed, so the last layer ends at its keys and values."""
-        used = operands(op)
+        read = set(buffers_read(op))
         if isinstance(op, Product):
             formulas = [
                 self._inputs.setdefault((op.input, op.columns), _Formula(op.input, op.columns, op.columns)),
@@ -71,13 +72,14 @@ class Prefill:
             ]
         elif isinstance(op, Map):
             formulas = [_Formula(op.term, op.size * op.width)]
+        elif isinstance(op, Route):
+            formulas = [_Formula(op.score, op.size)]
         else:
             formulas = [_Formula(expr, op.shape.kv_heads * op.shape.head_size) for expr in (op.key, op.value)]
             if op.output in self.feeds:
                 formulas.append(_Formula(op.query, op.shape.heads * op.shape.head_size))
             else:
-                used = loads(op.key, op.value)
-        read = {load.name for load in used if load.space == "buffer"}
+                read = {load.name for load in loads(op.key, op.value) if load.space == "buffer"}
         self.ops.append((op, formulas, read - self.feeds.keys()))
         self.feeds |= {name: None if name in self.feeds else _matrix_fed(op, name) for name in read}
 
@@ -121,6 +123,7 @@ class _Pass:
             rows = [table[s.start : s.start + s.rows.stop - s.rows.start] for s in self.segments]
             self.values["table", name] = torch.cat(rows)
         self.staged: tuple[_Formula, torch.Tensor] | None = None  # the last product's input, which the next may share
+        self.chosen: tuple[torch.Tensor, Chosen] | None = None  # the last route, likewise
 
     @torch.inference_mode()
     def run(self) -> None:
@@ -129,6 +132,8 @@ class _Pass:
                 self.product(op, *formulas)
             elif isinstance(op, Attention):
                 self.attention(op, *formulas)
+            elif isinstance(op, Route):
+                self.values["buffer", op.output] = choose(op, self.compute(formulas[0], torch.float32))
             else:
                 terms = self.compute(formulas[0], torch.float32)
                 self.values["buffer", op.output] = (
@@ -146,15 +151,25 @@ class _Pass:
         dtype = self.dtype_for(op.matrices[0])
         if not self.staged or self.staged[1].dtype != dtype or self.staged[0] is not input:
             self.staged = input, self.compute(input, dtype)
-        for k, matrix in enumerate(op.matrices):
-            weight = self.weights[matrix]
-            self.values["dot", str(k)] = linear(self.staged[1], weight if weight.dtype == dtype else weight.to(dtype))
+        for k, dots in enumerate(self.multiply(op, self.staged[1])):
+            self.values["dot", str(k)] = dots
         plain = isinstance(op.result, Dot)
         self.values["buffer", op.output] = self.compute(
             result, dtype if plain else self.dtype_for(self.plan.feeds[op.output])
         )
         for k in range(len(op.matrices)):
             del self.values["dot", str(k)]
+
+    def multiply(self, op: Product, x: torch.Tensor) -> list[torch.Tensor]:
+        weights = [self.weights[matrix] for matrix in op.matrices]
+        if op.experts:
+            route = self.values["buffer", op.experts.route]
+            if not self.chosen or self.chosen[0] is not route:
+                self.chosen = route, Chosen(route, len(weights[0]))
+            return self.chosen[1].dots(op, weights, x)
+        if op.first_rows or len(weights[0]) != op.rows:
+            weights = [self.weights[matrix][first : first + op.rows] for matrix, first in op.starts()]
+        return [linear(x, weight if weight.dtype == x.dtype else weight.to(x.dtype)) for weight in weights]
 
     def attention(self, op: Attention, key: _Formula, value: _Formula, query: _Formula | None = None) -> None:
         caches = [segment.layers[self.plan.layers[op.cache]] for segment in self.segments]

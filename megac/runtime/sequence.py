@@ -33,11 +33,12 @@ class Sequence:
             for c, part in zip(schedule.caches, parts, strict=True)
         }
 
-    def layers(self) -> list[torch.Tensor]:
+    def layers(self, padded: bool = True) -> list[torch.Tensor]:
         """Each attention's [2, heads, capacity, head_size], in the model's order."""
         phases = self.schedule.phases()
         ops = ((op, layer) for place, layer in program_order(self.schedule.stages) for op in phases[place].ops)
-        return [self.caches[op.cache][layer] for op, layer in ops if isinstance(op, Attention)]
+        found = [(self.caches[op.cache][layer], op.shape.padding) for op, layer in ops if isinstance(op, Attention)]
+        return [kv[..., :-padding] if padding and not padded else kv for kv, padding in found]
 
     def copy_from(self, other: "Sequence", length: int) -> None:
         for name, cache in self.caches.items() if length else ():

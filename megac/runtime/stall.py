@@ -13,7 +13,9 @@ def stall_error(schedule: Schedule, halt: int, starts: list[int]) -> DeviceError
     place, layer = list(program_order(schedule.stages))[turn]
     phase = schedule.phases()[place]
     task = next((task for task in phase.tasks if task.sm == sm), None)
-    if task is None or awaited == 2:
+    if awaited == 3:
+        what = "the route to its experts"
+    elif task is None or awaited == 2:
         what = "a copy of weights into its ring"
     elif awaited == 0:
         what = f"the counter {task.waits[detail].counter}"

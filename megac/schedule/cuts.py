@@ -1,15 +1,15 @@
 """Decide which nodes are stored in buffers. Every other node is recomputed inside the op that uses it."""
 
-from megac.ir.graph import Constant, Elementwise, Graph, Heads, Join, MatVec, Source, Sum, View
+from megac.ir.graph import Constant, Elementwise, Graph, Heads, Join, MatVec, Source, Sum, Top, View
 
 # A place where a node is recomputed: the stored node that it serves, and the columns of the
 # product whose input it is part of (0 elsewhere).
 _Use = tuple[int, int]
 
 
-def stored_nodes(graph: Graph) -> dict[int, tuple[int, ...]]:
+def stored_nodes(graph: Graph, forced: set[int]) -> dict[int, tuple[int, ...]]:
     """Each stored node, in order, with the MatVecs that its op computes: none unless it is a product."""
-    nodes, depths = graph.nodes, _depths(graph)
+    nodes, depths = graph.nodes, node_depths(graph)
     products = _epilogues(graph, depths)
     varies = _varies_with_token(graph)
     stored: dict[int, tuple[int, ...]] = {}
@@ -18,7 +18,7 @@ def stored_nodes(graph: Graph) -> dict[int, tuple[int, ...]]:
         node, operation = nodes[place], nodes[place].operation
         if not uses[place] and place != len(nodes) - 1:
             continue
-        if place in products or isinstance(operation, Heads):
+        if place in products or place in forced or isinstance(operation, Heads | Top):
             cut = True
         elif isinstance(operation, Sum):
             cut = node.size > 1 or any(columns != operation.width for _, columns in uses[place])
@@ -36,11 +36,13 @@ def stored_nodes(graph: Graph) -> dict[int, tuple[int, ...]]:
     return dict(sorted(stored.items()))
 
 
-def _depths(graph: Graph) -> list[int]:
-    """How many products and attentions lie on the longest path to each node."""
+def node_depths(graph: Graph) -> list[int]:
+    """How many products, attentions and routes lie on the longest path to each node."""
     depths: list[int] = []
     for node in graph.nodes:
-        depths.append(max((depths[arg] for arg in node.args), default=0) + isinstance(node.operation, MatVec | Heads))
+        depths.append(
+            max((depths[arg] for arg in node.args), default=0) + isinstance(node.operation, MatVec | Heads | Top)
+        )
     return depths
 
 
@@ -62,9 +64,12 @@ def _epilogues(graph: Graph, depths: list[int]) -> dict[int, tuple[int, ...]]:
     nodes = graph.nodes
     users: list[set[int]] = [set() for _ in nodes]
     cones: dict[int, frozenset[int]] = {}
-    for place, node in enumerate(nodes):
-        for arg in node.args:
+    for place in reversed(range(len(nodes))):
+        for arg in nodes[place].args if users[place] or place == len(nodes) - 1 else ():
             users[arg].add(place)
+    for place, node in enumerate(nodes):
+        if not users[place] and place != len(nodes) - 1:
+            continue
         latest = [arg for arg in node.args if depths[arg] == depths[place]]
         if isinstance(node.operation, MatVec):
             cones[place] = frozenset([place])
@@ -75,7 +80,7 @@ def _epilogues(graph: Graph, depths: list[int]) -> dict[int, tuple[int, ...]]:
     taken: set[int] = set()
     for place, cone in reversed(cones.items()):
         dots = {n: op.weight for n in sorted(cone) if isinstance(op := nodes[n].operation, MatVec)}
-        alike = len({(nodes[n].args, graph.parameters[weight]) for n, weight in dots.items()}) == 1
+        alike = len({(nodes[n].args, nodes[n].size, graph.parameters[weight]) for n, weight in dots.items()}) == 1
         closed = all(users[n] <= cone for n in cone - {place})
         if len(dots) <= 2 and alike and closed and not taken & cone:
             products[place] = tuple(dots)

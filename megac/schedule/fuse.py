@@ -3,6 +3,7 @@
 Here an op's output is named after its node, and its weights after the model's parameters.
 """
 
+from dataclasses import dataclass, field
 from functools import reduce
 from itertools import takewhile
 
@@ -11,20 +12,21 @@ import numpy as np
 from megac.errors import UnsupportedModelError
 from megac.ir import block
 from megac.ir.expr import Apply, Const, Dot, Expr, Load, Select, Total, loads, rewrite, totals
-from megac.ir.graph import ITEM_BYTES, Constant, Elementwise, Graph, Heads, Join, MatVec, Source, Sum, View
+from megac.ir.graph import Constant, Elementwise, Graph, Heads, Join, MatVec, Node, Source, Sum, Top, View
 from megac.ir.index import Index, Ints, Mask, fit
-from megac.ir.ops import Attention, Choose, Map, Op, Product, operands
-from megac.schedule.cuts import stored_nodes
+from megac.ir.ops import Attention, Choose, Experts, Map, Op, Product, Route, Work, buffers_read
+from megac.schedule.cuts import node_depths, stored_nodes
 
 
-def fuse(graph: Graph, sms: int, scale_after: bool = True) -> list[list[Op]]:
-    """Each op goes into the first phase that follows its inputs and has an SM to spare."""
-    stored = stored_nodes(graph)
+def fuse(graph: Graph, sms: int, decoding: bool = True) -> list[list[Op]]:
+    """Each op goes into the first phase that follows its inputs and has an SM to spare.
+
+    `decoding` repeats work in several ops, and reorders it, where that saves a wait.
+    """
     phases: list[list[Op]] = []
     ready: dict[str, int] = {}
-    for root in stored:
-        op = _Inliner(graph, stored, root, scale_after).op()
-        place = max((ready[load.name] for load in operands(op) if load.space == "buffer"), default=0)
+    for op in _ops(graph, decoding):
+        place = max((ready[name] for name in buffers_read(op)), default=0)
         while place < len(phases) and len(phases[place]) >= sms:
             place += 1
         if place == len(phases):
@@ -32,84 +34,152 @@ def fuse(graph: Graph, sms: int, scale_after: bool = True) -> list[list[Op]]:
         phases[place].append(op)
         ready[op.output] = place + 1
     head = phases[-1][-1]
-    if not isinstance(head, Product):
+    if not isinstance(head, Product) or head.experts:
         raise _refusal(head.label, "makes the logits by more than elementwise work on a matrix product")
     return [*phases, [Choose("choose", head.output)]]
+
+
+def _ops(graph: Graph, decoding: bool) -> list[Work]:
+    """The ops that the logits need. Where index maps compose to no short one, each gets a phase of its own."""
+    depths, forced = node_depths(graph), set[int]()
+    while True:
+        stored, ops, needed = stored_nodes(graph, forced), [], {f"node{len(graph.nodes) - 1}"}
+        for root in reversed(stored):
+            if f"node{root}" in needed:
+                inliner = _Inliner(graph, stored, forced, depths, root, decoding)
+                try:
+                    ops.append(inliner.op())
+                except _Irregular:
+                    if inliner.moves <= forced:
+                        raise _refusal(inliner.node.module, "takes elements in an irregular order") from None
+                    forced |= inliner.moves
+                    break
+                needed.update(buffers_read(ops[-1]))
+        else:
+            return ops[::-1]
 
 
 def _refusal(module: str, cause: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"{module} {cause}, which megac cannot lower. Run it with transformers instead.")
 
 
+class _Irregular(Exception):
+    pass
+
+
+@dataclass
 class _Inliner:
     """Builds the op of one stored node, pushing index maps down to the loads."""
 
-    def __init__(self, graph: Graph, stored: dict[int, tuple[int, ...]], root: int, scale_after: bool) -> None:
-        self.graph, self.stored, self.root, self.scale_after = graph, stored, root, scale_after
-        self.node = graph.nodes[root]
+    graph: Graph
+    stored: dict[int, tuple[int, ...]]
+    forced: set[int]
+    depths: list[int]
+    root: int
+    decoding: bool
+    moves: set[int] = field(default_factory=set)  # the views and joins that were inlined
 
-    def op(self) -> Product | Attention | Map:
+    # While an input of a product or of attention is built: its depth, and the elements that its totals run over.
+    # The op computes maps of that depth again, and does not wait for them. Those of depth 0 start the loop.
+    depth: int = 0
+    span: int = 0
+
+    @property
+    def node(self) -> Node:
+        return self.graph.nodes[self.root]
+
+    def op(self) -> Work:
         node, output = self.node, f"node{self.root}"
         if self.stored[self.root]:
             return self.product(output)
         match node.operation:
-            case Heads(head_size=size) if size % 8 or size > block.MAX_HEAD_SIZE:
-                raise _refusal(node.module, f"has heads of size {size}, not a multiple of 8 up to 256")
+            case Heads(head_size=size) if size > block.MAX_HEAD_SIZE:
+                raise _refusal(node.module, f"has heads of size {size}, above {block.MAX_HEAD_SIZE}")
             case Heads() as shape:
-                query, key, value = map(self.whole, node.args)
+                query, key, value = (self.input(arg, shape.head_size) for arg in node.args)
                 return Attention(node.module, query, key, value, shape, f"cache{self.root}", output)
+            case Top(count, softmax):
+                size = self.graph.nodes[node.args[0]].size
+                return Route(node.module, self.whole(node.args[0]), size, count, softmax, output)
             case Sum(width):
                 return Map(node.module, self.whole(node.args[0]), node.size, width, output)
         return Map(node.module, self.whole(self.root), node.size, 1, output)
 
     def product(self, output: str) -> Product:
-        dots = [self.graph.nodes[place] for place in self.stored[self.root]]
-        matrices = tuple(dot.operation.weight for dot in dots if isinstance(dot.operation, MatVec))
-        label = _common_module(dots[0].module, dots[-1].module)
-        parameter = self.graph.parameters[matrices[0]]
-        rows, columns = parameter.shape
-        if columns * ITEM_BYTES[parameter.dtype] % block.ROW_ALIGNMENT:
-            raise _refusal(label, f"has rows of {columns} {parameter.dtype} weights, not a multiple of 16 bytes")
-        x, result = self.whole(dots[0].args[0]), self.whole(self.root)
-        if self.scale_after:
+        nodes = self.graph.nodes
+        dots = [nodes[place] for place in self.stored[self.root]]
+        matrices = [dot.operation for dot in dots if isinstance(dot.operation, MatVec)]
+        vector, *route = dots[0].args
+        x, result = self.input(vector, nodes[vector].size), self.whole(self.root)
+        if self.decoding:
             x, result = _scale_after(x, result)
-        return Product(label, x, matrices, rows, columns, result, output, self.root == len(self.graph.nodes) - 1)
+        axis, firsts = matrices[0].stack, tuple(matrix.first_row for matrix in matrices)
+        return Product(
+            _common_module(dots[0].module, dots[-1].module),
+            x,
+            tuple(matrix.weight for matrix in matrices),
+            dots[0].size,
+            nodes[vector].size,
+            result,
+            output,
+            picks=self.root == len(nodes) - 1,
+            first_rows=firsts if any(firsts) else (),
+            experts=Experts(f"node{route[0]}", nodes[route[0]].size // 2, axis) if axis else None,
+        )
+
+    def input(self, place: int, span: int) -> Expr:
+        self.depth, self.span = self.depths[place] * self.decoding, span
+        expr = self.whole(place)
+        self.depth = 0
+        return expr
 
     def whole(self, place: int) -> Expr:
         size = self.graph.nodes[place].size
         return self.inline(place, np.arange(size), np.ones(size, bool))
+
+    def recomputes(self, place: int, ids: Ints, care: Mask) -> bool:
+        node = self.graph.nodes[place]
+        if not self.depth or self.depths[place] != self.depth or self.stored[place] or place in self.forced:
+            return False
+        if isinstance(node.operation, Sum):
+            runs = (node.operation.width, node.size * self.span) == (self.span, len(ids))
+            return runs and bool((ids == np.arange(len(ids)) // self.span)[care].all())
+        return isinstance(node.operation, Elementwise | Join)
 
     def inline(self, place: int, ids: Ints, care: Mask) -> Expr:
         """The expression for elements `ids` of a node. Where `care` is false, any value will do."""
         node = self.graph.nodes[place]
         if place in self.stored[self.root]:
             return Dot(self.stored[self.root].index(place))
-        if place in self.stored and place != self.root:
-            return Load("buffer", f"node{place}", self.fit(ids, care, node.size))
+        if place in self.stored and place != self.root and not self.recomputes(place, ids, care):
+            return Load("buffer", f"node{place}", _fit(ids, care, node.size))
         match node.operation:
             case Constant(value):
                 return Const(value)
             case Source(space, name):
-                return Load(space, name, self.fit(ids, care, node.size))
+                return Load(space, name, _fit(ids, care, node.size))
             case Elementwise(function):
                 built = {arg: self.inline(arg, ids, care) for arg in set(node.args)}
                 return Apply(function, tuple(built[arg] for arg in node.args))
             case View(index):
+                self.moves.add(place)
                 return self.inline(node.args[0], index.at(ids), care)
             case Sum():
                 return Total((self.whole(node.args[0]),))
             case Join(index, bound):
+                self.moves.add(place)
                 places = index.at(ids)
                 sides = zip(node.args, (care & (places < bound), care & (places >= bound)), strict=True)
                 args = tuple(self.inline(arg, ids, side) for arg, side in sides if side.any())
-                return args[0] if len(args) == 1 else Select(self.fit(places, care, None), bound, args)
+                return args[0] if len(args) == 1 else Select(_fit(places, care, None), bound, args)
         raise AssertionError(f"node {place} is neither stored nor part of an epilogue")
 
-    def fit(self, ids: Ints, care: Mask, size: int | None) -> Index:
-        index = fit(ids, care, size)
-        if index is None:
-            raise _refusal(self.node.module, "takes elements in an irregular order")
-        return index
+
+def _fit(ids: Ints, care: Mask, size: int | None) -> Index:
+    index = fit(ids, care, size)
+    if index is None:
+        raise _Irregular
+    return index
 
 
 def _common_module(first: str, second: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from megac.ir import block
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample, extent
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, extent
 from megac.ir.schedule import Phase, Region, Task
 
 _TYPICAL_POSITIONS = 512  # weighs attention against a product in the same phase
@@ -69,7 +69,8 @@ def _share(ops: list[Op], sms: int) -> list[int]:
 
 
 def _staged(op: Product) -> tuple[Region, ...]:
-    return _merge(_read(loads(op.input, *totals(op.result)), np.arange(op.columns)))
+    route = [Region(op.experts.route, op.experts.count, 2 * op.experts.count)] if op.experts else []
+    return _merge(_read(loads(op.input, *totals(op.result)), np.arange(op.columns)) + route)
 
 
 def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tuple[Region, ...]]:
@@ -80,6 +81,8 @@ def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tupl
         return _read(loads(op.result, into_totals=False), np.arange(start, stop)), _merge([output, *ranks])
     if isinstance(op, Map):
         return _read(loads(op.term), np.arange(start * op.width, stop * op.width)), (Region(op.output, start, stop),)
+    if isinstance(op, Route):
+        return _read(loads(op.score), np.arange(op.size)), (Region(op.output, 0, 2 * op.count),)
     assert isinstance(op, Attention)
     size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
     first, last = start // group, (stop - 1) // group + 1

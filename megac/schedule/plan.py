@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from megac.ir import block
-from megac.ir.graph import Graph
+from megac.ir.graph import DType, Graph, MatVec
 from megac.ir.ops import Choose, Product, Sample
 from megac.ir.schedule import Precision, Ring, Schedule, Stage, Table
 from megac.ir.target import Target
@@ -45,7 +45,6 @@ def plan(
     sms = knobs.sms or target.sms
     phases = fuse(graph, sms)
     (head,) = (op for op in phases[-2] if isinstance(op, Product))
-    cache_dtype = "float32" if precision == "exact" else graph.parameters[head.matrices[0]].dtype
     program = roll(phases, graph)
     sampler = _add_sampler(program.stages[-1][1], variant.batch) if variant.samples else None
     stages = tuple(
@@ -64,11 +63,16 @@ def plan(
         arena=memory.plan_arena(stages, sizes, tagged, variant.batch),
         weights=program.weights,
         tables=tuple(Table(name, width) for name, width in graph.tables.items()),
-        caches=memory.plan_caches(stages, max_context, cache_dtype),
+        caches=memory.plan_caches(stages, max_context, cache_dtype(graph, precision)),
         stages=stages,
         batch=variant.batch,
     )
     return memory.fit_ring(schedule)
+
+
+def cache_dtype(graph: Graph, precision: Precision) -> DType:
+    head = next(node.operation for node in reversed(graph.nodes) if isinstance(node.operation, MatVec))
+    return "float32" if precision == "exact" else graph.parameters[head.weight].dtype
 
 
 def _add_sampler(ending: Phases, batch: int) -> Sample:

@@ -9,7 +9,7 @@ from networkx.utils import UnionFind
 from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.graph import Graph
 from megac.ir.index import IDENTITY
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample, formulas, operands
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Work, formulas, operands
 from megac.ir.schedule import Weight
 
 Phases = list[list[Op]]
@@ -55,6 +55,7 @@ def _rename(op: Op, new: Callable[[str, str], str]) -> Op:
     changes: dict = {field: rewrite(expr, leaf) for field, expr in formulas(op).items()}
     if isinstance(op, Product):
         changes["matrices"] = tuple(new("weight", name) for name in op.matrices)
+        changes["experts"] = op.experts and replace(op.experts, route=new("buffer", op.experts.route))
     if isinstance(op, Attention):
         changes["cache"] = new("cache", op.cache)
     return replace(op, **changes, output=new("buffer", op.output))
@@ -117,6 +118,9 @@ def _keeps_values(phases: Phases, buffers: UnionFind) -> bool:
                 writer = writers.get(buffers[load.name])
                 if holds[buffers[load.name]] != load.name or (writer and not (writer is op and _in_place(op, load))):
                     return False
+            route = op.experts.route if isinstance(op, Product) and op.experts else None
+            if route and (holds[buffers[route]] != route or buffers[route] in writers):
+                return False
         for buffer, op in writers.items():
             holds[buffer] = op.output
             if sizes.setdefault(buffer, output_size(op)) != output_size(op):
@@ -132,7 +136,9 @@ def _in_place(op: Op, load: Load) -> bool:
     return isinstance(op, Map) and op.width == 1 and load.index == IDENTITY
 
 
-def output_size(op: Product | Attention | Map) -> int:
+def output_size(op: Work) -> int:
+    if isinstance(op, Route):
+        return 2 * op.count
     if isinstance(op, Attention):
         return op.shape.heads * op.shape.head_size
     return op.rows if isinstance(op, Product) else op.size

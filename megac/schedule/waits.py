@@ -2,7 +2,8 @@
 
 A phase has one counter. An op waits for the earlier phases that it conflicts with, unless its SMs
 already know them to be done. The KV cache needs no wait of its own: the hand-over of the picks is
-fenced, joins all SMs, and lies between an append and the next step's read.
+fenced, joins all SMs, and lies between an append and the next step's read. The ring's producer knows
+nothing of its SM's waits, so a product with experts leads with a wait of its own for their route.
 """
 
 from collections import defaultdict
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import and_, or_
 
+from megac.ir.ops import Product, Route
 from megac.ir.schedule import Phase, Region, Signal, Stage, Task, Wait, program_order
 
 _PASSES, _STEPS = 3, 2  # enough to meet every conflict: within a pass, between passes, between steps
@@ -31,22 +33,36 @@ def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str]) -> t
     """Give the tasks their waits. With no tagged buffer at all, every wait is fenced."""
     phases = [phase for stage in stages for phase in stage.phases]
     waits = _derive(stages, phases, tagged, plain)
+    leads = _leads(stages, phases, plain)
     released: dict[int, bool] = defaultdict(bool)
-    for earlier, acquire in (item for of_op in waits.values() for item in of_op.items()):
+    for earlier, acquire in (item for of_op in (*waits.values(), *leads.values()) for item in of_op.items()):
         released[earlier] |= acquire
 
     def finish(place: int) -> Phase:
         signal = Signal(counter_name(place), released[place]) if place in released else None
         tasks = []
         for task in phases[place].tasks:
-            own = tuple(
-                Wait(counter_name(earlier), fenced) for earlier, fenced in sorted(waits[place, task.op].items())
+            own, lead = (
+                tuple(Wait(counter_name(earlier), fenced) for earlier, fenced in sorted(found[place, task.op].items()))
+                for found in (waits, leads)
             )
-            tasks.append(replace(task, waits=own, signal=signal))
+            tasks.append(replace(task, waits=own, signal=signal, lead=lead))
         return replace(phases[place], tasks=tuple(tasks))
 
     finished = map(finish, range(len(phases)))
     return tuple(replace(stage, phases=tuple(next(finished) for _ in stage.phases)) for stage in stages)
+
+
+def _leads(stages: tuple[Stage, ...], phases: list[Phase], plain: set[str]) -> dict[tuple[int, int], dict[int, bool]]:
+    """As `_derive`, for the producer. In a loop, a route may come from before it or from its last pass."""
+    leads: dict[tuple[int, int], dict[int, bool]] = defaultdict(dict)
+    writers: dict[str, int] = {}
+    for place, _ in program_order(tuple(replace(stage, repeat=min(stage.repeat, 2)) for stage in stages)):
+        for number, op in enumerate(phases[place].ops):
+            if isinstance(op, Product) and op.experts:
+                leads[place, number][writers[op.experts.route]] = op.experts.route in plain
+        writers |= {op.output: place for op in phases[place].ops if isinstance(op, Route)}
+    return leads
 
 
 def _derive(

@@ -8,6 +8,7 @@ from megac.errors import UnsafeScheduleError
 from megac.ir.schedule import Schedule
 from megac.validator import footprint, form
 from megac.validator.deadlock import deadlock
+from megac.validator.experts import experts
 from megac.validator.races import races
 from megac.validator.verdict import Problem
 
@@ -20,6 +21,7 @@ CHECKS: tuple[Callable[[Schedule], Iterator[Problem]], ...] = (
     form.shapes,
     form.placement,
     form.ending,
+    experts,
     form.storage,
     form.reset,
     form.resources,

@@ -54,11 +54,23 @@ class Clocks:
         self._relied_on: dict[str, set[tuple[int, bool]]] = defaultdict(set)
         self._groups = [_group(phase) for phase in schedule.phases()]
 
+    def _told(self, run: Run, wait: Wait) -> _Round:
+        time = self.runs.covered(run, wait)
+        self._relied_on[wait.counter].add((time, wait.acquire))
+        return self._rounds[wait.counter][time]
+
+    def lead(self, run: Run, waits: tuple[Wait, ...]) -> tuple[Times, Times]:
+        """The progress and the visibility that a producer has. It runs ahead of its SM's queue and waits."""
+        progress = visible = np.zeros(len(self.progress), np.int32)
+        for wait in waits:
+            told = self._told(run, wait)
+            progress = np.maximum(progress, told.progress)
+            visible = np.maximum(visible, told.visible) if wait.acquire else visible
+        return progress, visible
+
     def wait(self, run: Run) -> None:
         for wait, sms in self._groups[run.place][1].items():
-            time = self.runs.covered(run, wait)
-            told = self._rounds[wait.counter][time]
-            self._relied_on[wait.counter].add((time, wait.acquire))
+            told = self._told(run, wait)
             self.progress[sms] = np.maximum(self.progress[sms], told.progress)
             if wait.acquire:
                 self.visible[sms] = np.maximum(self.visible[sms], told.visible)

@@ -18,7 +18,8 @@ _NAMED = 8  # tasks of a cycle in the message
 
 def deadlock(schedule: Schedule) -> Iterator[Problem]:
     waits = [
-        [(task, wait) for task in phase.tasks for wait in task.waits if wait.extra > 0] for phase in schedule.phases()
+        [(task, wait) for task in phase.tasks for wait in task.waits + task.lead if wait.extra > 0]
+        for phase in schedule.phases()
     ]
     if any(waits):
         runs = Runs(schedule)
@@ -42,7 +43,8 @@ def _explain(runs: Runs, start: Run, task: Task, wait: Wait) -> Problem:
             if other.sm in previous:
                 graph.add_edge((run.time, other.sm), (previous[other.sm], other.sm))
             previous[other.sm] = run.time
-            graph.add_edges_from(((run.time, other.sm), (_last_needed(runs, run, w), w.counter)) for w in other.waits)
+            for awaited in other.waits + other.lead:
+                graph.add_edge((run.time, other.sm), (_last_needed(runs, run, awaited), awaited.counter))
         for counter in {t.signal.counter for t in run.phase.tasks if t.signal}:
             graph.add_edges_from(((run.time, counter), (run.time, t.sm)) for t in signallers(run.phase, counter))
     try:

@@ -8,17 +8,17 @@ import numpy as np
 
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import IDENTITY, Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample, formulas
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, formulas
 from megac.ir.schedule import Region, Schedule, Task
 from megac.validator.form import domain
 from megac.validator.verdict import Problem, region_name, task_name
 
 
 def _evaluations(op: Op) -> Iterator[tuple[str, Load]]:
-    """Each load, with the field whose elements it is evaluated for. A total runs over the input's."""
+    """Each load, with the field whose elements it is evaluated for. A product's totals run over its input's."""
     for field, expr in formulas(op).items():
         yield from ((field, load) for load in loads(expr, into_totals=False))
-        yield from (("input", load) for load in loads(*totals(expr)))
+        yield from (("input" if isinstance(op, Product) else field, load) for load in loads(*totals(expr)))
 
 
 def bounds(schedule: Schedule) -> Iterator[Problem]:
@@ -45,8 +45,13 @@ def bounds(schedule: Schedule) -> Iterator[Problem]:
             used += [load.name] if load.space in ("weight", "embedding") else []
         faults += [f"has no {name} for each pass" for name in used if len(weights[name].tensors) != stage.repeat]
         if isinstance(op, Product):
-            wrong = [name for name in op.matrices if weights[name].shape != (op.rows, op.columns)]
-            faults += [f"takes {name} as {op.rows} by {op.columns}, not {weights[name].shape}" for name in wrong]
+            rows, columns = op.part()
+            for name, first in op.starts():
+                sides = weights[name].shape[bool(op.experts) :]
+                if len(sides) != 2 or not 0 <= first <= sides[0] - rows or sides[1] != columns:
+                    faults.append(f"takes {name} as {rows} by {columns} from row {first}, not {weights[name].shape}")
+            if op.experts and prod(weights[op.matrices[0]].shape[:2]) > 2**30:
+                faults.append("has more rows of experts than a copy can address")
         if isinstance(op, Attention):
             cache, shape = caches[op.cache], op.shape
             if cache.positions < schedule.max_context:
@@ -114,7 +119,10 @@ class _Footprint:
         if start == stop:
             return []
         if isinstance(op, Product):
-            return self.input + self.touched("result", start, stop)
+            route = [Region(op.experts.route, op.experts.count, 2 * op.experts.count)] if op.experts else []
+            return self.input + self.touched("result", start, stop) + route
+        if isinstance(op, Route):
+            return self.touched("score", 0, op.size)
         if isinstance(op, Map):
             return self.touched("term", start * op.width, stop * op.width)
         size, kv_heads = op.shape.head_size, np.arange(start, stop) * op.shape.kv_heads // op.shape.heads
@@ -133,6 +141,8 @@ class _Footprint:
             return [Region(op.output, 2 * start, 2 * stop)]
         if isinstance(op, Choose):
             return []
+        if isinstance(op, Route):
+            return [Region(op.output, 0, 2 * op.count)]
         if isinstance(op, Attention):
             size, group, heads = op.shape.head_size, op.shape.heads // op.shape.kv_heads, np.arange(start, stop)
             return [Region(op.output, start * size, stop * size), *_runs(op.cache, heads[heads % group == 0] // group)]

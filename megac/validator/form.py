@@ -7,7 +7,7 @@ from math import isfinite
 from megac.ir import block
 from megac.ir.expr import Apply, Dot, Expr, Load, Select, Total, walk
 from megac.ir.graph import FUNCTIONS, ITEM_BYTES
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Sample, extent, formulas, operands
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, buffers_read, extent, formulas, operands
 from megac.ir.schedule import Schedule
 from megac.ir.target import SUPPORTED_ARCHS, TARGETS
 from megac.validator.verdict import Problem, task_name
@@ -29,6 +29,8 @@ def domain(op: Op, field: str) -> int:
             return (shape.heads if field == "query" else shape.kv_heads) * shape.head_size
         case Map():
             return op.size * op.width
+        case Route():
+            return op.size
     return 0
 
 
@@ -76,7 +78,7 @@ def names(schedule: Schedule) -> Iterator[Problem]:
     for _, op in schedule.ops():
         used |= {("weight" if load.space == "embedding" else load.space, load.name) for load in operands(op)}
         named = (getattr(op, field, None) for field in ("output", "picks", "ranks"))
-        used |= {("buffer", name) for name in named if isinstance(name, str)}
+        used |= {("buffer", name) for name in (*named, *buffers_read(op)) if isinstance(name, str)}
         used |= {("weight", name) for name in op.matrices} if isinstance(op, Product) else set()
         used |= {("cache", op.cache)} if isinstance(op, Attention) else set()
     for place, phase in enumerate(schedule.phases()):
@@ -84,7 +86,7 @@ def names(schedule: Schedule) -> Iterator[Problem]:
             if not 0 <= task.op < len(phase.ops):
                 yield Problem("names", f"A task of phase {place} runs op {task.op}, which that phase lacks.")
             used |= {("buffer or cache", region.buffer) for region in task.reads + task.writes}
-            used |= {("counter", edge.counter) for edge in (*task.waits, task.signal) if edge}
+            used |= {("counter", edge.counter) for edge in (*task.waits, *task.lead, task.signal) if edge}
     for kind, name in sorted(used - {(kind, name) for kind, listed in given.items() for name in listed}):
         yield Problem("names", f"There is no {kind} called {name!r}.")
 
@@ -98,13 +100,18 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
             matrices = [weights[name] for name in op.matrices]
             if len(matrices) not in (1, 2) or len({(len(w.shape), w.dtype) for w in matrices}) > 1:
                 faults.append("needs one matrix, or two of one dtype")
+            elif len(op.first_rows) not in (0, len(matrices)):
+                faults.append("needs a first row for each matrix, or none")
             elif op.columns * ITEM_BYTES[matrices[0].dtype] % block.ROW_ALIGNMENT:
                 faults.append(f"has rows that are not a multiple of {block.ROW_ALIGNMENT} bytes")
+        elif isinstance(op, Route):
+            if not 1 <= op.count <= min(op.size, block.MAX_CHOSEN) or op.size > block.MAX_SCORES:
+                faults.append(f"must choose 1 to {block.MAX_CHOSEN} among at most {block.MAX_SCORES} scores")
         elif isinstance(op, Attention):
             shape = op.shape
             if shape.kv_heads < 1 or shape.heads % shape.kv_heads:
                 faults.append("has query heads that do not divide among its KV heads")
-            if shape.head_size % 8 or not 0 < shape.head_size <= block.MAX_HEAD_SIZE:
+            if shape.head_size % 8 or not 0 <= shape.padding < shape.head_size <= block.MAX_HEAD_SIZE:
                 faults.append(f"has a head size that is not a multiple of 8 up to {block.MAX_HEAD_SIZE}")
             if not (0 <= shape.window <= MAX_EXTENT and shape.softcap >= 0 and isfinite(shape.scale + shape.softcap)):
                 faults.append("has a bad window, scale or soft-cap")
@@ -118,8 +125,8 @@ def _expression_faults(op: Op, field: str, expr: Expr) -> Iterator[str]:
             yield f"applies {part.function!r:.40} to {len(part.args)} arguments, which is no known function"
         if isinstance(part, Select | Total) and len(part.args) != arity[type(part)]:
             yield f"has a {type(part).__name__.lower()} of {len(part.args)} arguments"
-        if isinstance(part, Total) and (not isinstance(op, Product) or any(isinstance(e, Dot) for e in walk(part))):
-            yield "has a total of something other than a product's input"
+        if isinstance(part, Total) and (isinstance(op, Map | Route) or any(isinstance(e, Dot) for e in walk(part))):
+            yield "has a total of something other than a product's input or a head"
         if isinstance(part, Dot) and not (field == "result" and 0 <= part.matrix < len(getattr(op, "matrices", ()))):
             yield "uses a dot product that it does not have"
         if isinstance(part, Load | Select):
@@ -207,7 +214,7 @@ def reset(schedule: Schedule) -> Iterator[Problem]:
     tasks = [(stage.repeat, task) for stage in schedule.stages for phase in stage.phases for task in phase.tasks]
     for repeat, task in tasks:
         signals.update({task.signal.counter: repeat} if task.signal else {})
-    extra = max((abs(wait.extra) for _, task in tasks for wait in task.waits), default=0)
+    extra = max((abs(wait.extra) for _, task in tasks for wait in task.waits + task.lead), default=0)
     for name, count in (signals or {"A counter": 0}).items():
         if count * min(schedule.max_context, block.MAX_STEPS) + extra > block.MAX_COUNT:
             yield Problem("reset", f"{name} would overflow within one launch.")
@@ -231,5 +238,5 @@ def resources(schedule: Schedule) -> Iterator[Problem]:
     if schedule.batch not in block.BATCHES:
         yield Problem("resources", f"The batch must be one of {block.BATCHES}, not {schedule.batch}.")
     for place, phase in enumerate(schedule.phases()):
-        if any(len(task.waits) > block.MAX_WAITS for task in phase.tasks):
+        if any(len(task.waits + task.lead) > block.MAX_WAITS for task in phase.tasks):
             yield Problem("resources", f"A task of phase {place} has more than {block.MAX_WAITS} waits.")

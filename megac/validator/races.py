@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from megac.ir.index import Mask
-from megac.ir.schedule import Region, Schedule
+from megac.ir.ops import Experts
+from megac.ir.schedule import Region, Schedule, Wait
 from megac.validator.clocks import Clocks, Times
 from megac.validator.runs import Run, Runs
 from megac.validator.verdict import Problem, region_name
@@ -54,6 +55,14 @@ class _History:
             yield self.problem("read-after-write", text, piece, run.name(sm), self.last_writer(piece))
         self.read[mask] = run.time
 
+    def check_route(self, run: Run, sm: int, count: int, clocks: tuple[Times, Times]) -> Iterator[Problem]:
+        """The producer has read the route before its task can end, so the task's own read covers the next write."""
+        edges, clock = np.array(self.edges), clocks[0 if self.tagged else 1]
+        numbers = (edges[1:] > count) & (edges[:-1] < 2 * count)
+        for _, piece in self.unordered_after_write(numbers[None], clock[None]):
+            text = "The producer of {} may read {region} before it sees the write by {}."
+            yield self.problem("route-lead", text, piece, run.name(sm), self.last_writer(piece))
+
     def check_writes(self, run: Run, mask: Mask, clock: Times, progress: Times) -> Iterator[Problem]:
         pieces, owner = np.asarray(mask.any(0)), mask.argmax(0)
         for _, piece in _first(mask & (mask.sum(0) > 1)):
@@ -97,8 +106,11 @@ def races(schedule: Schedule) -> Iterator[Problem]:
     writes: list[dict[str, _Accesses]] = [defaultdict(list) for _ in phases]
     read: dict[str, list[Region]] = defaultdict(list)
     touched: dict[str, list[Region]] = defaultdict(list)
+    routed: list[dict[tuple[Experts, tuple[Wait, ...]], int]] = [{} for _ in phases]  # with an SM that has them
     for place, phase in enumerate(phases):
         for task in phase.tasks:
+            if experts := getattr(phase.ops[task.op], "experts", None):
+                routed[place].setdefault((experts, task.lead), task.sm)
             for region in task.reads:
                 reads[place][region.buffer].append((task.sm, region))
                 read[region.buffer].append(region)
@@ -128,6 +140,8 @@ def races(schedule: Schedule) -> Iterator[Problem]:
         for cache in reads[run.place].keys() - histories.keys() if run.step else ():
             appends = runs.at(run.time - step_length), writes[run.place][cache]
             yield from _check_cache(run, reads[run.place][cache], *appends, clocks.visible)
+        for (experts, lead), sm in routed[run.place].items():
+            yield from histories[experts.route].check_route(run, sm, experts.count, clocks.lead(run, lead))
         clocks.wait(run)
         read_masks, write_masks = masks[run.place]
         for history, mask in read_masks:

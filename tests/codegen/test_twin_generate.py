@@ -12,7 +12,17 @@ from tests.twin.executor import TwinBackend
 
 
 @pytest.mark.parametrize(
-    ("name", "batch"), [("llama", 8), ("neox", 3), ("llama-fp32", 2), ("head-norms", 2), ("wide", 5), ("wide-neox", 4)]
+    ("name", "batch"),
+    [
+        ("llama", 8),
+        ("neox", 3),
+        ("llama-fp32", 2),
+        ("head-norms", 2),
+        ("wide", 5),
+        ("wide-neox", 4),
+        ("experts", 3),
+        ("shared-expert", 2),
+    ],
 )
 def test_a_padded_batch_matches_the_reference(monkeypatch, name, batch):
     monkeypatch.setattr("megac.compiler.CpuBackend", TwinBackend)

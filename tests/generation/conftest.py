@@ -6,11 +6,6 @@ import megac
 from tests import tiny
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @cache
 def _pair(name, precision, device):
     model = tiny.model(name).to(device)

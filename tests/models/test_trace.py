@@ -19,6 +19,11 @@ class Function(torch.nn.Module):
         return self.function(x)
 
 
+def shuffled(x):
+    """One index map can say this, and not this twice."""
+    return x.unflatten(-1, (2, 4, 2, 8)).permute(0, 1, 4, 2, 5, 3).flatten(2).unflatten(-1, (32, 4)).mT.flatten(2)
+
+
 def with_activation(function):
     model = tiny.build("llama", torch.float32, num_key_value_heads=2)
     model.model.layers[1].mlp.act_fn = Function(function)
@@ -39,6 +44,9 @@ def test_the_graph_holds_each_layer_and_its_window():
         lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * torch.linspace(0, 1, 128),
         lambda x: (x.view(1, -1, 8, 16) - x.view(1, -1, 8, 16).mean(-2, keepdim=True)).flatten(-2),
         lambda x: torch.maximum(x, x.sum(-1, keepdim=True) * 0.1),
+        lambda x: (x * 2).add_(x).relu_().flip(-1),
+        lambda x: x.softmax(-1) * 50 + x.topk(3).values[..., 2:],
+        lambda x: shuffled(shuffled(shuffled(x).tanh()) + 1),
     ],
 )
 def test_the_models_own_forward_is_what_is_compiled(function):
@@ -51,7 +59,10 @@ def test_the_models_own_forward_is_what_is_compiled(function):
     [
         (lambda x: x.cumsum(-1), r"model\.layers\.1\.mlp\.act_fn uses aten\.cumsum"),
         (lambda x: x.half().float(), r"act_fn uses aten\._to_copy to convert an activation to torch\.float16"),
-        (lambda x: x.mul_(2), r"act_fn uses aten\.mul_ to change a tensor in place"),
+        (
+            lambda x: x[..., :64].mul_(2).sum(-1, keepdim=True) * x,
+            r"act_fn uses aten\.mul_ to change a tensor in place",
+        ),
         (lambda x: x + torch.rand(128), r"act_fn uses aten\.rand"),
         (lambda x: x if x.sum() > 0 else -x, r"act_fn cannot be traced"),
     ],

@@ -17,7 +17,11 @@ def test_tiny_models_match_the_reference(name, knobs):
     lowered.check(CpuExecutor(lowered.certified), [1, 2, 3], 48 if knobs else 8)
 
 
-@pytest.mark.parametrize("name", [real.PYTHIA, real.SMOLLM2], ids=["pythia-14m", "smollm2"])
+@pytest.mark.parametrize(
+    "name",
+    [real.PYTHIA, real.SMOLLM2, "distilbert/distilgpt2", "EleutherAI/pythia-70m"],
+    ids=["pythia-14m", "smollm2", "distilgpt2", "pythia-70m"],
+)
 def test_real_models_give_the_references_tokens(name):
     compiled = megac.compile(name, precision="exact", device="cpu")
     reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")

@@ -3,6 +3,7 @@
 Never write these files again: they stand for what users have stored.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -32,5 +33,5 @@ def test_it_opens_and_gives_the_references_tokens(name):
 @pytest.mark.parametrize("name", ["v1-llama-fp32", "v1-window-softcap"])
 def test_its_kernel_fits_and_runs(name):
     fresh = tiny.lower(model_of(name))
-    stored = tiny.Lowered(fresh.model, certify(serial.load(FILES[name])), fresh.tables)
+    stored = replace(fresh, certified=certify(serial.load(FILES[name])))
     stored.check(TwinExecutor(stored.certified), [1, 2, 3], 8)

@@ -74,11 +74,34 @@ template <class Op> struct Attender {
     each([&](auto& now, At q, At kv, int) { now.query.prefetch(c, q), now.key.prefetch(c, kv), now.value.prefetch(c, kv); });
     if (waits) Op::wait(c);
     each([&](auto& now, At q, At kv, int) { now.query.fetch(c, q), now.key.fetch(c, kv), now.value.fetch(c, kv); });
-    each([&](auto& now, At q, At kv, int d) {
+    each([&](auto& now, At q, At kv, int) {
       c.until(TAGS, 0, [&] { return refresh(c, now.query, q) & refresh(c, now.key, kv) & refresh(c, now.value, kv); });
-      const Bits key = T::narrow(now.key.value(kv.i, 0, nullptr, nullptr));
-      const Bits value = T::narrow(now.value.value(kv.i, 0, nullptr, nullptr));
-      scratch.query[d] = now.query.value(q.i, 0, nullptr, nullptr);
+    });
+    // Sums over the head, such as a norm's: the k-th of the query, the key and the value at a time.
+    constexpr int LEVELS = greater(Op::Query::TOTALS, greater(Op::Key::TOTALS, Op::Value::TOTALS));
+    float totals[3][LEVELS + 1] = {};
+#pragma unroll
+    for (int k = 0; k < LEVELS; k++) {
+      const bool has[3] = {k < Op::Query::TOTALS, k < Op::Key::TOTALS, k < Op::Value::TOTALS};
+      float sums[3] = {};
+      each([&](auto& now, At q, At kv, int) {
+        sums[0] += now.query.term(k, q.i, 0, totals[0]);
+        sums[1] += now.key.term(k, kv.i, 0, totals[1]), sums[2] += now.value.term(k, kv.i, 0, totals[2]);
+      });
+#pragma unroll
+      for (int side = 0; side < 3; side++) {
+        if (has[side]) sums[side] = lane_sum(sums[side]);
+        if (has[side] && c.lane == 0) scratch.partial[c.member() / 32][k % 2 * 3 + side] = sums[side];
+      }
+      c.sync();
+#pragma unroll
+      for (int n = 0; n < 3 * TEAM / 32; n++)
+        if (has[n % 3]) totals[n % 3][k] += scratch.partial[n / 3][k % 2 * 3 + n % 3];
+    }
+    each([&](auto& now, At q, At kv, int d) {
+      const Bits key = T::narrow(now.key.value(kv.i, 0, totals[1], nullptr));
+      const Bits value = T::narrow(now.value.value(kv.i, 0, totals[2], nullptr));
+      scratch.query[d] = now.query.value(q.i, 0, totals[0], nullptr);
       scratch.key[d] = T::widen(key), scratch.value[d] = T::widen(value);
       if (head % GROUP_HEADS == 0 && sequence.capacity) {
         store_relaxed(keys + position * SIZE + d, key);

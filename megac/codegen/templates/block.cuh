@@ -49,6 +49,7 @@ struct Shared {
   alignas(16) float totals[TOTALS][BATCH][WARPS];
   float dots[WARPS][BATCH][ROUND_DOTS + 4 * (BATCH > 1)];  // padded, so that no two sequences meet in a bank
   u32 best[2][WARPS], tokens[BATCH], ended[BATCH], finished;
+  int routes[BATCH * CHOSEN + 1];  // the producer's own: each sequence's experts
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the schedule counted too little shared memory");
 
@@ -61,7 +62,7 @@ struct Cursor {
 };
 
 // Keep in step with megac/runtime/stall.py.
-enum Awaited { COUNTER, TAGS, COPY };
+enum Awaited { COUNTER, TAGS, COPY, ROUTE };
 
 // Where a thread is in the program. Once it gives up a wait it skips all later waits for other SMs, so
 // it reaches the end of the step, and the block exits there. It keeps to the ring unless that failed too.
@@ -94,7 +95,13 @@ struct Role {
   }
 };
 
-struct Count { int offset, value; };
+struct Count {
+  int offset, value;
+
+  template <bool ACQUIRE> DEVICE bool reached(const Launch& launch) const {
+    return (int)(ACQUIRE ? load_acquire(launch.arena + offset) : load_relaxed(launch.arena + offset)) >= value;
+  }
+};
 
 // One of the threads that compute.
 struct Consumer : Role {
@@ -122,8 +129,7 @@ struct Consumer : Role {
     if (warp == WARPS - 1 && lane < sizeof...(Counts)) {
       int k = 0, offset = 0, value = 0;
       ((offset = lane >= k ? counts.offset : offset, value = lane >= k++ ? counts.value : value), ...);
-      const u32* counter = launch.arena + offset;
-      until(COUNTER, lane, [&] { return (int)(ACQUIRE ? load_acquire(counter) : load_relaxed(counter)) >= value; });
+      until(COUNTER, lane, [&] { return Count{offset, value}.reached<ACQUIRE>(launch); });
     }
     sync();
   }

@@ -3,6 +3,7 @@
 // A formula has prefetch() for its Fixed operands, which may run before the task's wait; fetch() and
 // fresh() for its Words; and value() for the result.
 
+// RUN says that N words lie side by side, aligned. One word may stand for all the elements that a thread takes.
 template <int N, bool RUN> struct Words {
   u32 raw[N] = {};
 
@@ -19,7 +20,7 @@ template <int N, bool RUN> struct Words {
     for (int j = 0; j < N; j++) differences |= raw[j] ^ tag;
     return !(differences & 3);
   }
-  DEVICE float operator[](int j) const { return from_bits(raw[j] & ~3u); }
+  DEVICE float operator[](int j) const { return from_bits(raw[j % N] & ~3u); }
 };
 
 // Fetches a formula's words again until all carry this round's tag.

@@ -1,5 +1,5 @@
 // One thread copies weights into the ring, in the order in which the consumers multiply them.
-// It never waits for an activation, so it runs ahead across phases, layers and tokens.
+// It waits for no activation but a route, so it runs ahead across phases, layers and tokens.
 
 // How a product is cut up. A task takes its rows in rounds, a round takes the columns in chunks, and
 // a chunk takes the round's rows in tiles. A tile is two units: of one matrix, or one of each.
@@ -9,6 +9,11 @@ template <class Op> struct Tiling {
   static constexpr int TILE_ROWS = 2 * UNIT_ROWS / Op::MATRICES;
   static constexpr int ROUND_ROWS = ROUND_DOTS / Op::MATRICES;
   static constexpr int CHUNKS = divide_up(Op::COLUMNS, Op::CHUNK);
+
+  // Sequences share a tile, unless each has experts of its own. Those that only fill the batch come last.
+  static DEVICE bool has_tiles(const Role& role, int sequence) {
+    return sequence == 0 || (Op::CHOSEN > 0 && sequence < BATCH && role.launch.sequences[sequence].capacity);
+  }
 };
 
 struct Producer : Role {
@@ -38,21 +43,49 @@ struct Producer : Role {
     while (in_flight) land_oldest();
   }
 
-  // A matrix of whole strips has a 3D map, which copies a unit at once. Any other has a 2D map.
-  template <class Op> DEVICE void copy_unit(int unit, const TensorMap* map, int row, int column) {
-    constexpr int STRIP = Tiling<Op>::STRIP;
-    u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES;
-    u64* full = &shared.full[cursor.slot];
-    if constexpr (Op::COLUMNS % STRIP == 0) copy_strips(to, map, row, column / STRIP, full, policy);
-    else {
-      for (int strip = 0; strip < strips<Op>(column); strip++)
-        copy_strip(to + strip * UNIT_ROWS * STRIP_BYTES, map, row, column + strip * STRIP, full, policy);
+  // Once the consumers have finished, a route that the producer waits for never comes.
+  template <class Done> DEVICE void until_routed(Done done) {
+    until(ROUTE, 0, [&] { return ended || done() || (ended = load_flag(&shared.finished)); });
+  }
+  template <bool ACQUIRE, class... Counts> DEVICE void wait(Counts... counts) {
+    (until_routed([&] { return counts.template reached<ACQUIRE>(launch); }), ...);
+  }
+
+  // The numbers are clamped, since after a wait that gave up they may be anything.
+  template <class Op> DEVICE void read_routes() {
+    Op::lead(*this);
+#pragma unroll 1
+    for (int sequence = 0; sequence < BATCH; sequence++) {
+      Words<Op::CHOSEN, false> numbers;
+      until_routed([&] {
+        numbers.load(launch.arena + Op::route(At{sequence, Op::CHOSEN}), 0, [](u32 k) { return k; });
+        return !Op::ROUTE_TAGGED || numbers.tagged(Op::route_tag(*this));
+      });
+#pragma unroll
+      for (int k = 0; k < Op::CHOSEN; k++) shared.routes[sequence * CHOSEN + k] = (int)fminf(fmaxf(numbers[k], 0), Op::EXPERTS - 1);
     }
   }
 
+  // A matrix of whole strips has a 3D map, which copies BOX strips at once. Any other has a 2D map.
+  template <class Op> DEVICE void copy_unit(int unit, const TensorMap* map, int first_row, int sequence, int row, int column) {
+    constexpr int STRIP = Tiling<Op>::STRIP;
+    u64* full = &shared.full[cursor.slot];
+    for (int strip = 0; strip < strips<Op>(column); strip += Op::BOX) {
+      u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES + strip * UNIT_ROWS * STRIP_BYTES;
+      int y = row, x = column + strip * STRIP;
+      if constexpr (Op::CHOSEN > 0) {
+        const int expert = shared.routes[sequence * CHOSEN + y / Op::PART_ROWS + x / Op::PART_COLUMNS];
+        y = expert * Op::EXPERT_ROWS + y % Op::PART_ROWS, x %= Op::PART_COLUMNS;
+      }
+      if constexpr (Op::COLUMNS % STRIP == 0) copy_strips(to, map, first_row + y, x / STRIP, full, policy);
+      else copy_strip(to, map, first_row + y, x, full, policy);
+    }
+  }
+
+  // A box counts in full even where it reaches past the matrix.
   template <class Op> static DEVICE int strips(int column) {
     constexpr int STRIP = Tiling<Op>::STRIP;
-    return lesser(WARPS, divide_up(Op::COLUMNS % STRIP ? Op::COLUMNS - column : Op::COLUMNS, STRIP));
+    return Op::BOX == lesser(WARPS, divide_up(Op::COLUMNS, STRIP)) ? Op::BOX : lesser(WARPS, divide_up(Op::COLUMNS - column, STRIP));
   }
 };
 
@@ -60,6 +93,7 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   typedef Tiling<Op> Cut;
   const TensorMap* first = p.launch.maps + Op::FIRST_MAP + p.layer;
   const TensorMap* second = p.launch.maps + Op::LAST_MAP + p.layer;
+  if constexpr (Op::CHOSEN > 0) p.read_routes<Op>();
   for (int round = start; round < stop; round += Cut::ROUND_ROWS) {
     const int end = lesser(stop, round + Cut::ROUND_ROWS);
 #pragma unroll 1
@@ -68,13 +102,16 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
       for (int row = round; row < end; row += Cut::TILE_ROWS) {
         const int second_row = Op::MATRICES == 2 ? row : row + UNIT_ROWS, units = second_row < end ? 2 : 1;
 #pragma unroll 1
-        for (int column = chunk; column < lesser(Op::COLUMNS, chunk + Op::CHUNK); column += Cut::SLOT_COLUMNS) {
-          if (!p.claim_slot()) return;
-          barrier_expect(&p.shared.full[p.cursor.slot], units * p.strips<Op>(column) * UNIT_ROWS * STRIP_BYTES);
-          p.copy_unit<Op>(0, first, row, column);
-          if (units == 2) p.copy_unit<Op>(1, second, second_row, column);
-          p.cursor.advance();
-          p.in_flight++;
+        for (int sequence = 0; Cut::has_tiles(p, sequence); sequence++) {
+#pragma unroll 1
+          for (int column = chunk; column < lesser(Op::COLUMNS, chunk + Op::CHUNK); column += Cut::SLOT_COLUMNS) {
+            if (!p.claim_slot()) return;
+            barrier_expect(&p.shared.full[p.cursor.slot], units * p.strips<Op>(column) * UNIT_ROWS * STRIP_BYTES);
+            p.copy_unit<Op>(0, first, Op::FIRST_ROW, sequence, row, column);
+            if (units == 2) p.copy_unit<Op>(1, second, Op::LAST_ROW, sequence, second_row, column);
+            p.cursor.advance();
+            p.in_flight++;
+          }
         }
       }
     }
@@ -83,5 +120,6 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
 
 template <class Op> DEVICE void attention(Producer&, int, int) {}
 template <class Op> DEVICE void map(Producer&, int, int) {}
+template <class Op> DEVICE void route(Producer&, int, int) {}
 template <class Op> DEVICE void sample(Producer&, int, int) {}
 template <class Op> DEVICE void choose(Producer&, int, int) {}

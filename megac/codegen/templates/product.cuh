@@ -39,7 +39,8 @@ template <class Op, int N> DEVICE void multiply_strip(const Consumer& c, int col
 }
 
 // Takes one tile's slots of one chunk from the ring, and adds the warp's share to the round's dot products.
-template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const float (&scales)[2], int tile) {
+// A tile of experts counts for the sequence that chose them alone.
+template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const float (&scales)[2], int tile, int chooser) {
   typedef Tiling<Op> Cut;
   float sums[Stager<Op>::SPLIT ? 2 : BATCH][4] = {};
   const int columns = lesser(Op::CHUNK, Op::COLUMNS - chunk), quarter = c.lane % 4;
@@ -55,7 +56,7 @@ template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const floa
 #pragma unroll
   for (int unit = 0; unit < 2; unit++) {
     const auto add = [&](bool holds, int sequence, float dot) {
-      if (!holds) return;
+      if (!holds || (Op::CHOSEN > 0 && sequence != chooser)) return;
       float& share = c.shared.dots[c.warp][sequence][(2 * tile + unit) * UNIT_ROWS + c.lane / 4];
       share = chunk ? share + dot : dot;
     };
@@ -131,8 +132,10 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
         stage_chunk<Op>(c, chunk, round == start, scales, [&] { if (first) wait_and_fetch(); });
       }
 #pragma unroll 1
-      for (int tile = 0; tile * Cut::TILE_ROWS < lesser(stop - round, Cut::ROUND_ROWS); tile++)
-        multiply_tile<Op>(c, chunk, scales, tile);
+      for (int tile = 0; tile * Cut::TILE_ROWS < lesser(stop - round, Cut::ROUND_ROWS); tile++) {
+#pragma unroll 1
+        for (int sequence = 0; Cut::has_tiles(c, sequence); sequence++) multiply_tile<Op>(c, chunk, scales, tile, sequence);
+      }
     }
     finisher.settle(round);
     c.sync();

@@ -1,0 +1,42 @@
+// The largest of a row of scores, and their places. Warp s serves sequence s, and holds the row in registers.
+
+template <class Op> DEVICE void route(Consumer& c, int, int) {
+  constexpr int N = divide_up(Op::SIZE, 32);
+  const auto place = [&](int n) { return At{c.warp % BATCH, lesser(32 * n + c.lane, Op::SIZE - 1)}; };
+  typename Op::Score scores[N];
+#pragma unroll
+  for (int n = 0; n < N; n++) scores[n].prefetch(c, place(n));
+  Op::wait(c);
+  if (c.warp < BATCH) {
+    gather(c, scores, place);
+    u32 ranks[N], best = 0;
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+      ranks[n] = 32 * n + c.lane < Op::SIZE ? rank_of(scores[n].value(place(n).i, 0, nullptr, nullptr)) : 0;
+      best = ranks[n] > best ? ranks[n] : best;
+    }
+    const float top = logit_of(warp_max(best));
+    float total = 0;
+#pragma unroll
+    for (int n = 0; n < N * Op::SOFTMAX; n++) total += ranks[n] ? expf(logit_of(ranks[n]) - top) : 0;
+    total = lane_sum(total);
+    Pick own;  // lane k keeps the k-th
+#pragma unroll 1
+    for (int k = 0; k < Op::COUNT; k++) {
+      Pick pick;
+#pragma unroll
+      for (int n = 0; n < N; n++) pick.offer(ranks[n], 32 * n + c.lane);
+      pick.settle_in_warp();
+#pragma unroll
+      for (int n = 0; n < N; n++) ranks[n] = pick.id == 32 * n + c.lane ? 0 : ranks[n];
+      if (c.lane == k) own = pick;
+    }
+    if (c.lane < Op::COUNT) {
+      const float value = Op::SOFTMAX ? divide(expf(logit_of(own.rank) - top), total) : logit_of(own.rank);
+      c.publish(Op::output(At{c.warp, Op::COUNT + c.lane}), own.id, Op::tag(c));
+      c.publish(Op::output(At{c.warp, c.lane}), value, Op::tag(c));
+    }
+  }
+  c.sync();
+  Op::signal(c);
+}

@@ -1,0 +1,139 @@
+"""Test whether a schedule computes what an op graph does, however it was fused and rolled.
+
+Both are evaluated on noise, modulo a prime. Sums and products keep their laws there, so they may be regrouped
+freely; every other function is a hash of its arguments. Programs that differ agree about once in a billion.
+"""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from megac.ir.expr import Apply, Const, Dot, Expr, Load, Select, Total
+from megac.ir.graph import Axis, Constant, Elementwise, Graph, Heads, Join, MatVec, Source, Sum, Top, View
+from megac.ir.index import Ints
+from megac.ir.ops import Attention, Map, Product, Route
+from megac.ir.schedule import Schedule, program_order
+
+_PRIME = 2**31 - 1
+
+
+def _noise(key: object, *args: Ints) -> Ints:
+    x = np.full(1, zlib.crc32(repr(key).encode()), np.uint64)
+    for arg in args:
+        x = (x ^ x >> 29) * 0xBF58476D1CE4E5B9 + arg.astype(np.uint64)
+        x = (x ^ x >> 32) * 0x94D049BB133111EB
+    return ((x ^ x >> 31) % _PRIME).astype(np.int64)
+
+
+def _sums(x: Ints, width: int) -> Ints:
+    return x.reshape(-1, width).sum(1) % _PRIME
+
+
+def _apply(function: str, *args: Ints) -> Ints:
+    exact = {"add": np.add, "mul": np.multiply}.get(function)
+    return exact(*args) % _PRIME if exact else _noise(function, *args)
+
+
+def _opaque(key: object, size: int, *args: Ints) -> Ints:
+    """Each element depends on all of every argument."""
+    return _noise(key, np.arange(size), *(_sums(_noise(k, np.arange(len(x)), x), len(x)) for k, x in enumerate(args)))
+
+
+def _multiply(weight: str, first: int, rows: int, x: Ints, axis: Axis | None, route: Ints | None) -> Ints:
+    """A matrix has rank one, and an expert is a multiple of it."""
+    factors = np.ones(1, np.int64) if route is None else _noise(weight, route[len(route) // 2 :])
+    pieces = x.reshape(len(factors) if axis == "columns" else 1, -1)
+    dots = (pieces * _noise((weight, "in"), np.arange(pieces.shape[1])) % _PRIME).sum(1) % _PRIME * factors % _PRIME
+    dots = dots if axis == "rows" else _sums(dots, len(dots))
+    return np.outer(dots, _noise((weight, "out"), first + np.arange(rows // len(dots)))).flatten() % _PRIME
+
+
+def of_graph(graph: Graph) -> list[int]:
+    values: list[Ints] = []
+    attentions = 0
+    for node in graph.nodes:
+        args, places = [values[arg] for arg in node.args], np.arange(node.size)
+        match node.operation:
+            case Constant(number):
+                value = _noise(number, 0 * places)
+            case Source(space, name):
+                value = _noise((space, name), places)
+            case Elementwise(function):
+                value = _apply(function, *args)
+            case View(index):
+                value = args[0].take(index.at(places), mode="clip")
+            case Join(index, bound):
+                value = np.where(index.at(places) < bound, args[0], args[1])
+            case Sum(width):
+                value = _sums(args[0], width)
+            case MatVec(weight, first, axis):
+                value = _multiply(weight, first, node.size, args[0], axis, args[1] if axis else None)
+            case Top(count, softmax):
+                value = _opaque((count, softmax), node.size, *args)
+            case Heads() as shape:
+                value, attentions = _opaque((shape, attentions), node.size, *args), attentions + 1
+        values.append(value)
+    return values[-1].tolist()
+
+
+def of_schedule(schedule: Schedule) -> list[int]:
+    """The schedule must be certified."""
+    buffers = {buffer.name: np.zeros(buffer.size, np.int64) for buffer in schedule.arena.buffers}
+    tensors = {weight.name: weight.tensors for weight in schedule.weights}
+    phases, attentions, logits = schedule.phases(), 0, list[int]()
+
+    def load(layer: int, leaf: Load, places: Ints) -> Ints:
+        if leaf.space == "buffer":
+            return buffers[leaf.name][places]
+        return _noise((leaf.space, leaf.name if leaf.space == "table" else tensors[leaf.name][layer]), places)
+
+    for place, layer in program_order(schedule.stages):
+        evaluate = partial(_evaluate, partial(load, layer))
+        for op in phases[place].ops:
+            if isinstance(op, Product):
+                x = evaluate(op.input, op.columns, op.columns)
+                axis, route = (
+                    (op.experts.axis, buffers[op.experts.route][: 2 * op.experts.count]) if op.experts else (None, None)
+                )
+                dots = [_multiply(tensors[name][layer], first, op.rows, x, axis, route) for name, first in op.starts()]
+                value = evaluate(op.result, op.rows, op.columns, dots)
+                if op.picks:
+                    logits = value.tolist()
+                    continue
+            elif isinstance(op, Attention):
+                size, counts = op.shape.head_size, (op.shape.heads, op.shape.kv_heads, op.shape.kv_heads)
+                parts = zip((op.query, op.key, op.value), counts, strict=True)
+                args = [evaluate(expr, count * size, size) for expr, count in parts]
+                value, attentions = _opaque((op.shape, attentions), len(args[0]), *args), attentions + 1
+            elif isinstance(op, Map):
+                value = _sums(evaluate(op.term, op.size * op.width, 0), op.width)
+            elif isinstance(op, Route):
+                value = _opaque((op.count, op.softmax), 2 * op.count, evaluate(op.score, op.size, 0))
+            else:
+                continue
+            buffers[op.output][: len(value)] = value
+    return logits
+
+
+def _evaluate(
+    load: Callable[[Load, Ints], Ints], expr: Expr, size: int, span: int, dots: list[Ints] | None = None
+) -> Ints:
+    """Totals run over each `span` elements; in a result, which has `dots`, over one such run."""
+    places = np.arange(size)
+    match expr:
+        case Const(number):
+            return _noise(number, 0 * places)
+        case Load():
+            return load(expr, expr.index.at(places))
+        case Dot(matrix):
+            return (dots or [])[matrix]
+        case Total(args):
+            sums = _sums(_evaluate(load, args[0], span if dots else size, span), span)
+            return sums.repeat(size // len(sums))
+    values = [_evaluate(load, arg, size, span, dots) for arg in expr.args]
+    if isinstance(expr, Select):
+        return np.where(expr.index.at(places) < expr.bound, values[0], values[1])
+    assert isinstance(expr, Apply)
+    return _apply(expr.function, *values)

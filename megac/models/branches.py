@@ -1,0 +1,54 @@
+"""Follow a branch on the position, as dynamic RoPE takes, the way that it goes at position 0.
+
+The trace then holds up to the first position at which any branch goes the other way.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, get_proxy_slot
+from torch.overrides import TorchFunctionMode
+
+from megac.models.hooks import PROBED_POSITIONS
+from megac.models.replay import NotFixed, replay
+
+
+def first_failing(holds: Callable[[torch.Tensor], torch.Tensor]) -> int:
+    """The first position at which a test of one position fails, if any that the tracer probes does."""
+    for places in torch.arange(PROBED_POSITIONS, device="cpu").split(1 << 15):
+        if len(failing := places[~torch.vmap(holds)(places)]):
+            return int(failing[0])
+    return PROBED_POSITIONS
+
+
+class Branches(TorchFunctionMode):
+    """A trace's inputs are the tokens, their positions and the model's tensors: `buffers`, with None for a weight."""
+
+    def __init__(self, buffers: list[torch.Tensor | None], tokens: int) -> None:
+        super().__init__()
+        self.buffers, self.tokens = buffers, tokens
+        self.tests: list[Callable[[torch.Tensor], torch.Tensor]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__bool__:
+            mode: Any = get_proxy_mode()
+            if mode and (traced := get_proxy_slot(args[0], mode.tracer, None)):
+                value = partial(self._value, mode.tracer, traced.proxy.node)
+                with suppress(NotFixed), disable_proxy_modes_tracing(), unset_fake_temporarily():
+                    taken = bool(value(torch.tensor(0, device="cpu")))
+                    self.tests.append(lambda position: value(position) == taken)
+                    return taken
+        return function(*args, **kwargs or {})
+
+    def _value(self, tracer: Any, node: fx.Node, position: torch.Tensor) -> torch.Tensor:
+        _, positions, *rest = node.graph.find_nodes(op="placeholder")
+        known = {place: buffer for place, buffer in zip(rest, self.buffers, strict=True) if buffer is not None}
+        return replay(node, known | {positions: position.expand(1, self.tokens)}, tracer.root).reshape(()) != 0
+
+    def positions(self) -> int:
+        return min([PROBED_POSITIONS, *map(first_failing, self.tests)])

@@ -1,0 +1,71 @@
+"""Products with a model's matrices, in the forms that the kernel can read."""
+
+from dataclasses import replace
+
+import torch
+
+from megac.ir import block
+from megac.ir.graph import Axis, Copy, MatVec, Top
+from megac.models.builder import Builder, CannotLower, Value
+
+
+class Matrices:
+    def __init__(self, builder: Builder, tensors: dict[str, torch.Tensor]) -> None:
+        self.builder, self.tensors = builder, tensors
+        self.copies: dict[str, tuple[Copy, tuple[int, ...]]] = {}  # with their shapes
+
+    def multiply(self, x: Value, name: str, transposed: bool) -> Value:
+        """`x` is [1, in]. The parameter is [out, in], or the reverse if `transposed`."""
+        rows, columns = self._sides(name, transposed)
+        wide = self._whole(columns, name, block.ROW_ALIGNMENT)
+        weight = self._readable(name, transposed, rows, wide)
+        return self.builder.value(MatVec(weight), (self.builder.flat(x.padded(wide)),), (1, rows))
+
+    def multiply_experts(self, x: Value, name: str, chosen: Value, transposed: bool) -> Value:
+        """As megac::experts. No copy of the ring's may straddle two experts, so each is whole units or strips."""
+        count, (rows, columns) = chosen.ids.numel(), self._sides(name, transposed)
+        top = self.builder.nodes[chosen.node].operation
+        if not isinstance(top, Top) or chosen.ids.tolist() != [list(range(top.count, 2 * top.count))]:
+            raise CannotLower("with experts that are not the indices of one top-k")
+        if self.builder.nodes[self.builder.nodes[chosen.node].args[0]].size > len(self.tensors[name]):
+            raise CannotLower("with a router that can choose experts that are not there")
+        axis: Axis = "rows" if x.ids.dim() == 2 else "columns"
+        tall = rows + -rows % block.UNIT_ROWS * (axis == "rows")
+        wide = self._whole(columns, name, block.ROW_ALIGNMENT if axis == "rows" else block.STRIP_BYTES)
+        product = MatVec(self._readable(name, transposed, tall, wide), stack=axis)
+        args, shape = (
+            (self.builder.flat(x.padded(wide)), chosen.node),
+            (1, count, tall) if axis == "rows" else (1, tall),
+        )
+        whole = self.builder.value(product, args, shape)
+        return whole.moved(whole.ids[..., :rows])
+
+    def halves(self, whole: Value, parts: list[Value]) -> list[Value]:
+        """Where the parts are the halves of a product's rows, as a fused gate and up are, make each a product."""
+        node = self.builder.nodes[whole.node]
+        if not isinstance(node.operation, MatVec) or len(parts) != 2:
+            return parts
+        count = self.builder.nodes[node.args[1]].size // 2 if node.operation.stack == "rows" else 1
+        if node.size % (2 * count * block.UNIT_ROWS):
+            return parts
+        ids = torch.arange(node.size).view(count, 2, -1)
+        if not all(torch.equal(part.ids.flatten(), ids[:, k].flatten()) for k, part in enumerate(parts)):
+            return parts
+        firsts = (node.operation.first_row + k * ids.shape[2] for k in range(2))
+        shape = tuple(parts[0].ids.shape)
+        return [self.builder.value(replace(node.operation, first_row=first), node.args, shape) for first in firsts]
+
+    def _sides(self, name: str, transposed: bool) -> tuple[int, int]:
+        *_, first, second = self.tensors[name].shape
+        return (second, first) if transposed else (first, second)
+
+    def _whole(self, columns: int, name: str, step_bytes: int) -> int:
+        return columns + -columns % (step_bytes // self.tensors[name].element_size())
+
+    def _readable(self, name: str, transposed: bool, rows: int, columns: int) -> str:
+        shape = *self.tensors[name].shape[:-2], rows, columns
+        if not transposed and shape == self.tensors[name].shape:
+            return name
+        copy = f"{name}{'.T' * transposed} as {rows}x{columns}"
+        self.copies[copy] = Copy(name, transposed), shape
+        return copy

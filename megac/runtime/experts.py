@@ -1,0 +1,38 @@
+"""Routes, and products with the experts that they name, in torch, for several tokens at once."""
+
+import torch
+from torch.nn.functional import grouped_mm, linear
+
+from megac.ir.ops import Product, Route
+
+
+def choose(op: Route, scores: torch.Tensor) -> torch.Tensor:
+    order = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.count]
+    return torch.cat([(scores.softmax(1) if op.softmax else scores).gather(1, order), order], 1)
+
+
+class Chosen:
+    """A route's output, [tokens, 2 * count], as pairs of a token and an expert in the order of the experts."""
+
+    def __init__(self, route: torch.Tensor, experts: int) -> None:
+        self.count = route.shape[1] // 2
+        numbers, self.order = route[:, self.count :].flatten().sort(stable=True)
+        self.ends = torch.searchsorted(numbers, torch.arange(experts, device=route.device), right=True, out_int32=True)
+
+    def dots(self, op: Product, weights: list[torch.Tensor], x: torch.Tensor) -> list[torch.Tensor]:
+        """[tokens, rows] for each of the op's matrices. The weights are converted to the dtype of `x`."""
+        rows, columns = op.part()
+        stacked = rows < op.rows
+        inputs = x[self.order // self.count] if stacked else x.reshape(-1, columns)[self.order]
+        results = []
+        for weight, (_, first) in zip(weights, op.starts(), strict=True):
+            y = self._multiply(inputs, weight[:, first : first + rows])
+            y = torch.empty_like(y).index_copy_(0, self.order, y).view(len(x), self.count, rows)
+            results.append(y.flatten(1) if stacked else y.sum(1, dtype=torch.float32))
+        return results
+
+    def _multiply(self, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        if inputs.is_cuda and inputs.dtype == weight.dtype == torch.bfloat16 and weight.shape[1] % 8 == 0:
+            return grouped_mm(inputs, weight.mT, offs=self.ends)
+        groups = enumerate(inputs.tensor_split(self.ends[:-1].tolist()))
+        return torch.cat([linear(group, weight[k].to(group.dtype)) for k, group in groups if len(group)])
