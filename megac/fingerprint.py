@@ -82,12 +82,14 @@ def of_schedule(schedule: Schedule) -> list[int]:
     """The schedule must be certified."""
     buffers = {buffer.name: np.zeros(buffer.size, np.int64) for buffer in schedule.arena.buffers}
     tensors = {weight.name: weight.tensors for weight in schedule.weights}
+    passes = {table.name: table.passes for table in schedule.tables}
     phases, attentions, logits = schedule.phases(), 0, list[int]()
 
     def load(layer: int, leaf: Load, places: Ints) -> Ints:
         if leaf.space == "buffer":
             return buffers[leaf.name][places]
-        return _noise((leaf.space, leaf.name if leaf.space == "table" else tensors[leaf.name][layer]), places)
+        names = passes[leaf.name] if leaf.space == "table" else tensors[leaf.name]
+        return _noise((leaf.space, names[layer] if names else leaf.name), places)
 
     for place, layer in program_order(schedule.stages):
         evaluate = partial(_evaluate, partial(load, layer))
@@ -106,7 +108,7 @@ def of_schedule(schedule: Schedule) -> list[int]:
                 size, counts = op.shape.head_size, (op.shape.heads, op.shape.kv_heads, op.shape.kv_heads)
                 parts = zip((op.query, op.key, op.value), counts, strict=True)
                 args = [evaluate(expr, count * size, size) for expr, count in parts]
-                value, attentions = _opaque((op.shape, attentions), len(args[0]), *args), attentions + 1
+                value, attentions = _opaque((op.shape_in(layer), attentions), len(args[0]), *args), attentions + 1
             elif isinstance(op, Map):
                 value = _sums(evaluate(op.term, op.size * op.width, 0), op.width)
             elif isinstance(op, Route):

@@ -23,7 +23,7 @@ def check_computes(schedule: Schedule, graph: Graph) -> None:
     tensors = [(name, Parameter(w.shape, w.dtype)) for w in schedule.weights for name in w.tensors]
     for part, alike in (
         ("weights", lambda: all(graph.parameters.get(name) == known for name, known in tensors)),
-        ("tables", lambda: {table.name: table.width for table in schedule.tables} == graph.tables),
+        ("tables", lambda: {t.name: t.width for t in schedule.tables if not t.passes} == graph.tables),
         ("KV cache types", lambda: {c.dtype for c in schedule.caches} <= {cache_dtype(graph, schedule.precision)}),
         ("ops", lambda: fingerprint.of_schedule(schedule) == fingerprint.of_graph(graph)),
     ):

@@ -51,6 +51,11 @@ CASES = {
         torch.float16,
         dict(EXPERTS, hidden_size=72, moe_intermediate_size=21, shared_expert_intermediate_size=40),
     ),
+    "mixed-windows": (
+        "gemma3_text",
+        torch.bfloat16,
+        dict(num_key_value_heads=1, head_dim=32, sliding_window=5, num_hidden_layers=4, sliding_window_pattern=3),
+    ),
     "gpt2": ("gpt2", torch.bfloat16, dict(n_inner=128)),
     "odd-sizes": (
         "phi3",

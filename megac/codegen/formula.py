@@ -40,7 +40,7 @@ class Formulas:
     def __init__(self, schedule: Schedule, layout: Layout, writes: Tally) -> None:
         self.layout, self.writes, self.batch = layout, writes, schedule.batch
         self.buffers = {buffer.name: buffer for buffer in schedule.arena.buffers}
-        self.widths = {table.name: table.width for table in schedule.tables}
+        self.tables = {table.name: table for table in schedule.tables}
 
     def first_word(self, name: str) -> str:
         """Of a sequence's copy of a buffer."""
@@ -64,12 +64,9 @@ class Formulas:
                 name, kind, False, f"c.launch.arena + {self.first_word(buffer.name)}", index_text(load.index), tag
             )
         if load.space == "table":
-            dtype, slot, width, row = (
-                "float32",
-                str(self.layout.table_slots[load.name]),
-                self.widths[load.name],
-                "position(at.sequence)",
-            )
+            table = self.tables[load.name]
+            slot = affine(self.layout.table_slots[load.name], (bool(table.passes), "c.layer"))
+            dtype, width, row = "float32", table.width, "position(at.sequence)"
         else:
             weight = self.layout.weights[load.name]
             slot = affine(self.layout.vector_slots[load.name], (len(weight.tensors) > 1, "c.layer"))

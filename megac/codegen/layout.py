@@ -18,8 +18,8 @@ class Layout:
         self.matrices = [weight for weight in schedule.weights if weight.name in multiplied]
         self.vector_slots, end = _slots(self.vectors)
         self.map_slots, self.maps = _slots(self.matrices)
-        self.table_slots = {table.name: end + k for k, table in enumerate(schedule.tables)}
-        self.addresses = end + len(schedule.tables)
+        *starts, self.addresses = accumulate((len(table.sources()) for table in schedule.tables), initial=end)
+        self.table_slots = {table.name: start for table, start in zip(schedule.tables, starts, strict=True)}
         # A sequence's caches lie one after another, each at this many bytes for each position of capacity.
         offsets = accumulate(map(cost.position_bytes, schedule.caches), initial=0)
         self.cache_offsets = dict(zip((cache.name for cache in schedule.caches), offsets, strict=False))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
 
@@ -67,7 +67,7 @@ class _Struct:
     tag: str
     formulas: list[Formula]
     kinds: list[_Kind]
-    route_tag: str = ""
+    functions: dict[str, str] = field(default_factory=dict)  # of the step and the pass
 
 
 def template(name: str) -> str:
@@ -82,6 +82,11 @@ def fill(name: str, **values: Any) -> str:
 def render(certified: Certified) -> str:
     schedule = certified.schedule
     return fill("kernel.cu.j2", headers=_HEADERS, arch=schedule.target.arch, **_Kernel(schedule).view())
+
+
+def _by_pass(numbers: tuple[int, ...]) -> str:
+    usual = Counter(numbers).most_common(1)[0][0]
+    return "".join(f"c.layer == {k} ? {n} : " for k, n in enumerate(numbers) if n != usual) + str(usual)
 
 
 class _Kernel:
@@ -153,8 +158,8 @@ class _Kernel:
 
     def struct(self, name: str, place: int, op: Op) -> _Struct:
         comment, buffers = re.sub(r"[^A-Za-z0-9_.*]", "_", op.label)[:100], self.formulas.buffers
-        named = {field: getattr(op, field, None) for field in ("output", "picks", "ranks")}
-        words = {field: self.formulas.first_word(buffer) for field, buffer in named.items() if isinstance(buffer, str)}
+        named = {key: getattr(op, key, None) for key in ("output", "picks", "ranks")}
+        words = {key: self.formulas.first_word(buffer) for key, buffer in named.items() if isinstance(buffer, str)}
         if isinstance(op, Sample):
             return _Struct(name, comment, {}, {}, words, "", [], [])
         if isinstance(op, Choose):
@@ -164,21 +169,22 @@ class _Kernel:
                 "COUNT": 1 if sampled else self.schedule.sms,
             }
             return _Struct(name, comment, {}, picks, words, "", [], [])
-        route_tag = ""
+        functions = {}
         if isinstance(op, Product):
             types, constants, formulas = self.product(place, op)
             if op.experts:
                 words["route"] = self.formulas.first_word(op.experts.route)
-                route_tag = self.writes.before(place, op.experts.route)
+                functions["route_tag"] = self.writes.before(place, op.experts.route)
         elif isinstance(op, Route):
             types, constants, formulas = self.route(place, op)
         elif isinstance(op, Attention):
             types, constants, formulas = self.attention(place, op)
+            functions["window"] = _by_pass(op.windows or (op.shape.window,))
         else:
             types, constants, formulas = self.map(place, op)
         output = buffers[op.output]
         tag = self.writes.before(place, output.name, 1) if output.tagged else "0"
-        return _Struct(name, comment, types, constants, words, tag, formulas, [], route_tag)
+        return _Struct(name, comment, types, constants, words, tag, formulas, [], functions)
 
     def product(self, place: int, op: Product) -> tuple[dict, dict, list[Formula]]:
         early: list[Total] = totals(op.input, *(total.args[0] for total in totals(op.result)))
@@ -219,7 +225,6 @@ class _Kernel:
             "HEAD_SIZE": shape.head_size,
             "SCALE": literal(shape.scale),
             "SOFTCAP": literal(shape.softcap),
-            "WINDOW": shape.window,
             "CACHE_OFFSET": self.layout.cache_offsets[cache.name],
         }
         parts = (("Query", op.query, shape.heads), ("Key", op.key, shape.kv_heads), ("Value", op.value, shape.kv_heads))

@@ -60,7 +60,7 @@ def reason_in_prompt(prompt: Prompt, position_ids: torch.Tensor | None, schedule
     mask = prompt.mask
     if not mask[:, -1].all():
         return "right padding"
-    slides = any(isinstance(op, Attention) and op.shape.window for _, op in schedule.ops())
+    slides = any(isinstance(op, Attention) and any(op.windows or [op.shape.window]) for _, op in schedule.ops())
     if slides and (mask[:, :-1] & ~mask[:, 1:]).any():  # transformers' window counts the holes
         return "holes in the attention mask of a model with a sliding window"
     if position_ids is not None:

@@ -75,7 +75,7 @@ def vectors(schedule: Schedule) -> list[str]:
 def shared_bytes(schedule: Schedule) -> int:
     named = set(vectors(schedule))
     addresses = sum(len(weight.tensors) for weight in schedule.weights if weight.name in named)
-    pointers = 8 * (addresses + len(schedule.tables))
+    pointers = 8 * (addresses + sum(len(table.sources()) for table in schedule.tables))
     padding = 5 * (schedule.batch > 1)
     sums = 4 * WARPS * (schedule.batch * (ROUND_DOTS + padding + most_totals(schedule)) + 2)
     ring = schedule.ring.slots * (SLOT_BYTES + 16)

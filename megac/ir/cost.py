@@ -28,8 +28,9 @@ def attended_bytes(schedule: Schedule, position: int) -> int:
     total = 0
     for stage, op in schedule.ops():
         if isinstance(op, Attention):
-            past = min(position, op.shape.window - 1) if op.shape.window else position
-            total += stage.repeat * 2 * past * op.shape.kv_heads * op.shape.head_size * item_bytes[op.cache]
+            for shape in map(op.shape_in, range(stage.repeat)):
+                past = min(position, shape.window - 1) if shape.window else position
+                total += 2 * past * shape.kv_heads * shape.head_size * item_bytes[op.cache]
     return total
 
 

@@ -1,6 +1,6 @@
 """The kinds of work that a task can do. A task runs a range of one op's `extent`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megac.ir.expr import Expr, Load, loads
 from megac.ir.graph import Axis, Heads
@@ -58,6 +58,10 @@ class Attention:
     shape: Heads
     cache: str
     output: str
+    windows: tuple[int, ...] = ()  # one for each pass of the stage, if they differ; they replace the shape's
+
+    def shape_in(self, layer: int) -> Heads:
+        return replace(self.shape, window=self.windows[layer]) if self.windows else self.shape
 
 
 @dataclass(frozen=True)

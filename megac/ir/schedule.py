@@ -86,6 +86,10 @@ class Table:
 
     name: str
     width: int
+    passes: tuple[str, ...] = ()  # if it stands for other tables, one for each pass of the stage that uses it
+
+    def sources(self) -> tuple[str, ...]:
+        return self.passes or (self.name,)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,11 +78,8 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     positions = agreeing = ties = 0
     squares = own_squares = ranges = 0.0
     follows = True
-    size = 4 * model.num_parameters()
-    with room_for("the fp32 reference", size, model.device, "Verify on a larger GPU."), true_fp32(model.device):
-        reference = twin(original, widened, widened)
-        reference.set_attn_implementation("eager")
-        reference.set_experts_implementation("eager")
+    with room_for("the fp32 reference", None, model.device, "Verify on a larger GPU."), true_fp32(model.device):
+        reference = _reference(original)
         for prompt, tokens, logits, same_tokens in _generations(model, batches, new_tokens):
             follows &= same_tokens
             baseline = None if exact else _logits(original, prompt, tokens)
@@ -100,6 +98,26 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     allowed = EXACT_RMS * ranges / positions if exact else FAST_RATIO * (own_squares / positions) ** 0.5
     holds = follows and math.isfinite(error) and error <= allowed and (not exact or agreeing + ties == positions)
     return Parity("exact" if exact else "fast", holds, positions, agreeing, ties, error, allowed, follows)
+
+
+def _reference(model: PreTrainedModel) -> PreTrainedModel:
+    """A layer's weights are fp32 only while it runs, so the reference takes little memory of its own."""
+    reference = twin(model, lambda parameter: parameter, widened)
+    reference.set_attn_implementation("eager")
+    reference.set_experts_implementation("eager")
+    lists = [module for module in reference.modules() if isinstance(module, torch.nn.ModuleList)]
+    layers = max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=torch.nn.ModuleList())
+    narrow = {parameter: parameter.data for parameter in layers.parameters()}
+
+    def convert(wide: bool, parameters: list[torch.nn.Parameter], *_: Any) -> None:
+        for parameter in parameters:
+            parameter.data = widened(parameter.data) if wide else narrow[parameter]
+
+    convert(True, [parameter for parameter in reference.parameters() if parameter not in narrow])
+    for layer in layers:
+        layer.register_forward_pre_hook(partial(convert, True, list(layer.parameters())), prepend=True)
+        layer.register_forward_hook(partial(convert, False, list(layer.parameters())))
+    return reference
 
 
 def _generations(

@@ -57,10 +57,11 @@ class CpuExecutor:
         self.scratch = arena.new_empty(max(_BLOCK, *(weight.shape[-1] for weight in schedule.weights if weight.shape)))
         self.runs = [[_prepare(p.ops[task.op], task) for task in p.tasks] for p in schedule.phases()]
         self.weights: dict[str, list[torch.Tensor]] = {}
-        self.tables: Tensors = {}
+        self.tables: dict[str, list[torch.Tensor]] = {}
 
     def bind(self, weights: Tensors, tables: Tensors) -> None:
-        self.weights, self.tables = bound_weights(self.schedule, weights, _CPU), tables
+        self.weights = bound_weights(self.schedule, weights, _CPU)
+        self.tables = {table.name: [tables[name] for name in table.sources()] for table in self.schedule.tables}
 
     @contextmanager
     def launch(self, request: Request) -> Iterator["_Flight"]:
@@ -96,7 +97,7 @@ class _Step:
         if space == "buffer":
             return self.executor.buffers[name][: len(self.members)]
         if space == "table":
-            return self.executor.tables[name][self.positions]
+            return self.executor.tables[name][self.layer % len(self.executor.tables[name])][self.positions]
         weight = self.executor.weights[name][self.layer]
         return weight[self.tokens] if space == "embedding" else weight.reshape(1, -1)
 
@@ -145,7 +146,9 @@ def _attention(
     for k, (member, position) in enumerate(zip(step.members, step.positions, strict=True)):
         cache = member.sequence.caches[op.cache][step.layer, :, kv_heads]
         cache[0, :, position], cache[1, :, position] = keys[k], values[k]
-        step.source("buffer", op.output)[k, words] = attend(queries[k : k + 1], cache, position, op.shape)[0, own]
+        step.source("buffer", op.output)[k, words] = attend(
+            queries[k : k + 1], cache, position, op.shape_in(step.layer)
+        )[0, own]
 
 
 def _route(op: Route, score: Formula, step: _Step, operands: Operands) -> None:

@@ -130,7 +130,7 @@ class KernelExecutor(ABC):
     def bind(self, weights: Tensors, tables: Tensors) -> None:
         bound = bound_weights(self.schedule, weights, self.device)
         addresses = [tensor.data_ptr() for weight in self.layout.vectors for tensor in bound[weight.name]]
-        addresses += [tables[table.name].data_ptr() for table in self.schedule.tables]
+        addresses += [tables[name].data_ptr() for table in self.schedule.tables for name in table.sources()]
         matrices = [tensor for weight in self.layout.matrices for tensor in bound[weight.name]]
         pointers = addresses + [matrix.data_ptr() for matrix in matrices]
         if pointers != self.bound_to:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from megac.ir import block
 from megac.ir.graph import DType, Graph, MatVec
 from megac.ir.ops import Choose, Product, Sample
-from megac.ir.schedule import Precision, Ring, Schedule, Stage, Table
+from megac.ir.schedule import Precision, Ring, Schedule, Stage
 from megac.ir.target import Target
 from megac.schedule import memory
 from megac.schedule.fuse import fuse
@@ -62,7 +62,7 @@ def plan(
         ring=Ring(knobs.slots or target.shared_bytes // block.SLOT_BYTES, knobs.in_flight, chunk),
         arena=memory.plan_arena(stages, sizes, tagged, variant.batch),
         weights=program.weights,
-        tables=tuple(Table(name, width) for name, width in graph.tables.items()),
+        tables=program.tables,
         caches=memory.plan_caches(stages, max_context, cache_dtype(graph, precision)),
         stages=stages,
         batch=variant.batch,

@@ -1,7 +1,7 @@
 """Roll repeated layers into one loop, and give the loop's buffers, weights and caches their names."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from networkx.utils import UnionFind
@@ -10,11 +10,11 @@ from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.graph import Graph
 from megac.ir.index import IDENTITY
 from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Work, formulas, operands
-from megac.ir.schedule import Weight
+from megac.ir.schedule import Table, Weight
 
 Phases = list[list[Op]]
 _Loop = tuple[int, int, int]  # its first phase, its phases a pass, its passes
-_Name = tuple[str, str]  # "buffer", "weight" or "cache", and a name of that kind
+_Name = tuple[str, str]  # "buffer", "weight", "table" or "cache", and a name of that kind
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Program:
 
     stages: list[tuple[int, Phases]]  # (repeat, phases)
     weights: tuple[Weight, ...]
+    tables: tuple[Table, ...]
 
 
 def roll(phases: Phases, graph: Graph) -> Program:
@@ -43,12 +44,12 @@ def roll(phases: Phases, graph: Graph) -> Program:
 
 
 def _rename(op: Op, new: Callable[[str, str], str]) -> Op:
-    """Apply `new(kind, name)` to each buffer, weight and cache that the op names, in a fixed order."""
+    """Apply `new(kind, name)` to each buffer, weight, table and cache that the op names, in a fixed order."""
 
     def leaf(expr: Const | Load | Dot) -> Expr:
-        if not isinstance(expr, Load) or expr.space == "table":
+        if not isinstance(expr, Load):
             return expr
-        return replace(expr, name=new("buffer" if expr.space == "buffer" else "weight", expr.name))
+        return replace(expr, name=new("weight" if expr.space == "embedding" else expr.space, expr.name))
 
     if isinstance(op, Choose):
         return replace(op, picks=new("buffer", op.picks))
@@ -68,9 +69,12 @@ def _numbered(op: Op) -> tuple[Op, list[_Name]]:
 
 
 def _shape(op: Op, graph: Graph) -> object:
-    """Equal for two ops that can share code."""
+    """Equal for two ops that can share code. Their windows may differ."""
     numbered, names = _numbered(op)
-    return replace(numbered, label=""), tuple(graph.parameters[name] for kind, name in names if kind == "weight")
+    if isinstance(numbered, Attention):
+        numbered = replace(numbered, shape=replace(numbered.shape, window=0))
+    forms: dict[str, Mapping[str, object]] = {"weight": graph.parameters, "table": graph.tables}
+    return replace(numbered, label=""), tuple(forms[kind][name] for kind, name in names if kind in forms)
 
 
 def _loops(keys: list[int]) -> list[_Loop]:
@@ -146,6 +150,7 @@ def output_size(op: Work) -> int:
 
 def _name(stages: list[list[Phases]], buffers: UnionFind, graph: Graph) -> Program:
     weights: dict[tuple[int, tuple[str, ...]], Weight] = {}
+    tables: dict[tuple[str, ...], Table] = {(name,): Table(name, width) for name, width in graph.tables.items()}
     chosen: dict[str, str] = {}
 
     def unique(value: str, wish: str) -> str:
@@ -162,14 +167,20 @@ def _name(stages: list[list[Phases]], buffers: UnionFind, graph: Graph) -> Progr
                 parameter = graph.parameters[names[0]]
                 weight = Weight(f"weight{len(weights)}", names, parameter.shape, parameter.dtype)
                 new[kind, names[0]] = weights.setdefault((stage, names), weight).name
+            elif kind == "table":
+                table = Table(f"table{len(tables)}", graph.tables[names[0]], names)
+                new[kind, names[0]] = tables.setdefault(names if len(set(names)) > 1 else names[:1], table).name
             elif kind == "buffer":
                 new[kind, names[0]] = unique(buffers[names[0]], label)
             else:
                 new[kind, names[0]] = unique(names[0], f"{label}:kv")
+        windows = tuple(version.shape.window for version in versions if isinstance(version, Attention))
+        if isinstance(op, Attention) and len(set(windows)) > 1:
+            op = replace(op, windows=windows)
         return replace(_rename(op, lambda kind, name: new[kind, name]), label=label)
 
     rolled = []
     for stage, passes in enumerate(stages):
         ops = (roll_op(stage, versions) for versions in _versions(passes))
         rolled.append((len(passes), [[next(ops) for _ in phase] for phase in passes[0]]))
-    return Program(rolled, tuple(weights.values()))
+    return Program(rolled, tuple(weights.values()), tuple(tables.values()))

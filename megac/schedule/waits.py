@@ -32,11 +32,14 @@ def counter_name(place: int) -> str:
 def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str]) -> tuple[Stage, ...]:
     """Give the tasks their waits. With no tagged buffer at all, every wait is fenced."""
     phases = [phase for stage in stages for phase in stage.phases]
-    waits = _derive(stages, phases, tagged, plain)
     leads = _leads(stages, phases, plain)
-    released: dict[int, bool] = defaultdict(bool)
-    for earlier, acquire in (item for of_op in (*waits.values(), *leads.values()) for item in of_op.items()):
-        released[earlier] |= acquire
+    released: dict[int, bool] = {}  # the phases that signal, and whether with release
+    while True:
+        waits, before = _derive(stages, phases, tagged, plain, released), dict(released)
+        for earlier, acquire in (item for of_op in (*waits.values(), *leads.values()) for item in of_op.items()):
+            released[earlier] = released.get(earlier, False) | acquire
+        if released == before:
+            break
 
     def finish(place: int) -> Phase:
         signal = Signal(counter_name(place), released[place]) if place in released else None
@@ -66,7 +69,7 @@ def _leads(stages: tuple[Stage, ...], phases: list[Phase], plain: set[str]) -> d
 
 
 def _derive(
-    stages: tuple[Stage, ...], phases: list[Phase], tagged: set[str], plain: set[str]
+    stages: tuple[Stage, ...], phases: list[Phase], tagged: set[str], plain: set[str], released: dict[int, bool]
 ) -> dict[tuple[int, int], dict[int, bool]]:
     """For each (phase, op): the phases that it waits for, and whether with acquire."""
     buffers = tagged | plain
@@ -76,13 +79,17 @@ def _derive(
     @cache
     def conflict(earlier: int, place: int, op: int) -> bool | None:
         """None for no conflict; else whether it needs a fence."""
+        if earlier == place and released.get(place):  # or its next signals could stand in for its last
+            return True
         before, tasks = phases[earlier].tasks, [task for task in phases[place].tasks if task.op == op]
         on_written, on_read = written[earlier] & touched[place], touched[earlier] & written[place]
         if _overlap(before, "writes", tasks, ("reads", "writes"), on_written & plain):
             return True
         if _overlap(before, "writes", tasks, ("reads", "writes"), on_written & tagged):
             return False
-        return not tagged if _overlap(before, "reads", tasks, ("writes",), on_read) else None
+        if _overlap(before, "reads", tasks, ("writes",), on_read):
+            return not tagged
+        return False if earlier == place and place in released else None
 
     waits: dict[tuple[int, int], dict[int, bool]] = defaultdict(dict)
     on_sm: dict[int, _Known] = defaultdict(_Known)

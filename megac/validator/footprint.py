@@ -31,6 +31,7 @@ def bounds(schedule: Schedule) -> Iterator[Problem]:
         "weight": {name: prod(weight.shape) for name, weight in weights.items()},
         "embedding": {name: prod(weight.shape[1:]) for name, weight in weights.items()},
     }
+    tables = {table.name: table for table in schedule.tables}
     vocabulary = schedule.vocabulary()
     cache_users = Counter(op.cache for _, op in schedule.ops() if isinstance(op, Attention))
     for stage, op in schedule.ops():
@@ -42,6 +43,9 @@ def bounds(schedule: Schedule) -> Iterator[Problem]:
                 faults.append(f"reads {load.name}[{places.min()}:{places.max() + 1}], which has {size} elements")
             if load.space == "embedding" and (*weights[load.name].shape, 0)[0] < vocabulary:
                 faults.append(f"looks up any of {vocabulary} tokens in {load.name}, which has fewer rows")
+            passes = tables[load.name].passes if load.space == "table" else ()
+            if passes and [(tables[n].width, tables[n].passes) for n in passes] != [(size, ())] * stage.repeat:
+                faults.append(f"has no table like {load.name} for each pass")
             used += [load.name] if load.space in ("weight", "embedding") else []
         faults += [f"has no {name} for each pass" for name in used if len(weights[name].tensors) != stage.repeat]
         if isinstance(op, Product):
@@ -56,6 +60,8 @@ def bounds(schedule: Schedule) -> Iterator[Problem]:
             cache, shape = caches[op.cache], op.shape
             if cache.positions < schedule.max_context:
                 faults.append(f"appends at {schedule.max_context} positions to {cache.name}, of {cache.positions}")
+            if len(op.windows) not in (0, stage.repeat):
+                faults.append("has no window for each pass")
             if (cache.layers, cache.heads, cache.head_size) != (stage.repeat, shape.kv_heads, shape.head_size):
                 faults.append(f"has other layers, heads or head size than {cache.name}")
             if cache_users[op.cache] > 1:

@@ -74,7 +74,7 @@ def names(schedule: Schedule) -> Iterator[Problem]:
     for kind, listed in given.items():
         for name in (name for name, count in Counter(listed).items() if count > 1):
             yield Problem("names", f"More than one {kind} is called {name!r}.")
-    used: set[tuple[str, str]] = set()
+    used = {("table", name) for table in schedule.tables for name in table.passes}
     for _, op in schedule.ops():
         used |= {("weight" if load.space == "embedding" else load.space, load.name) for load in operands(op)}
         named = (getattr(op, field, None) for field in ("output", "picks", "ranks"))
@@ -113,7 +113,8 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
                 faults.append("has query heads that do not divide among its KV heads")
             if shape.head_size % 8 or not 0 <= shape.padding < shape.head_size <= block.MAX_HEAD_SIZE:
                 faults.append(f"has a head size that is not a multiple of 8 up to {block.MAX_HEAD_SIZE}")
-            if not (0 <= shape.window <= MAX_EXTENT and shape.softcap >= 0 and isfinite(shape.scale + shape.softcap)):
+            windows = all(0 <= window <= MAX_EXTENT for window in (shape.window, *op.windows))
+            if not (windows and shape.softcap >= 0 and isfinite(shape.scale + shape.softcap)):
                 faults.append("has a bad window, scale or soft-cap")
         yield from (Problem("shapes", f"{op.label} {fault}.") for fault in faults)
 

@@ -14,7 +14,14 @@ EMPTY = 'extern "C" __global__ void empty() {}'
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("llama", "fast"), ("neox", "exact"), ("llama-fp32", "fast"), ("head-norms", "fast"), ("wide", "exact")],
+    [
+        ("llama", "fast"),
+        ("neox", "exact"),
+        ("llama-fp32", "fast"),
+        ("head-norms", "fast"),
+        ("wide", "exact"),
+        ("experts", "fast"),
+    ],
 )
 def test_kernels_compile_without_spills(name, precision):
     compiled = nvrtc.compile_source(source.render(tiny.lowered(name, precision).certified), 90)

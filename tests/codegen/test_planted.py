@@ -10,7 +10,7 @@ from tests.validator.build import edit
 
 # name: (whether the hand-over is tagged, the template's text, what replaces it)
 FAULTS = {
-    "no wait for the counter": (False, ">= value; });", ">= 0; });"),
+    "no wait for the counter": (False, ")) >= value;", ")) >= 0;"),
     "no wait for the tags": (True, "return !(differences & 3);", "return true;"),
     "no release": (False, "RELEASE ? increment_release", "false ? increment_release"),
     "no wait for the copy": (

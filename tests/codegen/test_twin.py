@@ -17,6 +17,15 @@ def test_exact_matches_the_reference(name):
     lowered.check(twin(lowered), [1, 2, 3], 6 if name == "wide" else 24)
 
 
+def test_a_stop_ends_a_producer_that_waits_for_a_route_and_fences_change_no_bit():
+    runs = []
+    for tagged in (True, False):
+        lowered = tiny.lowered("experts", sms=2, tagged=tagged)
+        runs.append(lowered.check(twin(lowered), [1, 2, 3], 6))
+        assert lowered.decode(twin(lowered), [1, 2, 3], 60, (runs[0].tokens[3],)).tokens == runs[0].tokens[:4]
+    assert torch.equal(runs[0].logits, runs[1].logits)
+
+
 def test_one_sm_needs_no_wait():
     lowered = tiny.lowered("neox", sms=1)
     assert not lowered.schedule.arena.counters

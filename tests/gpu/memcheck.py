@@ -9,7 +9,7 @@ if __name__ == "__main__":
     for name, precision, batch, settings in (
         ("odd-group", "fast", 3, sampling),
         ("neox-serial", "exact", 1, {}),
-        ("head-norms", "fast", 1, {}),
+        ("experts", "fast", 2, {}),
     ):
         compiled = megac.compile(tiny.model(name), precision=precision, device="cuda", max_context=12)
         prompts = [[k] * 8 + [compiled.config.vocab_size - 1] for k in range(batch)]

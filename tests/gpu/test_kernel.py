@@ -28,7 +28,7 @@ def test_few_sms_and_a_short_ring(knobs):
     lowered.check(executor, [1, 2, 3], 48)
 
 
-@pytest.mark.parametrize("name", ["llama", "neox"])
+@pytest.mark.parametrize("name", ["llama", "neox", "experts"])
 def test_the_fenced_hand_over_gives_the_same_bits(name):
     runs = [
         lowered.decode(executor, [5], 600)
@@ -38,8 +38,9 @@ def test_the_fenced_hand_over_gives_the_same_bits(name):
     assert torch.equal(runs[0].logits, runs[1].logits)
 
 
-def test_a_stop_ends_the_launch_with_the_producer_ahead():
-    lowered, executor = on_gpu(tiny.model("llama"))
+@pytest.mark.parametrize("name", ["llama", "experts"])
+def test_a_stop_ends_the_launch_with_the_producer_ahead(name):
+    lowered, executor = on_gpu(tiny.model(name))
     tokens = lowered.decode(executor, [1, 2, 3], 40).tokens
     for stop in set(tokens[3:]):
         assert lowered.decode(executor, [1, 2, 3], 600, (stop,)).tokens == tokens[: tokens.index(stop, 3) + 1]

@@ -32,7 +32,9 @@ def test_promise(case, precision):
             assert continuation(compiled, prompt, 64) == continuation(reference, prompt, 64)
 
 
-@pytest.mark.parametrize("name", ["llama", "neox", "wide", "wide-neox", "head-norms", "window-softcap"])
+@pytest.mark.parametrize(
+    "name", ["llama", "neox", "wide", "wide-neox", "head-norms", "window-softcap", "experts", "gpt2"]
+)
 def test_fast_batches_after_a_prefill(name):
     compiled = megac.compile(tiny.model(name).cuda())
     (first,) = random_prompts(compiled, [300])

@@ -78,9 +78,14 @@ def test_ctrl_c_stops_a_long_generation(llama):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize(("name", "tokens"), [("pythia-14m", 1_000_000), ("llama-3.2-1b", 20_000)])
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("pythia-14m", 1_000_000), ("llama-3.2-1b", 20_000), ("experts", 200_000)]
+)
 def test_random_delays_change_no_bit(name, tokens, llama):
-    model = llama if name == "llama-3.2-1b" else AutoModelForCausalLM.from_pretrained(real.PYTHIA).cuda()
+    if name == "pythia-14m":
+        model = AutoModelForCausalLM.from_pretrained(real.PYTHIA).cuda()
+    else:
+        model = tiny.model(name).cuda() if name in tiny.CASES else llama
     lowered, fenced = lower(model), lower(model, tagged=False)
     plain, delayed, with_fences = (
         edited.executor(lowered),

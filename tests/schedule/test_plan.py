@@ -47,10 +47,19 @@ def test_bytes_a_token():
     assert cost.attended_bytes(lowered.schedule, 10) == 3 * 2 * 10 * 32 * 2
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [(dict(intermediate_size=100), "down_proj has rows of 100 bfloat16"), (dict(head_dim=12), "heads of size 12")],
-)
-def test_sizes_that_the_kernel_cannot_take_are_refused(changes, message):
-    with pytest.raises(UnsupportedModelError, match=message):
-        tiny.lower(tiny.build("llama", num_key_value_heads=2, **changes))
+def test_a_head_that_the_kernel_cannot_take_is_refused():
+    with pytest.raises(UnsupportedModelError, match="self_attn has heads of size 264"):
+        tiny.lower(tiny.build("llama", num_key_value_heads=2, head_dim=264))
+
+
+@pytest.mark.parametrize(("name", "phases"), [("head-norms", 5), ("mixed-windows", 5), ("experts", 7)])
+def test_norms_take_no_phase_and_layers_of_any_window_share_one_loop(name, phases):
+    loop = tiny.lowered(name).schedule.stages[1]
+    assert loop.repeat > 1 and len(loop.phases) == phases
+
+
+def test_only_the_chosen_experts_are_read():
+    lowered = tiny.lowered("experts")
+    idle = 2 * (40 - 3) * 3 * 192 * 64 + 255 * 64
+    assert cost.weight_bytes(lowered.schedule) == 2 * (lowered.model.num_parameters() - idle)
+    assert not lowered.copies

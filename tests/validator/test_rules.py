@@ -19,14 +19,16 @@ from tests import tiny
 from tests.validator.build import edit, phase, schedule, tiles, work
 
 QKV, ATTENTION, OUT = (f"stages.1.phases.{k}." for k in range(3))
+ROUTE, UP, DOWN = (f"stages.1.phases.{k}." for k in range(4, 7))
+MIXED = "stages.1.phases.4.ops.-1."  # gemma's attention
 HEAD, CHOOSE = "stages.2.phases.0.", "stages.2.phases.1."
 
 
-def llama(*edits, variant=None):
+def llama(*edits, variant=None, name="llama", **knobs):
     """Builds the tiny Llama's schedule, with (path, change) edits."""
 
     def make():
-        result = tiny.lowered("llama", sms=4, variant=variant).schedule
+        result = tiny.lowered(name, sms=4, variant=variant, **knobs).schedule
         for path, change in zip(edits[::2], edits[1::2], strict=True):
             result = edit(result, path, change)
         return result
@@ -36,6 +38,13 @@ def llama(*edits, variant=None):
 
 def sampling(*edits):
     return llama(*edits, variant=Variant(2, True))
+
+
+def edited(name):
+    return lambda *edits, **knobs: llama(*edits, name=name, **knobs)
+
+
+experts, gemma = edited("experts"), edited("mixed-windows")
 
 
 def made(*phases, **options):
@@ -52,6 +61,27 @@ HANDED = relaxed(0, "a", signal="written"), relaxed(1, "b", ["a"], ["written"], 
 
 # (rule, part of the message, the schedule)
 CASES = [
+    ("shapes", "a first row for each", experts(UP + "ops.0.first_rows", (0,))),
+    ("shapes", "must choose 1 to 32", experts(ROUTE + "ops.0.count", 33)),
+    ("names", "no buffer called 'nowhere'", experts(UP + "ops.0.experts.route", "nowhere")),
+    ("experts", "matrices of one shape", experts(UP + "ops.0.experts.count", 0)),
+    ("experts", "whole units of rows", experts(UP + "ops.0.experts.axis", "columns")),
+    ("experts", "can name others", experts(ROUTE + "ops.0.size", 41)),
+    ("experts", "can name others", experts(UP + "ops.0.experts.route", "model.layers.*.mlp.gate")),
+    ("experts", "within a unit", experts(UP + "tasks.0.stop", 4, UP + "tasks.1.start", 4)),
+    ("experts", "has no experts", experts(OUT + "tasks.0.lead", (Wait("phase1", False),))),
+    ("bounds", "from row 200", experts(UP + "ops.0.first_rows", (0, 200))),
+    (
+        "bounds",
+        "more rows of experts",
+        experts("weights.*", lambda w: replace(w, shape=(1 << 22, *w.shape[1:])) if len(w.shape) == 3 else w),
+    ),
+    ("bounds", "no table like", gemma("tables.-1.passes", lambda names: names[1:])),
+    ("bounds", "no window for each", gemma(MIXED + "windows", (5,))),
+    ("deadlock", "wait in a cycle", experts(DOWN + "tasks.0.lead.0.extra", 1)),
+    ("route-lead", "The producer of", experts(DOWN + "tasks.2.lead", ())),
+    ("route-lead", "The producer of", experts(UP + "tasks.0.lead.0.extra", -1)),
+    ("route-lead", "The producer of", experts(UP + "tasks.1.lead.0.acquire", False, tagged=False)),
     ("limits", "SMs: 2000", llama("sms", 2000)),
     ("limits", "phases a step", llama("stages.1.repeat", 10_000)),
     ("names", "More than one counter", llama("arena.counters.0.name", "phase1")),

@@ -154,7 +154,7 @@ template <class Op> struct Attender {
     Bits* keys = (Bits*)(sequence.cache + (u64)sequence.capacity * Op::CACHE_OFFSET);
     keys += (2 * c.layer * Op::KV_HEADS + head / GROUP_HEADS) * head_items;
     Bits* values = keys + Op::KV_HEADS * head_items;
-    int first = Op::WINDOW ? greater(0, position - Op::WINDOW + 1) : 0;
+    int first = Op::window(c) ? greater(0, position - Op::window(c) + 1) : 0;
     u32 cached_keys[LOADS][WORDS] = {}, cached_values[LOADS][WORDS] = {};
     load(cached_keys, keys, first), load(cached_values, values, first);
     take_current(head, keys, values, waits);
