@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from megac.ir.expr import Load, Total
-from megac.ir.ops import Attention, Choose, Map, Product, Sample
+from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample
 from tests.oracle.failure import require
 
-ROUND_DOTS, CHUNK_STEP, MAX_CHUNK = 128, 1024, 16384
+ROUND_DOTS, CHUNK_STEP, MAX_CHUNK, LANES = 128, 1024, 16384, 32
 
 
 class Kernel(NamedTuple):
@@ -46,6 +46,12 @@ class Accesses:
     takes: tuple = ()  # (buffer, words, the kind of raw word that they must be)
     alignment: dict = field(default_factory=dict)  # buffer: the words in one vector load
     torn: bool = False  # it reads a word that it may already have overwritten
+    route: dict = field(default_factory=dict)  # buffer: the words that the SM's producer reads for the task
+    numbers: int = 0  # the written words that hold a place among the op's scores
+
+    def all_reads(self):
+        """Those of the compute threads and those of the producer."""
+        return self.reads | {name: words | self.reads.get(name, 0) for name, words in self.route.items()}
 
     def load(self, op, loads, places, overwritten=None):
         """`overwritten(words)` says, for each place, whether the task's own store to the word can come first."""
@@ -81,6 +87,8 @@ def extent(op):
         return op.shape.heads
     if isinstance(op, Sample):
         return op.sequences
+    if isinstance(op, Route):
+        return 1
     return op.rows if isinstance(op, Product) else op.size if isinstance(op, Map) else 0
 
 
@@ -124,6 +132,9 @@ def _product(op, task, kernel):
     stages = start < stop or (not op.picks and (not chunked or bool(early)))
     written = span(2 * task.sm, 2 * task.sm + 2) if op.picks else span(start, stop)
     found = Accesses(waits=stages or op.picks, writes={op.output: written})
+    if op.experts:  # even if the task has no rows
+        require(op.experts.count > 0, "undefined", f"{op.label} chooses no expert")
+        found.route[op.experts.route] = span(op.experts.count, 2 * op.experts.count)
     if op.picks:
         found.gives[op.output] = "pick"
     if op.picks and op.ranks:
@@ -146,6 +157,7 @@ def _product(op, task, kernel):
 
 
 def _attention(op, task, kernel):
+    """A total runs over the head that holds the element, so it loads what the head's elements would."""
     size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
     found = Accesses(waits=task.start < task.stop, writes={op.output: span(task.start * size, task.stop * size)})
     for head in range(task.start, task.stop):
@@ -157,6 +169,16 @@ def _attention(op, task, kernel):
         found.load(op, _find(Load, op.key, op.value), np.arange(size) + head // group * size, overwritten)
         found.past |= 1 << head // group
         found.appends |= (head % group == 0) << head // group
+    return found
+
+
+def _route(op, task, kernel):
+    """The kernel ignores the task's range. One warp reads every score, and then each lane stores one choice."""
+    require(op.size > 0, "undefined", f"{op.label} has no scores")
+    values = span(0, min(op.count, LANES))
+    numbers = values << max(op.count, 0)
+    found = Accesses(writes={op.output: values | numbers}, numbers=numbers)
+    found.load(op, _find(Load, op.score), np.arange(op.size))
     return found
 
 
@@ -175,7 +197,7 @@ def _choose(op, task, kernel):
     return Accesses(reads={op.picks: words}, takes=((op.picks, words, kind),), alignment={op.picks: 2})
 
 
-_DERIVE = {Map: _map, Product: _product, Attention: _attention, Sample: _sample, Choose: _choose}
+_DERIVE = {Map: _map, Product: _product, Attention: _attention, Route: _route, Sample: _sample, Choose: _choose}
 
 
 def _find(kind, *exprs, into_totals=True):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from megac.ir import serial
 from megac.validator.certify import validate
+from tests.oracle.edit import routed
 from tests.oracle.explore import Effort, Verdict, judge
 from tests.oracle.failure import FORM, ORDER
 from tests.oracle.graphs import random_graph
@@ -25,11 +26,13 @@ SCHEDULES, BATCH, MUTANT_SHARE = 50_000, 100, 0.12
 SOURCES = ("mutant", "graph")
 # A false accept can hide only among the accepted schedules, so those get the longer search.
 THOROUGH, BRIEF = Effort(states=2000, random_runs=2), Effort(states=500, random_runs=0)
+WITH_PRODUCERS = Effort(states=6000, random_runs=2)
 
 
 class Outcome(NamedTuple):
     identity: int
     source: str
+    experts: bool
     verdict: Verdict
     rule: str | None  # of the validator's first problem, "crash", or None if it accepts
     evidence: str | None  # the JSON of a false accept or a crash
@@ -46,9 +49,11 @@ def compare(source, schedule, validator):
         rule = next((problem.rule for problem in validator(schedule)), None)
     except Exception:
         rule = "crash"
-    verdict = judge(schedule, BRIEF if rule else THOROUGH)
+    experts = bool(routed(schedule))
+    verdict = judge(schedule, BRIEF if rule else WITH_PRODUCERS if experts else THOROUGH)
     wrong = rule == "crash" or (rule is None and verdict.kind)
-    return Outcome(hash(schedule), source, verdict, rule, serial.dumps(schedule) if wrong else None)
+    evidence = serial.dumps(schedule) if wrong else None
+    return Outcome(hash(schedule), source, experts, verdict, rule, evidence)
 
 
 def _batch(seed, names, validator, number):
@@ -70,11 +75,12 @@ def campaign(schedules, seed=0, jobs=1, names=tuple(MODELS), validator=validate)
 
 
 def table(outcomes):
-    lines = ["| Schedules | Mutated lowerings | Random graphs | All |", "|---|--:|--:|--:|"]
+    lines = ["| Schedules | Mutated lowerings | Random graphs | All | With experts |", "|---|--:|--:|--:|--:|"]
 
     def row(title, belongs):
-        counts = Counter(outcome.source for outcome in outcomes if belongs(outcome))
-        lines.append(f"| {title} | {' | '.join(f'{counts[source]:,}' for source in SOURCES)} | {counts.total():,} |")
+        own = list(filter(belongs, outcomes))
+        counts = *(sum(o.source == source for o in own) for source in SOURCES), len(own), sum(o.experts for o in own)
+        lines.append(f"| {title} | {' | '.join(f'{number:,}' for number in counts)} |")
 
     row("**Distinct**", lambda o: True)
     row("**Unsafe by the oracle**", lambda o: o.verdict.kind)

@@ -21,6 +21,23 @@ def with_tasks(schedule, place, change):
     return with_phases(schedule, phases)
 
 
+def with_op(schedule, place, op, **changes):
+    """The tasks keep their declarations."""
+    phases = schedule.phases()
+    ops = tuple(replace(op, **changes) if other is op else other for other in phases[place].ops)
+    phases[place] = replace(phases[place], ops=ops)
+    return with_phases(schedule, phases)
+
+
+def with_weight(schedule, name, **changes):
+    return replace(schedule, weights=tuple(replace(w, **changes) if w.name == name else w for w in schedule.weights))
+
+
+def routed(schedule):
+    """The products with experts, as (the phase's place, the op)."""
+    return [(k, op) for k, phase in enumerate(schedule.phases()) for op in phase.ops if getattr(op, "experts", None)]
+
+
 def with_arena(schedule, **changes):
     return replace(schedule, arena=replace(schedule.arena, **changes))
 
@@ -33,7 +50,7 @@ def with_buffer(schedule, name, **changes):
 def declared(op, task, kernel):
     """The task, declaring what it really touches."""
     found = accesses(op, task, kernel)
-    reads, writes = dict(found.reads), dict(found.writes)
+    reads, writes = found.all_reads(), dict(found.writes)
     if found.past:
         reads[op.cache], writes[op.cache] = found.past, found.appends
     return replace(task, reads=_regions(reads), writes=_regions(writes))

@@ -26,12 +26,16 @@ def judge(schedule, effort=None, seed=0):
         # Each rotation races one SM ahead and starves another.
         rotations = [[(first + k) % sms for k in range(sms)] for first in range(sms)]
         # A search meets about this many states if the SMs keep close together.
-        if sum(machine.ends) * 2 ** (sms - 1) <= effort.states and search(machine, effort.states):
+        if sum(machine.ends[:sms]) * 2 ** (sms - 1) <= effort.states and search(machine, effort.states):
             return Verdict(exhaustive=True)
+        producers, actors = machine.program.producers, len(machine.queues)
         for priority in rotations:
-            run(machine, priority, rng, 0)
+            own = [producers[sm] for sm in priority if sm in producers]
+            run(machine, own + priority, rng, 0)
+            if own:  # the producers have led as far as they can, and now they lag
+                run(machine, priority + own, rng, 0)
         for _ in range(effort.random_runs):
-            run(machine, rng.sample(range(sms), sms), rng, rng.choice((0.02, 0.2, 1)))
+            run(machine, rng.sample(range(actors), actors), rng, rng.choice((0.02, 0.2, 1)))
     except Failure as failure:
         return Verdict(failure.kind, failure.description)
     return Verdict()
@@ -39,10 +43,11 @@ def judge(schedule, effort=None, seed=0):
 
 def search(machine, limit):
     """Visit every reachable state, depth first. False if there are more than `limit`."""
-    rest, seen, sms = [machine.start()], set(), range(len(machine.queues))
+    rest, seen, actors = [machine.start()], set(), range(len(machine.queues))
     while rest:
         state = rest.pop()
-        following = [after for sm in sms for after in machine.moves(state, sm, every_landing)]
+        following = machine.program.producers and machine.ring_move(state)
+        following = following or [after for actor in actors for after in machine.moves(state, actor, every_landing)]
         if not following:
             machine.at_rest(state)
         for after in following:
@@ -56,7 +61,7 @@ def search(machine, limit):
 
 
 def run(machine, priority, rng, restlessness):
-    """Always move the first SM in `priority` that can, and land its signals first too."""
+    """Always move the first actor in `priority` that can, and land its signals first too."""
 
     def landings(flying, count):
         return (sorted(flying, key=lambda signal: priority.index(signal[0]))[:count],)
@@ -65,8 +70,8 @@ def run(machine, priority, rng, restlessness):
     while True:
         if restlessness and rng.random() < restlessness:
             rng.shuffle(priority)
-        for sm in priority:
-            if following := machine.moves(state, sm, landings):
+        for actor in priority:
+            if following := machine.moves(state, actor, landings):
                 state = following[0]
                 break
         else:

@@ -3,16 +3,17 @@
 from dataclasses import replace
 from itertools import pairwise
 
-from megac.ir.expr import Apply, Const, Dot, Load
+from megac.ir.expr import Apply, Const, Dot, Load, Total
 from megac.ir.graph import Heads
 from megac.ir.index import IDENTITY, Index
-from megac.ir.ops import Attention, Choose, Map, Product, Sample
+from megac.ir.ops import Attention, Choose, Experts, Map, Product, Route, Sample
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Phase, Ring, Schedule, Signal, Stage, Task, Wait, Weight
 from megac.ir.target import Target
 from tests.oracle.accesses import Kernel, accesses, extent, kernel_of
 from tests.oracle.edit import declared, with_arena, with_phases
 
 WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 16, 32
+EXPERTS, CHOSEN, MIXED, STRIP = 4, 2, 16, 32  # a route fills a buffer, and each expert gives 8 rows or one strip
 TARGET = Target("small", 90, 8, 232448)
 _INDICES = (
     *[IDENTITY] * 4,
@@ -51,15 +52,30 @@ def sampler(batch):
     return Sample("sample", "ranks", "picks", batch, "draws")
 
 
+def router(score, output="route", size=EXPERTS):
+    return Route("route", score, size, CHOSEN, False, output)
+
+
+def mixture(source, route="route", axis="rows", first_rows=()):
+    """Each expert has twice the rows that the product takes from it, or more."""
+    columns = STRIP if axis == "rows" else CHOSEN * STRIP
+    term, experts = Load("buffer", source, _WRAPPED), Experts(route, CHOSEN, axis)
+    return Product("mix", term, ("experts",), MIXED, columns, Dot(0), "mixed", False, None, first_rows, experts)
+
+
 def assemble(sms, stages, tagged, batch=1):
     """A schedule with the storage that its tasks name."""
     stages = tuple(Stage(repeat, tuple(phases)) for repeat, phases in stages if phases)
     ops = [(stage.repeat, op) for stage in stages for p in stage.phases for op in p.ops if not isinstance(op, Choose)]
-    sizes = {op.output: {"picks": 2 * sms, "attended": 16, "draws": 2 * batch}.get(op.output, WORDS) for _, op in ops}
+    special = {"picks": 2 * sms, "attended": 16, "draws": 2 * batch, "mixed": MIXED}
+    sizes = {op.output: special.get(op.output, WORDS) for _, op in ops}
     sizes |= {op.ranks: 8 * sms for _, op in ops if isinstance(op, Sample)}
     room = LINE * batch
     buffers = tuple(Buffer(name, room * k, size, name in tagged) for k, (name, size) in enumerate(sizes.items()))
     weights = (Weight("head", ("head",), (8 * sms, WORDS), "float32"),)
+    if passes := max((repeat for repeat, op in ops if getattr(op, "experts", None)), default=0):
+        tensors = tuple(f"experts.{k}" for k in range(passes))
+        weights += (Weight("experts", tensors, (EXPERTS, 2 * MIXED, STRIP), "float32"),)
     caches = tuple(Cache("kv", repeat, 1, CONTEXT, 8, "float32") for repeat, op in ops if isinstance(op, Attention))
     arena = Arena(room * len(buffers), room * len(buffers), (), buffers)
     return Schedule(TARGET, sms, "exact", CONTEXT, Ring(4, 2, CHUNK), arena, weights, (), caches, stages, batch)
@@ -69,8 +85,9 @@ def connect(schedule, rng, style, fenced, shared):
     """Add signals, and waits for each task's "conflicts", for the "previous" phase, or at "random".
 
     With `shared` a phase has one counter, else each task has one. `fenced(buffers)` says whether to acquire.
+    A task with experts leads with the writers of its route, those on its own SM too.
     """
-    phases, kernel, links = schedule.phases(), kernel_of(schedule), {}
+    phases, kernel, links, leads = schedule.phases(), kernel_of(schedule), {}, {}
     everything = [
         (k, task, accesses(p.ops[task.op], task, kernel), f"c{k}" if shared else f"c{k}.{task.sm}")
         for k, p in enumerate(phases)
@@ -78,21 +95,24 @@ def connect(schedule, rng, style, fenced, shared):
     ]
     for k, task, own, _ in everything:
         waits = links[k, task.sm] = {}
+        lead = leads[k, task.sm] = {}
         for j, other_task, other, counter in everything:
+            if route := _common(other.writes, own.route):
+                lead[counter] = fenced(route)
             if other_task.sm == task.sm:
                 continue
-            written = _common(other.writes, own.reads) + _common(other.writes, own.writes)
+            written = _common(other.writes, own.all_reads()) + _common(other.writes, own.writes)
             if style == "conflicts":
-                needed = written or _common(other.reads, own.writes)
+                needed = written or _common(other.all_reads(), own.writes)
             else:
                 needed = j == (k - 1) % len(phases) if style == "previous" else rng.random() < 0.3
             if needed:
                 waits[counter] = waits.get(counter, False) or fenced(written)
-    released = {counter for waits in links.values() for counter, acquire in waits.items() if acquire}
+    released = {counter for waits in (*links.values(), *leads.values()) for counter, fence in waits.items() if fence}
     tasks = [[] for _ in phases]
     for k, task, _, counter in everything:
-        waits = tuple(Wait(*link) for link in links[k, task.sm].items())
-        tasks[k].append(replace(task, waits=waits, signal=Signal(counter, counter in released)))
+        waits, lead = (tuple(Wait(*link) for link in found[k, task.sm].items()) for found in (links, leads))
+        tasks[k].append(replace(task, waits=waits, lead=lead, signal=Signal(counter, counter in released)))
     schedule = with_phases(schedule, [Phase(p.ops, tuple(own)) for p, own in zip(phases, tasks, strict=True)])
     names, first = dict.fromkeys(counter for *_, counter in everything), schedule.arena.words
     counters, words = tuple(Counter(name, first + LINE * k) for k, name in enumerate(names)), first + LINE * len(names)
@@ -105,22 +125,50 @@ def _common(these, those):
 
 def random_graph(rng):
     sms, names, written = rng.choice((2, 2, 2, 2, 2, 3, 3, 4)), "abc"[: rng.randint(1, 3)], []
-    body = [_random_phase(rng, sms, names, written) for _ in range(rng.randint(1, 4))]
+    mixes = rng.random() < 0.25
+    body = [_random_phase(rng, sms, names, written) for _ in range(rng.randint(1, 2 if mixes else 4))]
+    before_loop = rng.randint(1, len(body) + 1) if mixes else 1
+    if mixes:
+        body += _random_mixture(rng, sms, names, written)
+        names = [*names, "route", "mixed"]
     batch = rng.choice((1, 1, 1, 2, 4, 8))
     draws = _tiles(rng, sampler(batch), rng.sample(range(sms), rng.randint(1, sms))) if rng.random() < 0.2 else ()
     tail = ending(sms, written[-1], draws)
     if rng.random() < 0.1:
         load = Load("buffer", rng.choice(written), _WRAPPED)
-        op = Attention("attend", load, load, load, Heads(2, 1, 8, 1.0, rng.choice((0, 2)), 0.0), "kv", "attended")
+        query = rng.choice((load, Apply("add", (load, Total((load,))))))
+        op = Attention("attend", query, load, load, Heads(2, 1, 8, 1.0, rng.choice((0, 2)), 0.0), "kv", "attended")
         tail.insert(rng.randrange(2), phase(sms, (op, _tiles(rng, op, rng.sample(range(sms), 2)))))
-    stages = [(1, body[:1]), (rng.choice((1, 1, 1, 2, 2, 3, 4)), body[1:]), (1, tail)]
+    stages = [(1, body[:before_loop]), (rng.choice((1, 1, 1, 2, 2, 3, 4)), body[before_loop:]), (1, tail)]
     tagged = {name for name in names if rng.random() < 0.7} if rng.random() < 0.6 else set()
     style, always = rng.choice(("conflicts", "conflicts", "previous", "previous", "random")), rng.random() < 0.4
 
     def fenced(buffers):
         return always or any(name not in tagged for name in buffers)
 
-    return connect(assemble(sms, stages, tagged, batch), rng, style, fenced, shared=rng.random() < 0.6)
+    schedule = assemble(sms, stages, tagged, batch)
+    if mixes:  # the producer's room runs from one task to several steps
+        schedule = replace(schedule, ring=Ring(rng.choice((2, 2, 4, 8)), 2, CHUNK))
+    return connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
+
+
+def _random_mixture(rng, sms, names, written):
+    """A route and a product that uses it, then perhaps more of either, or a map. A route may share a map's buffer."""
+    route, phases = rng.choice(names) if rng.random() < 0.2 else "route", []
+    for kind in ("route", "mix", *rng.choices(("route", "mix", "map"), k=rng.choice((0, 0, 1, 1, 2)))):
+        source = rng.choice(written)
+        if kind == "map":
+            phases.append(_random_phase(rng, sms, names, written))
+        elif kind == "route":
+            score = rng.choice((Const(1.0), *[Load("buffer", source, IDENTITY)] * 3))
+            phases.append(phase(sms, (router(score, route, rng.choice((3, EXPERTS))), [(rng.randrange(sms), 0, 1)])))
+            written += [route] * (rng.random() < 0.3)
+        else:
+            op = mixture(source, route, rng.choice(("rows", "columns")), rng.choice(((), (), (8,), (MIXED,))))
+            edges = rng.choice(((0, MIXED), (0, 8, MIXED), (0, 8, MIXED)))
+            tiles = [(sm, *tile) for sm, tile in zip(rng.sample(range(sms), 2), pairwise(edges), strict=False)]
+            phases.append(phase(sms, (op, tiles)))
+    return phases
 
 
 def _random_phase(rng, sms, names, written):

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from math import prod
 
-from megac.ir.ops import Attention, Choose, Product, Sample
+from megac.ir.ops import Attention, Choose, Product, Route, Sample
 from tests.oracle.accesses import CHUNK_STEP, accesses, extent, kernel_of, span, staged_columns, stride
+from tests.oracle.copies import WARPS, check_copies
 from tests.oracle.failure import require
 
-SLOT_BYTES, DOTS_BYTES, SAMPLER_BYTES, WARPS = 16384, 4096, 13312, 8
+SLOT_BYTES, DOTS_BYTES, SAMPLER_BYTES = 16384, 4096, 13312
 
 
 def launch(schedule):
@@ -62,7 +63,7 @@ def _running(kernel, phase):
 
 
 def _check_words(op, found, buffers):
-    for name, words in (*found.reads.items(), *found.writes.items()):
+    for name, words in (*found.all_reads().items(), *found.writes.items()):
         require(name in buffers, "undefined", f"there is no buffer {name}")
         require(words.bit_length() <= buffers[name].size, "bounds", f"{op.label} runs past the end of {name}")
     for name, words in found.alignment.items():
@@ -73,7 +74,9 @@ def _check_words(op, found, buffers):
 def _check_fixed(schedule, passes, task, op, found, weights):
     for (space, name), highest in found.fixed.items():
         if space == "table":
-            size = next((table.width for table in schedule.tables if table.name == name), 0)
+            table = next((table for table in schedule.tables if table.name == name), None)
+            size = table.width if table else 0
+            require(not (table and 0 < len(table.passes) < passes), "bounds", f"a pass lacks its {name}")
         else:
             require(name in weights, "undefined", f"there is no weight {name}")
             weight = weights[name]
@@ -83,14 +86,12 @@ def _check_fixed(schedule, passes, task, op, found, weights):
                 tokens = max((o.rows for _, o in schedule.ops() if isinstance(o, Product) and o.picks), default=0)
                 require(tokens <= weight.shape[0], "bounds", f"a token has no row in {name}")
         require(highest < size, "bounds", f"{op.label} loads past the end of {name}")
-    for name in op.matrices if isinstance(op, Product) else ():
-        require(name in weights, "undefined", f"there is no weight {name}")
-        shape = weights[name].shape
-        fits = task.stop <= shape[0] and op.columns <= shape[-1] and passes <= len(weights[name].tensors)
-        require(fits, "bounds", f"{op.label} multiplies outside {name}")
+    if isinstance(op, Product):
+        check_copies(op, task, weights, passes)
     if isinstance(op, Attention):
         cache = next((cache for cache in schedule.caches if cache.name == op.cache), None)
         require(cache, "undefined", f"there is no cache {op.cache}")
+        require(not 0 < len(op.windows) < passes, "undefined", f"a pass of {op.label} has no window")
         require(schedule.max_context <= cache.positions, "bounds", f"{op.label} appends past the last position")
         used = passes * op.shape.kv_heads * op.shape.head_size
         fits = used <= cache.layers * cache.heads * cache.head_size and found.past >> op.shape.kv_heads == 0
@@ -100,7 +101,7 @@ def _check_fixed(schedule, passes, task, op, found, weights):
 def _check_cover(phase, running):
     computed, written = [0] * len(phase.ops), defaultdict(int)
     for task, op, found in running:
-        computed[task.op] |= span(task.start, task.stop)
+        computed[task.op] |= 1 if isinstance(op, Route) else span(task.start, task.stop)
         for name, words in found.writes.items():
             require(not written[name] & words, "torn", f"{op.label} writes words of {name} that its phase also writes")
             written[name] |= words
@@ -113,13 +114,13 @@ def _check_arena(schedule, phases, buffers):
     counters = {counter.name: counter.offset for counter in arena.counters}
     require(0 <= arena.cleared <= arena.words, "bounds", "the launch clears words outside the arena")
     for task, _, found in (entry for phase in phases for entry in phase):
-        for name, words in (*found.reads.items(), *found.writes.items()):
+        for name, words in (*found.all_reads().items(), *found.writes.items()):
             for sequence in range(schedule.batch):
                 used[name, buffers[name].offset] |= words << sequence * stride(buffers[name])
-        for use in filter(None, (*task.waits, task.signal)):
+        for use in filter(None, (*task.waits, *task.lead, task.signal)):
             require(use.counter in counters, "undefined", f"there is no counter {use.counter}")
             used[f"counter {use.counter}", counters[use.counter]] = 1
-        for wait in task.waits:
+        for wait in task.waits + (task.lead if found.route else ()):
             require(counters[wait.counter] < arena.cleared, "garbage", f"{wait.counter} keeps the last launch's count")
     taken = 0
     for (name, offset), words in used.items():

@@ -8,6 +8,7 @@ from megac.schedule.plan import Knobs, Variant, plan
 from tests import tiny
 
 MODELS = tiny.CASES | tiny.BATCH_CASES
+MIXTURES = tuple(name for name, (*_, changes) in MODELS.items() if "num_experts" in changes)
 SMALL_SMS = (2, 3, 4, 5, 6)
 PLAIN = Variant()
 VARIANTS = tuple(Variant(batch, samples) for batch in (1, 2, 4, 8) for samples in (False, True))
@@ -35,7 +36,8 @@ def every_lowering(names):
 
 
 def random_lowering(rng, names):
-    """Few SMs and one layer come up most, since they cost least."""
+    """Few SMs and one layer come up most, since they cost least. So do mixtures, which have the most to break."""
+    names = [*names, *(name for name in names if name in MIXTURES for _ in range(2))]
     sms, layers = rng.choice((2, 2, 2, 3, 3, *SMALL_SMS)), rng.choice((1, 1, None))
     variant = PLAIN if rng.random() < 0.2 else rng.choice(VARIANTS)
     return lowering(rng.choice(names), sms, rng.random() < 0.5, layers, variant)

@@ -6,6 +6,8 @@ A *view* holds the stores known to have landed, above the stores known to be ove
 
 A signal lands only when a wait needs it, and the wait may take any SM's. Since nothing has to land,
 issuing a store or a signal at once hides no failure, so only waits and reads are moves.
+
+An SM's compute threads are one *actor*, and its producer is another, with a place and a view of its own.
 """
 
 from itertools import combinations
@@ -16,16 +18,24 @@ from tests.oracle.program import Await, Increment, Store
 
 
 class State(NamedTuple):
-    places: tuple  # of each SM in its queue
+    places: tuple  # of each actor in its queue
     views: tuple
-    counters: tuple  # (landed count, the views that those released, the (SM, place, view) of each signal in flight)
+    counters: tuple  # (landed count, the views that those released, each signal in flight as (actor, place, view))
     issued: int
     buried: int  # stores that some issued store is sure to land on top of
     common: int  # the view that every SM has, from reads of tagged words
 
 
-def describe(where):
-    return "SM {} in {} at step {}, pass {}".format(*where)
+_IN_A_PRODUCER = {
+    "stale-read": "stale-route",
+    "stale-tag": "stale-route",
+    "too-new-read": "lost-route",
+    "lost-tag": "lost-route",
+}
+
+
+def _misread(kind, read, what):
+    return Failure(_IN_A_PRODUCER.get(kind, kind) if read.where.producer else kind, f"{read.where} can {what}")
 
 
 def every_landing(flying, count):
@@ -41,72 +51,84 @@ class Machine:
         self.ends = tuple(map(len, self.queues))
 
     def start(self):
-        sms, initial = len(self.queues), self.program.initial
-        state = State((0,) * sms, (0,) * sms, ((0, 0, ()),) * self.program.counters, initial, 0, initial << self.bits)
-        for sm in range(sms):
-            state = self._issue(state, sm, 0, 0, state.counters, state.common)
+        actors, initial = len(self.queues), self.program.initial
+        state = State(
+            (0,) * actors, (0,) * actors, ((0, 0, ()),) * self.program.counters, initial, 0, initial << self.bits
+        )
+        for actor in range(actors):
+            state = self._issue(state, actor, 0, 0, state.counters, state.common)
         return state
 
-    def moves(self, state, sm, landings):
-        """The states that this SM's next wait or read leads to: none if it is blocked or done."""
-        place = state.places[sm]
-        if place == self.ends[sm]:
+    def moves(self, state, actor, landings):
+        """The states that this actor's next wait or read leads to: none if it is blocked or done."""
+        place = state.places[actor]
+        if place == self.ends[actor]:
             return ()
-        instruction = self.queues[sm][place]
+        instruction = self.queues[actor][place]
         if type(instruction) is Await:
-            return self._wait(state, sm, instruction, landings)
-        return self._read(state, sm, instruction)
+            return self._wait(state, actor, instruction, landings)
+        return self._read(state, actor, instruction)
+
+    def ring_move(self, state):
+        """A wait on a ring has one outcome and stops no other move, so a search need not try it at other times."""
+        for actor, (queue, place) in enumerate(zip(self.queues, state.places, strict=True)):
+            on_ring = place < len(queue) and type(queue[place]) is Await and queue[place].on_ring
+            if on_ring and (following := self._wait(state, actor, queue[place], every_landing)):
+                return following
+        return ()
 
     def at_rest(self, state):
-        """Call this when no SM can move."""
+        """Call this when no actor can move."""
         stuck = [queue[place] for queue, place in zip(self.queues, state.places, strict=True) if place < len(queue)]
-        if stuck:
-            parts = (f"{describe(i.where)} waits for {'a counter' if type(i) is Await else 'a tag'}" for i in stuck)
+        # The end of the launch frees a producer. One that is still in the first step would outwait a long launch.
+        if any(not i.where.producer or i.where.step == 0 for i in stuck):
+            parts = (f"{i.where} waits for {'a counter' if type(i) is Await else 'a tag'}" for i in stuck)
             raise Failure("deadlock", "; ".join(parts))
 
-    def _wait(self, state, sm, wait, landings):
+    def _wait(self, state, actor, wait, landings):
         for counter, threshold in wait.thresholds:
             count, _, flying = state.counters[counter]
             if count + len(flying) < threshold:
                 return ()
-        outcomes = [(state.views[sm], state.counters)]
+        outcomes = [(state.views[actor], state.counters)]
         for counter, threshold in wait.thresholds:
             earlier, outcomes = outcomes, []
             for view, counters in earlier:
                 count, released, flying = counters[counter]
                 needed = max(0, threshold - count)
-                for landing in (flying[:needed],) if needed in (0, len(flying)) else landings(flying, needed):
+                in_order = needed in (0, len(flying)) or flying[0][0] == flying[-1][0]
+                for landing in (flying[:needed],) if in_order else landings(flying, needed):
                     gathered = released
                     for signal in landing:
                         gathered |= signal[2]
                     rest = () if needed == len(flying) else tuple(s for s in flying if s not in landing)
                     after = _put(counters, counter, (count + needed, gathered, rest))
                     outcomes.append((view | gathered if wait.acquire else view, after))
-        return [self._issue(state, sm, state.places[sm] + 1, *outcome, state.common) for outcome in outcomes]
+        return [self._issue(state, actor, state.places[actor] + 1, *outcome, state.common) for outcome in outcomes]
 
-    def _read(self, state, sm, read):
-        view, issued, common = state.views[sm], state.issued, state.common
+    def _read(self, state, actor, read):
+        view, issued, common = state.views[actor], state.issued, state.common
         if suspects := (read.plain | read.twins) & issued:
             wrong = suspects ^ suspects & (view | common)
             if wrong & ~read.earlier:
-                raise Failure("too-new-read", f"{describe(read.where)} can read a later write")
+                raise _misread("too-new-read", read, "read a later write")
             if wrong & read.plain:
-                raise Failure("stale-read", f"{describe(read.where)} can read an earlier write")
+                raise _misread("stale-read", read, "read an earlier write")
             if wrong:
                 kind = "stale-tag" if wrong & ~self.program.garbage else "garbage"
-                raise Failure(kind, f"{describe(read.where)} can take an old tag for a fresh one")
+                raise _misread(kind, read, "take an old tag for a fresh one")
         if read.awaited:
             if read.awaited & issued != read.awaited:
                 return ()
             rivals = read.rivals & issued
             if read.awaited & state.buried or rivals & state.buried != rivals:
-                raise Failure("lost-tag", f"{describe(read.where)} can wait for ever for a tag that is overwritten")
+                raise _misread("lost-tag", read, "wait for ever for a tag that is overwritten")
             common |= read.awaited << self.bits | rivals
-        return (self._issue(state, sm, state.places[sm] + 1, view, state.counters, common),)
+        return (self._issue(state, actor, state.places[actor] + 1, view, state.counters, common),)
 
-    def _issue(self, state, sm, place, view, counters, common):
-        """Issue an SM's stores and signals, up to its next wait or read."""
-        queue, end, issued, buried = self.queues[sm], self.ends[sm], state.issued, state.buried
+    def _issue(self, state, actor, place, view, counters, common):
+        """Issue an actor's stores and signals, up to its next wait or read."""
+        queue, end, issued, buried = self.queues[actor], self.ends[actor], state.issued, state.buried
         while place < end:
             instruction = queue[place]
             if type(instruction) is Store:
@@ -115,12 +137,12 @@ class Machine:
                 issued, buried = issued | instruction.stores, buried | beneath
             elif type(instruction) is Increment:
                 count, released, flying = counters[instruction.counter]
-                flying = tuple(sorted((*flying, (sm, place, view if instruction.release else 0))))
+                flying = tuple(sorted((*flying, (actor, place, view if instruction.release else 0))))
                 counters = _put(counters, instruction.counter, (count, released, flying))
             else:
                 break
             place += 1
-        return State(_put(state.places, sm, place), _put(state.views, sm, view), counters, issued, buried, common)
+        return State(_put(state.places, actor, place), _put(state.views, actor, view), counters, issued, buried, common)
 
 
 def _put(items, place, item):

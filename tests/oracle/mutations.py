@@ -2,17 +2,22 @@
 
 from dataclasses import replace
 
-from megac.ir.ops import Choose, Product, Sample
+from megac.ir.expr import Const
+from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample
 from megac.ir.schedule import Signal, Wait
 from tests.oracle.accesses import kernel_of, stride
-from tests.oracle.edit import declared, with_arena, with_buffer, with_phases, with_tasks
+from tests.oracle.edit import declared, routed, with_arena, with_buffer, with_op, with_phases, with_tasks, with_weight
 from tests.oracle.failure import Failure
 
 
 def mutate(schedule, rng, count, form_share):
-    """Apply `count` mutations. Those of ORDER keep the declarations honest."""
+    """Apply `count` mutations. Those of ORDER keep the declarations honest. Experts, if any, get most of them."""
     for _ in range(count):
-        schedule = rng.choice(FORM if rng.random() < form_share else ORDER)(schedule, rng)
+        if routed(schedule) and rng.random() < 0.6:
+            choices = EXPERT_FORM if rng.random() < 0.35 else EXPERT_ORDER
+        else:
+            choices = FORM if rng.random() < form_share else ORDER
+        schedule = rng.choice(choices)(schedule, rng)
     return schedule
 
 
@@ -25,14 +30,15 @@ def _some_tasks(schedule, rng, change, eligible=lambda task: True):
     return with_tasks(schedule, place, lambda t: change(t) if t is chosen or (whole and eligible(t)) else t)
 
 
-def _some_waits(schedule, rng, change):
+def _some_waits(schedule, rng, change, field="waits"):
     number = rng.randrange(60)
 
     def edit(task):
-        k = number % len(task.waits)
-        return replace(task, waits=task.waits[:k] + change(task.waits[k]) + task.waits[k + 1 :])
+        waits = getattr(task, field)
+        k = number % len(waits)
+        return replace(task, **{field: waits[:k] + change(waits[k]) + waits[k + 1 :]})
 
-    return _some_tasks(schedule, rng, edit, lambda task: task.waits)
+    return _some_tasks(schedule, rng, edit, lambda task: getattr(task, field))
 
 
 def _counter(schedule, rng):
@@ -88,7 +94,11 @@ def merge_counters(schedule, rng):
     def rename(use):
         return replace(use, counter=new) if use and use.counter == old else use
 
-    return with_tasks(schedule, None, lambda t: replace(t, waits=tuple(map(rename, t.waits)), signal=rename(t.signal)))
+    def change(task):
+        waits, lead = (tuple(map(rename, uses)) for uses in (task.waits, task.lead))
+        return replace(task, waits=waits, lead=lead, signal=rename(task.signal))
+
+    return with_tasks(schedule, None, change)
 
 
 def _redeclare(schedule, place, change):
@@ -97,6 +107,12 @@ def _redeclare(schedule, place, change):
         return with_tasks(schedule, place, lambda t: declared(ops[t.op], change(t), kernel))
     except Failure:  # a tile now loads before the start of a buffer, so it keeps its old regions
         return with_tasks(schedule, place, change)
+
+
+def _change_op(schedule, rng, place, op, **changes):
+    """The tasks mostly declare what they now touch."""
+    changed = with_op(schedule, place, op, **changes)
+    return _redeclare(changed, place, lambda task: task) if rng.random() < 0.8 else changed
 
 
 def move_task(schedule, rng):
@@ -113,8 +129,10 @@ def move_edge(schedule, rng):
     if not found:
         return schedule
     place, right = rng.choice(found)
-    edge = min(right.stop, right.start + rng.choice((1, 1, 8, 8, 16)))
+    return _move_edge(schedule, place, right, min(right.stop, right.start + rng.choice((1, 1, 8, 8, 16))))
 
+
+def _move_edge(schedule, place, right, edge):
     def change(task):
         if task is right:
             return replace(task, start=edge)
@@ -164,7 +182,7 @@ def loosen_ending(schedule, rng):
 
 def rewire_ending(schedule, rng):
     """The head, the sampler or the choice names another buffer, or the sampler another number of sequences."""
-    ending, phases = _ending(schedule), schedule.phases()
+    ending = _ending(schedule)
     place, op = rng.choice(ending)
     names = [name for _, o in ending for name in (getattr(o, "output", None), getattr(o, "ranks", None)) if name]
     name = rng.choice(names if rng.random() < 0.7 else [buffer.name for buffer in schedule.arena.buffers])
@@ -173,9 +191,7 @@ def rewire_ending(schedule, rng):
         change = rng.choice(({"ranks": name}, {"picks": name}, {"output": name}, {"sequences": sequences}))
     else:
         change = {"picks": name} if isinstance(op, Choose) else {"ranks": rng.choice((name, name, None))}
-    ops = tuple(replace(op, **change) if other is op else other for other in phases[place].ops)
-    phases[place] = replace(phases[place], ops=ops)
-    return (_redeclare if rng.random() < 0.8 else with_tasks)(with_phases(schedule, phases), place, lambda task: task)
+    return _change_op(schedule, rng, place, op, **change)
 
 
 def change_batch(schedule, rng):
@@ -287,6 +303,209 @@ def change_counts(schedule, rng):
     )
 
 
+def _ops(schedule, kind):
+    return [(k, op) for k, phase in enumerate(schedule.phases()) for op in phase.ops if isinstance(op, kind)]
+
+
+def _shift_first_rows(schedule, rng, place, op):
+    firsts = list(op.first_rows or (0,) * len(op.matrices))
+    firsts[rng.randrange(len(firsts))] += rng.choice((-8, -1, 1, 1, 8, 8, 16, 24))
+    return with_op(schedule, place, op, first_rows=tuple(firsts + [0] * (rng.random() < 0.05)))
+
+
+def change_first_rows(schedule, rng):
+    """A matrix starts at another row, and its weight may grow by a few."""
+    place, op = rng.choice(_ops(schedule, Product))
+    for weight in schedule.weights if rng.random() < 0.5 else ():
+        if weight.name in op.matrices:
+            *experts, rows, columns = weight.shape
+            schedule = with_weight(schedule, weight.name, shape=(*experts, rows + 8, columns))
+    return _shift_first_rows(schedule, rng, place, op)
+
+
+def drop_pass(schedule, rng):
+    """A table, or an attention's windows, lose their last pass."""
+    windowed = [(place, op) for place, op in _ops(schedule, Attention) if op.windows]
+    if windowed and rng.random() < 0.5:
+        place, op = rng.choice(windowed)
+        return with_op(schedule, place, op, windows=op.windows[:-1])
+    return replace(schedule, tables=tuple(replace(table, passes=table.passes[:-1]) for table in schedule.tables))
+
+
+# The rest need a product with experts.
+
+
+def drop_lead(schedule, rng):
+    return _some_waits(schedule, rng, lambda wait: (), "lead")
+
+
+def retarget_lead(schedule, rng):
+    name = _counter(schedule, rng)
+    return _some_waits(schedule, rng, lambda wait: (replace(wait, counter=name),), "lead")
+
+
+def flip_lead_acquire(schedule, rng):
+    return _some_waits(schedule, rng, lambda wait: (replace(wait, acquire=not wait.acquire),), "lead")
+
+
+def miscount_lead(schedule, rng):
+    change = rng.choice((-schedule.sms, -2, -1, -1, 1, 1, 2))
+    return _some_waits(schedule, rng, lambda wait: (replace(wait, extra=wait.extra + change),), "lead")
+
+
+def add_lead(schedule, rng):
+    """Sometimes to a task with no experts, whose producer ignores it."""
+    wait, anywhere = Wait(_counter(schedule, rng), rng.random() < 0.5, rng.choice((0, 0, 1, -1))), rng.random() < 0.2
+    return _some_tasks(schedule, rng, lambda t: replace(t, lead=(*t.lead, wait)), lambda t: t.lead or anywhere)
+
+
+def confuse_lead(schedule, rng):
+    """The compute threads wait in the producer's place, or the producer in theirs."""
+    edit = rng.choice(
+        (
+            lambda t: replace(t, waits=t.waits + t.lead, lead=()),
+            lambda t: replace(t, waits=(), lead=t.lead + t.waits),
+            lambda t: replace(t, waits=t.lead, lead=t.waits),
+            lambda t: replace(t, lead=t.waits),
+        )
+    )
+    return _some_tasks(schedule, rng, edit, lambda task: task.lead)
+
+
+def change_hand_over(schedule, rng):
+    """A route gains or loses its tags, and its leads and their signals gain or lose their fences."""
+    name = rng.choice(routed(schedule))[1].experts.route
+    tagged, acquire, release = (rng.random() < share for share in (0.4, 0.6, 0.7))
+    counters = {wait.counter for phase in schedule.phases() for task in phase.tasks for wait in task.lead}
+
+    def change(task):
+        signal = replace(task.signal, release=release) if task.signal and task.signal.counter in counters else None
+        lead = tuple(replace(wait, acquire=acquire) for wait in task.lead)
+        return replace(task, lead=lead, signal=signal or task.signal)
+
+    schedule = with_arena(with_buffer(schedule, name, tagged=tagged), cleared=schedule.arena.words)
+    return with_tasks(schedule, None, change)
+
+
+def hurry_route(schedule, rng):
+    """A route's writer waits for less, so that it may overwrite numbers that a producer has yet to read."""
+    name = rng.choice(routed(schedule))[1].experts.route
+    kept = rng.choice((slice(0), slice(1, None), slice(-1)))
+
+    def writes(task):
+        return any(region.buffer == name for region in task.writes)
+
+    return _some_tasks(schedule, rng, lambda task: replace(task, waits=task.waits[kept]), writes)
+
+
+def reorder_experts(schedule, rng):
+    """A route or a product with experts moves by a phase or two."""
+    phases = schedule.phases()
+    place, _ = rng.choice(routed(schedule) + _ops(schedule, Route))
+    phases.insert(max(0, place + rng.choice((-2, -1, 1, 2))), phases.pop(place))
+    return with_phases(schedule, phases)
+
+
+def repeat_route(schedule, rng):
+    """A route runs once more somewhere in its stage, with or without its waits and signal."""
+    if not (routes := _ops(schedule, Route)):
+        return schedule
+    (place, op), bare = rng.choice(routes), rng.random() < 0.5
+    phase, sm = schedule.phases()[place], rng.randrange(max(schedule.sms, 1))
+    own = [replace(task, op=0, sm=sm) for task in phase.tasks if phase.ops[task.op] is op]
+    again = replace(phase, ops=(op,), tasks=tuple(replace(t, waits=(), signal=None) if bare else t for t in own))
+
+    def extend(stage):
+        k = rng.randint(0, len(stage.phases))
+        return replace(stage, phases=(*stage.phases[:k], again, *stage.phases[k:]))
+
+    return replace(schedule, stages=tuple(extend(s) if phase in s.phases else s for s in schedule.stages))
+
+
+def idle_experts(schedule, rng):
+    """A task hands all its rows to a neighbour. Its producer still reads the route, and nothing waits for that."""
+    place, op = rng.choice(routed(schedule))
+    phase = schedule.phases()[place]
+    tasks = [task for task in phase.tasks if phase.ops[task.op] is op]
+    pairs = [(a, b) for a in tasks for b in tasks if a is not b and a.stop == b.start]
+    if not pairs:
+        return schedule
+    left, right = rng.choice(pairs)
+    edge = rng.choice((left.start, right.stop))
+    return _move_edge(schedule, place, right, edge)
+
+
+def shift_experts_edge(schedule, rng):
+    """Two tasks meet at another row, which need not start a copy."""
+    place, op = rng.choice(routed(schedule))
+    phase = schedule.phases()[place]
+    if not (tasks := [task for task in phase.tasks if phase.ops[task.op] is op and task.start]):
+        return schedule
+    right = rng.choice(tasks)
+    return _move_edge(schedule, place, right, max(0, right.start + rng.choice((-8, -4, -1, 1, 4, 8))))
+
+
+def change_experts(schedule, rng):
+    """A product chooses more or fewer, stacks them the other way, follows another buffer, or has none."""
+    place, op = rng.choice(routed(schedule))
+    experts = op.experts
+    changed = (
+        replace(experts, count=max(0, experts.count + rng.choice((-2, -1, -1, 1, 1, experts.count)))),
+        replace(experts, axis="rows" if experts.axis == "columns" else "columns"),
+        replace(experts, route=rng.choice(schedule.arena.buffers).name),
+    )
+    return _change_op(schedule, rng, place, op, experts=rng.choice((*changed, *changed, None)))
+
+
+def change_route(schedule, rng):
+    """A route has more or fewer scores or choices, or writes another buffer."""
+    if not (routes := _ops(schedule, Route)):
+        return schedule
+    (place, op), step = rng.choice(routes), rng.choice((-1, 1))
+    size, count, output = max(0, op.size + step), max(0, op.count + step), rng.choice(schedule.arena.buffers).name
+    changes = ({"size": size}, {"size": size, "score": Const(1.0)}, {"count": count}, {"output": output})
+    return _change_op(schedule, rng, place, op, **rng.choice(changes))
+
+
+def recount_experts(schedule, rng):
+    """A route and all its products agree on another count, which cuts their matrices elsewhere."""
+    experts = rng.choice(routed(schedule))[1].experts
+    count = max(1, experts.count + rng.choice((-2, -1, 1, experts.count)))
+    for place, op in _ops(schedule, Route | Product):
+        if isinstance(op, Route) and op.output == experts.route:
+            schedule = _redeclare(with_op(schedule, place, op, count=count), place, lambda task: task)
+        elif isinstance(op, Product) and op.experts and op.experts.route == experts.route:
+            changed = with_op(schedule, place, op, experts=replace(op.experts, count=count))
+            schedule = _redeclare(changed, place, lambda task: task)
+    return with_buffer(schedule, experts.route, size=2 * count)
+
+
+def forge_route(schedule, rng):
+    """A map writes a route's words in its place, or any other op writes to its buffer."""
+    name = rng.choice(routed(schedule))[1].experts.route
+    place, op = rng.choice(_ops(schedule, Route | Map) or routed(schedule))
+    if not isinstance(op, Route):
+        return _change_op(schedule, rng, place, op, output=name)
+    phases, forged = schedule.phases(), Map(op.label, Const(1e6), 2 * op.count, 1, op.output)
+    number = phases[place].ops.index(op)
+    phases[place] = replace(phases[place], ops=tuple(forged if other is op else other for other in phases[place].ops))
+    schedule = with_phases(schedule, phases)
+    return _redeclare(schedule, place, lambda task: replace(task, stop=forged.size) if task.op == number else task)
+
+
+def reshape_experts(schedule, rng):
+    """A weight has more or fewer experts, rows or columns, or no experts at all."""
+    name = rng.choice(rng.choice(routed(schedule))[1].matrices)
+    shape = list(next(weight.shape for weight in schedule.weights if weight.name == name))
+    side = rng.choice((0, 0, -2, -1))
+    shape[side] = max(1, shape[side] + rng.choice((-1, -1, 1, -8, 8, 64, shape[side])))
+    return with_weight(schedule, name, shape=tuple(shape[-2:] if rng.random() < 0.1 else shape))
+
+
+def shift_experts_rows(schedule, rng):
+    return _shift_first_rows(schedule, rng, *rng.choice(routed(schedule)))
+
+
 ORDER = (
     *(drop_wait, drop_wait, retarget_wait, flip_acquire, change_extra, change_extra, add_wait),
     *(drop_signal, flip_release, retarget_signal, merge_counters, move_task, move_edge, swap_phases, flip_tagged),
@@ -296,4 +515,13 @@ FORM = (
     *(shift_tile, shift_tile, misplace_task, drop_task, hide_regions, move_buffer, move_counter, resize_buffer),
     *(shrink_arena, shrink_constant, change_ring, change_counts),
     *(rewire_ending, rewire_ending, rewire_ending, change_batch, change_batch, crowd_copy, crowd_copy),
+    *(change_first_rows, drop_pass),
+)
+EXPERT_ORDER = (
+    *(drop_lead, retarget_lead, flip_lead_acquire, miscount_lead, add_lead, confuse_lead, change_hand_over),
+    *(hurry_route, hurry_route, reorder_experts, repeat_route, idle_experts),
+)
+EXPERT_FORM = (
+    *(change_experts, change_experts, change_route, change_route, recount_experts, forge_route, reshape_experts),
+    *(shift_experts_rows, shift_experts_edge, shift_experts_edge),
 )

@@ -1,25 +1,43 @@
-"""Unroll a launch into each SM's instructions.
+"""Unroll a launch into instructions for each SM's compute threads, and for each producer that reads a route.
 
 Every store to every word has a bit of its own, so a set of stores is an int. A buffer's first row of
 bits is what it holds at launch, and each phase that writes it adds a row. Thresholds and tags are
 counted as the kernel counts them: from the declared signals and writes.
+
+A ring's barriers become two counters that only its SM uses. One counts the tasks that have begun to empty
+slots, which gives the producer room. The other counts the routes that the producer has read and copied for.
 """
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from megac.ir.ops import Attention
+from megac.ir.ops import Attention, Product
 from tests.oracle.accesses import span, stride
+from tests.oracle.copies import experts_held, slots_filled
 from tests.oracle.failure import require
 from tests.oracle.launch import launch
 
 TAGGED_STEPS, PLAIN_STEPS = 5, 3  # a two-bit tag that is written once a step wraps in the fifth
 
 
+class Where(NamedTuple):
+    sm: int
+    label: str
+    step: int
+    layer: int
+    producer: bool = False
+
+    def __str__(self):
+        actor = f"the producer of SM {self.sm}" if self.producer else f"SM {self.sm}"
+        return f"{actor} in {self.label} at step {self.step}, pass {self.layer}"
+
+
 class Await(NamedTuple):
     thresholds: tuple  # (counter, count)
     acquire: bool
-    where: tuple
+    where: Where
+    on_ring: bool = False
 
 
 class Read(NamedTuple):
@@ -29,7 +47,7 @@ class Read(NamedTuple):
     rivals: int  # all other stores to those words
     twins: int  # the rivals that carry the tag that it looks for
     earlier: int  # the stores that precede it in program order
-    where: tuple
+    where: Where
 
 
 class Store(NamedTuple):
@@ -43,7 +61,8 @@ class Increment(NamedTuple):
 
 
 class Program(NamedTuple):
-    queues: list
+    queues: list  # each SM's, and then the producers'
+    producers: dict  # SM: the place of its producer's queue
     counters: int
     bits: int
     initial: int  # what memory holds at launch
@@ -58,11 +77,21 @@ class _Storage:
         self.initial = self.latest = span(base, base + size)
         self._comb, self._columns = sum(1 << start for start in range(base, self.end, size)), {}
         self.with_tag, self.raw, self.of_kind = [0] * 4, 0, defaultdict(int)
+        self.below = defaultdict(int)  # n: the stores of a whole number that may be anything below n
 
     def column(self, words):
         if words not in self._columns:
             self._columns[words] = words * self._comb
         return self._columns[words]
+
+
+class _Ring:
+    """The state of an SM's producer, at the task that is being unrolled."""
+
+    def __init__(self, emptied, filled):
+        self.queue, self.emptied, self.filled = [], emptied, filled  # the last two are counters
+        self.firsts, self.copies = [], 0  # the first slot-load of each task that has any; how many there are in all
+        self.room = self.routes = self.routes_awaited = 0
 
 
 def unroll(schedule):
@@ -80,8 +109,12 @@ class _Unroller:
             self.order += [(first + k, layer) for layer in range(stage.repeat) for k in range(len(stage.phases))]
             first += len(stage.phases)
         self.layers = max(stage.repeat for stage in schedule.stages)
-        waited = dict.fromkeys(wait.counter for phase in self.phases for task in phase.tasks for wait in task.waits)
+        waited = dict.fromkeys(w.counter for phase in self.phases for t in phase.tasks for w in t.waits + t.lead)
         self.counters = {name: number for number, name in enumerate(waited)}
+        # A producer that reads no route waits only for room, so it holds nothing up.
+        routed = sorted({task.sm for phase in self.running for task, _, found in phase if found.route})
+        self.rings = {sm: _Ring(len(waited) + 2 * k, len(waited) + 2 * k + 1) for k, sm in enumerate(routed)}
+        self.slots, self.weights = schedule.ring.slots, {weight.name: weight for weight in schedule.weights}
         self.signals, self.rounds = Counter(), Counter()
         self.queues = [[] for _ in range(schedule.sms)]
         self.reads = []  # finished last, once the tags of later stores are known
@@ -125,23 +158,59 @@ class _Unroller:
                     self.rounds[name] += 1
         for queue, place, *rest in self.reads:
             queue[place] = _read(*rest)
-        return Program(self.queues, len(self.counters), self.bits, self.initial, self.garbage)
+        queues = self.queues + [ring.queue for ring in self.rings.values()]
+        producers = {sm: len(self.queues) + k for k, sm in enumerate(self.rings)}
+        counters = len(self.counters) + 2 * len(self.rings)
+        return Program(queues, producers, counters, self.bits, self.initial, self.garbage)
 
     def _cached(self, op, heads, position, layer):
         return heads << (position * self.layers + layer) * op.shape.kv_heads
 
     def _begin(self, task, op, found, step, layer):
-        queue, where = self.queues[task.sm], (task.sm, op.label, step, layer)
+        queue, where = self.queues[task.sm], Where(task.sm, op.label, step, layer)
         if found.past:
-            first = max(0, step - op.shape.window + 1) if op.shape.window else 0
+            window = op.windows[layer] if op.windows else op.shape.window
+            first = max(0, step - window + 1) if window else 0
             past = sum(self._cached(op, found.past, position, layer) for position in range(first, step))
             self._add_read(queue, {("cache", op.cache): past} if past else {}, (), where)
-        if task.waits and found.waits:
-            thresholds = tuple((self.counters[w.counter], self.signals[w.counter] + w.extra) for w in task.waits)
-            queue.append(Await(thresholds, any(wait.acquire for wait in task.waits), where))
+        if found.waits:
+            self._add_wait(queue, task.waits, where)
+        ring = self.rings.get(task.sm)
+        copies = slots_filled(op, task, self.weights) if ring and isinstance(op, Product) else 0
+        if found.route:
+            self._produce(ring, task, op, found, where._replace(producer=True))
+        if copies:
+            ring.firsts.append(ring.copies)
+            ring.copies += copies
+            queue.append(Increment(ring.emptied, True))
         self._add_read(queue, found.reads, found.takes, where)
+        if copies and ring.routes_awaited < ring.routes:  # the route may be that of an earlier task with no rows
+            ring.routes_awaited = ring.routes
+            queue.append(Await(((ring.filled, ring.routes),), True, where, on_ring=True))
 
-    def _add_read(self, queue, reads, takes, where):
+    def _produce(self, ring, task, op, found, where):
+        """The producer reaches a route once it has issued every earlier copy, the last of which needed a slot."""
+        room = bisect_right(ring.firsts, ring.copies - 1 - self.slots)
+        if room > ring.room:
+            ring.room = room
+            ring.queue.append(Await(((ring.emptied, room),), True, where, on_ring=True))
+        self._add_wait(ring.queue, task.lead, where)
+        used = task.start < task.stop
+        self._add_read(ring.queue, found.route, (), where, used)
+        for name, words in found.route.items() if used else ():
+            storage, held = self.storage[name], experts_held(op, self.weights)
+            experts = sum(stores for size, stores in storage.below.items() if size <= held)
+            strays = storage.column(words) & storage.latest & ~experts
+            require(not strays, "no-expert", f"{op.label} can take a number that is not one of its {held} experts")
+        ring.routes += 1
+        ring.queue.append(Increment(ring.filled, True))
+
+    def _add_wait(self, queue, waits, where):
+        if waits:
+            thresholds = tuple((self.counters[w.counter], self.signals[w.counter] + w.extra) for w in waits)
+            queue.append(Await(thresholds, any(wait.acquire for wait in waits), where))
+
+    def _add_read(self, queue, reads, takes, where, used=True):
         parts = []
         for name, words in reads.items():
             storage = self.storage[name]
@@ -156,7 +225,7 @@ class _Unroller:
             strays = storage.column(words) & storage.latest & ~storage.of_kind[kind]
             require(not strays, "bounds", f"the token comes from a word that is no {kind}")
         if parts:
-            self.reads.append((queue, len(queue), parts, self.earlier, where))
+            self.reads.append((queue, len(queue), parts, self.earlier, where, used))
             queue.append(None)
 
     def _finish(self, task, op, found, step, layer):
@@ -172,6 +241,8 @@ class _Unroller:
                 storage.of_kind[found.gives[name]] |= new
             elif name in self.tagged:
                 storage.with_tag[(self.rounds[name] + 1) % 4] |= new
+            if found.numbers:
+                storage.below[op.size] |= found.numbers << storage.row
             stores, columns = stores | new, columns | column
         self.earlier |= stores
         if stores:
@@ -180,7 +251,8 @@ class _Unroller:
             self.queues[task.sm].append(Increment(self.counters[task.signal.counter], task.signal.release))
 
 
-def _read(parts, earlier, where):
+def _read(parts, earlier, where, used):
+    """A read whose values are not used can go wrong only by waiting for ever."""
     all_meant = plain = awaited = rivals = twins = 0
     for storage, column, meant, tag in parts:
         all_meant, others = all_meant | meant, column ^ meant
@@ -190,4 +262,4 @@ def _read(parts, earlier, where):
             awaited |= meant | bool(meant & ~storage.with_tag[tag])
             rivals |= others
             twins |= others & (storage.with_tag[tag] | storage.raw)
-    return Read(all_meant, plain, awaited, rivals, twins, earlier, where)
+    return Read(all_meant, plain if used else 0, awaited, rivals, twins if used else 0, earlier, where)

@@ -7,21 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from megac.ir.expr import Const, Load
+from megac.ir.expr import Const, Load, Total
 from megac.ir.graph import Heads
 from megac.ir.index import IDENTITY, Index
-from megac.ir.ops import Attention, Map
+from megac.ir.ops import Attention, Experts, Map
 from megac.ir.schedule import Ring, Signal, Wait
 from megac.schedule.plan import Variant
 from tests.oracle.accesses import kernel_of
-from tests.oracle.edit import declared, with_arena, with_buffer, with_phases, with_tasks
+from tests.oracle.edit import declared, with_arena, with_buffer, with_op, with_tasks, with_weight
 from tests.oracle.explore import Effort, judge
 from tests.oracle.failure import FORM, ORDER
-from tests.oracle.graphs import WORDS, assemble, connect, ending, phase, random_graph
-from tests.oracle.lowerings import MODELS, PLAIN, lowering
+from tests.oracle.graphs import EXPERTS, MIXED, WORDS, assemble, connect, ending, mixture, phase, random_graph, router
+from tests.oracle.lowerings import MIXTURES, MODELS, PLAIN, lowering
 from tests.oracle.mutations import mutate
 
-SIMULATOR = ("failure", "accesses", "launch", "program", "machine", "explore")
+SIMULATOR = ("failure", "accesses", "copies", "launch", "program", "machine", "explore")
 
 
 def fill(output, sm, size=WORDS):
@@ -48,9 +48,11 @@ def sampling():
 
 
 def rewired(place, **changes):
-    phases = sampling().phases()
-    phases[place] = replace(phases[place], ops=(replace(phases[place].ops[0], **changes),))
-    return with_phases(sampling(), phases)
+    return changed(sampling(), place, **changes)
+
+
+def changed(schedule, place, **changes):
+    return with_op(schedule, place, schedule.phases()[place].ops[0], **changes)
 
 
 def half_cleared(batch):
@@ -93,6 +95,61 @@ def wrapped():
     return edited(chain(fill("a", 0), copy("a", "b", 1), *short, tagged="a"), 1, waits=())
 
 
+def route(sm=0):
+    return phase(2, (router(Const(1.0)), [(sm, 0, 1)]))
+
+
+def mix(*tiles, axis="rows"):
+    return phase(2, (mixture("b", axis=axis), tiles or [(1, 0, MIXED)]))
+
+
+def mixing(*tiles, tagged=False, axis="rows", writer=None):
+    """SM 0 routes in phase 1, and SM 1 multiplies in phase 2."""
+    return chain(fill("b", 0), writer or route(), mix(*tiles, axis=axis), tagged=["route"] * tagged)
+
+
+def rerouted(tagged):
+    """SM 0 routes again without waiting for SM 1 to multiply."""
+    schedule = chain(fill("b", 0), route(), mix(), route(), tagged=["route"] * tagged)
+    return edited(edited(edited(schedule, 3, waits=()), 2, lead=(Wait("c1", True),)), 4, waits=(Wait("c2", True),))
+
+
+def held_back(slots):
+    """The producer has no lead, and only a full ring keeps it from the route. Each product of b takes one slot."""
+    plain = phase(2, (replace(mixture("b"), experts=None), [(1, 0, MIXED)]))
+    schedule = chain(fill("b", 0), route(), plain, plain, mix())
+    return replace(edited(schedule, 4, lead=()), ring=Ring(slots, 1, 1024))
+
+
+def idle(tagged, **changes):
+    """SM 1 has no rows, so its signal does not show that its producer has read the route. Then SM 0 routes again."""
+    schedule = chain(fill("b", 0), route(), mix((0, 0, MIXED), (1, 0, 0)), route(), tagged=["route"] * tagged)
+    return with_tasks(schedule, 2, lambda task: replace(task, **changes) if task.sm else task)
+
+
+def lapped():
+    """The producer trusts the tags alone, and the route that it needs is the fourth of a step."""
+    return edited(chain(fill("b", 0), *[route()] * 4, mix(), tagged=["route"]), 5, lead=())
+
+
+def uncleared_lead():
+    """Only the producer waits for the last counter, which the launch does not clear."""
+    schedule = edited(edited(mixing(), 0, waits=()), 2, lead=(Wait("c1", True), Wait("c4", True)))
+    return with_arena(schedule, cleared=schedule.arena.counters[-1].offset)
+
+
+def one_pass_of_tables():
+    schedule = lowering("llama", 2, True)
+    return replace(schedule, tables=tuple(replace(table, passes=(table.name,)) for table in schedule.tables))
+
+
+def normed_head(size):
+    """The second head's query sums words 8 to 15 of a buffer."""
+    one, total = Const(1.0), Total((Load("buffer", "mixed", IDENTITY),))
+    op = Attention("attend", total, one, one, Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "attended")
+    return chain(fill("b", 0), fill("mixed", 0, size), phase(2, (op, [(0, 0, 1), (1, 1, 2)])))
+
+
 BROKEN = [
     ("deadlock", lambda: edited(hand_over(), 1, waits=(Wait("c0", True, 1),))),
     ("deadlock", lambda: chain(fill("a", 0), fill("a", 0, 2), copy("a", "b", 1), tagged="a")),
@@ -129,6 +186,38 @@ BROKEN = [
     ("bounds", lambda: rewired(2, picks="ranks")),
     ("bounds", lambda: rewired(3, picks="picks")),
     ("bounds", lambda: replace(sampling(), batch=1)),
+    ("stale-route", lambda: edited(mixing(), 2, lead=())),
+    ("stale-route", lambda: edited(mixing(writer=route(1)), 2, lead=())),
+    ("stale-route", lambda: edited(mixing(), 2, lead=(Wait("c1", False),))),
+    ("stale-route", lambda: edited(mixing(), 2, lead=(Wait("c1", True, -1),))),
+    ("stale-route", lambda: edited(mixing(), 2, lead=(Wait("c0", True),))),
+    ("stale-route", lambda: held_back(2)),
+    ("stale-route", lapped),
+    ("lost-route", lambda: rerouted(False)),
+    ("lost-route", lambda: rerouted(True)),
+    ("lost-route", lambda: idle(True)),
+    ("deadlock", lambda: edited(mixing(), 2, lead=(Wait("c1", True, 1),))),
+    ("deadlock", lambda: idle(False, lead=(Wait("c4", True, 2),))),  # it holds up the head's copies
+    ("garbage", uncleared_lead),
+    ("unwritten", lambda: chain(fill("b", 0), mix(), route())),
+    ("undefined", lambda: edited(mixing(), 2, lead=(Wait("nothing", True),))),
+    ("torn", lambda: mixing(writer=phase(2, (router(Const(1.0)), [(0, 0, 1), (1, 1, 1)])))),
+    ("no-expert", lambda: changed(mixing(), 1, size=EXPERTS + 1)),
+    ("no-expert", lambda: with_weight(mixing(), "experts", shape=(EXPERTS - 1, 32, 32))),
+    ("no-expert", lambda: mixing(writer=fill("route", 0))),
+    ("no-expert", lambda: chain(fill("b", 0), route(), fill("route", 0, 3), mix())),
+    ("no-expert", lambda: changed(mixing(), 2, experts=Experts("route", 1, "rows"))),
+    ("straddle", lambda: mixing((0, 0, 4), (1, 4, MIXED))),
+    ("straddle", lambda: changed(mixing(axis="columns"), 2, columns=32)),
+    ("straddle", lambda: with_weight(mixing(axis="columns"), "experts", shape=(EXPERTS, 32, 64))),
+    ("bounds", lambda: changed(mixing(), 2, first_rows=(25,))),
+    ("bounds", lambda: changed(mixing(), 2, first_rows=(-1,))),
+    ("bounds", lambda: changed(mixing(axis="columns"), 2, first_rows=(17,))),
+    ("bounds", lambda: changed(mixing(), 2, rows=MIXED - 1)),
+    ("bounds", lambda: changed(hand_over(), 2, first_rows=(1,))),
+    ("bounds", lambda: with_buffer(mixing(), "route", size=3)),
+    ("unwritten", lambda: normed_head(15)),
+    ("bounds", one_pass_of_tables),
 ]
 
 
@@ -151,13 +240,43 @@ def test_every_kind_has_a_case():
         lambda: edited(chain(fill("a", 1), copy("a", "b", 1)), 1, waits=()),
         lambda: chain(fill("a", 0), copy("a", "b", 1), fill("a", 0), copy("a", "b", 1)),
         lambda: edited(attention_after_the_head(), 3, waits=(Wait("c2", True),)),
+        lambda: changed(attention_after_the_head(), 2, windows=(1,)),
         lambda: half_cleared(1),
         sampling,
+        lambda: normed_head(16),
     ],
-    ids=["fenced", "tagged", "tags-alone", "own-queue", "rewrite", "released-append", "one-copy", "sampler"],
+    ids=[
+        *("fenced", "tagged", "tags-alone", "own-queue", "rewrite", "released-append", "no-past", "one-copy"),
+        *("sampler", "head-norm"),
+    ],
 )
 def test_proves_a_safe_schedule(build):
     assert judge(build()).exhaustive
+
+
+SAFE_MIXTURES = {
+    "fenced": mixing,
+    "tagged": lambda: edited(mixing(tagged=True), 2, lead=(Wait("c1", False),)),
+    "columns": lambda: mixing((0, 0, 4), (1, 4, MIXED), axis="columns"),
+    "last-rows": lambda: changed(mixing(), 2, first_rows=(24,)),
+    "earlier-lead": lambda: edited(chain(fill("b", 0), route(), mix(), mix()), 3, lead=()),
+    "rerouted": lambda: chain(fill("b", 0), route(), mix(), route(), mix()),
+    "new-values": lambda: chain(fill("b", 0), route(), fill("route", 0, 2), mix()),
+    "full-ring": lambda: held_back(1),
+    "unused-numbers": lambda: idle(False),
+    "ignored-lead": lambda: edited(mixing(), 3, lead=(Wait("c3", True, 1),)),
+}
+
+
+@pytest.mark.parametrize("name", SAFE_MIXTURES)
+def test_proves_a_safe_mixture(name):
+    assert judge(SAFE_MIXTURES[name]()).exhaustive
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_real_mixture_needs_its_leads(name):
+    schedule = with_tasks(lowering(name, 3, False), None, lambda task: replace(task, lead=()))
+    assert judge(schedule).kind == "stale-route"
 
 
 @pytest.mark.parametrize("tagged", [True, False])
@@ -168,7 +287,7 @@ def test_passes_a_real_lowering(name, tagged):
 
 
 @pytest.mark.parametrize("variant", [Variant(1, True), Variant(2, False), Variant(8, True)], ids=str)
-@pytest.mark.parametrize("name", ["llama", "wide-neox"])
+@pytest.mark.parametrize("name", ["llama", "wide-neox", "shared-expert"])
 def test_passes_a_real_batch_or_sampler(name, variant):
     assert judge(lowering(name, 2, True, None, variant), Effort(states=20_000)).exhaustive
     assert judge(lowering(name, 5, False, None, variant)).kind is None

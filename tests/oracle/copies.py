@@ -1,0 +1,64 @@
+"""The copies that an SM's producer makes for a product, cut up as the kernel cuts them."""
+
+from math import gcd, prod
+
+from tests.oracle.failure import require
+
+WARPS, UNIT_ROWS, STRIP_BYTES = 8, 8, 128
+
+
+def slots_filled(op, task, weights):
+    """The fewest ring slots that a task takes: with experts, those of a batch in which one sequence is live."""
+    tile_rows, slot_columns = 2 * UNIT_ROWS // len(op.matrices), WARPS * _strip(weights[op.matrices[0]])
+    return len(range(task.start, task.stop, tile_rows)) * len(range(0, op.columns, slot_columns))
+
+
+def experts_held(op, weights):
+    return min(weights[name].shape[0] for name in op.matrices)
+
+
+def check_copies(op, task, weights, passes):
+    """Every element that the task multiplies is the one that the op means. The rest of a copy may be anything."""
+    first_rows = op.first_rows or (0,) * len(op.matrices)
+    require(len(first_rows) == len(op.matrices), "undefined", f"a matrix of {op.label} has no first row")
+    for name in op.matrices:
+        require(name in weights, "undefined", f"there is no weight {name}")
+        require(passes <= len(weights[name].tensors), "bounds", f"a pass lacks its {name}")
+    rows, columns = _reach_in_an_expert(op, task, weights) if op.experts else (task.stop, op.columns)
+    for name, first in zip(op.matrices, first_rows, strict=True):
+        shape, strip = weights[name].shape, _strip(weights[name])
+        height = shape[1] if op.experts else prod(shape[:-1])
+        lowest = 0 if op.experts else task.start
+        fits = first + lowest >= 0 and first + rows <= height and columns <= shape[-1]
+        require(fits, "bounds", f"{op.label} multiplies outside {name}")
+        # The weight's width decides how many sides its map has, and the op's how many a copy names.
+        require(bool(shape[-1] % strip) == bool(op.columns % strip), "bounds", f"{op.label} misreads the map of {name}")
+
+
+def _strip(weight):
+    return STRIP_BYTES // (4 if weight.dtype == "float32" else 2)
+
+
+def _reach_in_an_expert(op, task, weights):
+    """How many rows and columns of one expert the task needs. A copy takes the expert of its first element."""
+    first, count, by_rows = weights[op.matrices[0]], op.experts.count, op.experts.axis == "rows"
+    for shape in (weights[name].shape for name in op.matrices):
+        require(len(shape) == 3 and shape[1] == first.shape[1], "bounds", f"{op.label} finds no experts in a weight")
+    part_rows, part_columns = (op.rows // count, op.columns) if by_rows else (op.rows, op.columns // count)
+    require(part_rows > 0 and part_columns > 0, "undefined", f"an expert gives nothing to {op.label}")
+    if task.start >= task.stop:
+        return 0, 0
+    strip = _strip(first)
+    box = 1 if first.shape[-1] % strip else gcd(WARPS, first.shape[-1] // strip)
+    last = (task.stop - 1) // part_rows + (op.columns - 1) // part_columns
+    require(last < count, "bounds", f"{op.label} needs more experts than it chooses")
+    rows = _reach(op, task.start, task.stop, UNIT_ROWS, part_rows)
+    columns = _reach(op, 0, op.columns, box * strip, part_columns)
+    require(-(-op.columns // strip) % box == 0, "ring", f"a slot of {op.label} gets more bytes than it expects")
+    return rows, columns
+
+
+def _reach(op, start, stop, step, part):
+    ends = [first % part + min(step, stop - first) for first in range(start, stop, step)]
+    require(max(ends) <= part, "straddle", f"a copy of {op.label} runs from one expert into the next")
+    return max(ends)
