@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from importlib.resources import files
+from statistics import median_high
 from typing import Any
 
 import jinja2
@@ -189,10 +190,13 @@ class _Kernel:
     def product(self, place: int, op: Product) -> tuple[dict, dict, list[Formula]]:
         early: list[Total] = totals(op.input, *(total.args[0] for total in totals(op.result)))
         ordered = list(dict.fromkeys(early + totals(op.result)))
-        weight = self.layout.weights[op.matrices[0]]
+        weight, phase = self.layout.weights[op.matrices[0]], self.schedule.phases()[place]
         constants = {
             "COLUMNS": op.columns,
             "BOX": box_strips(weight.shape, ITEM_BYTES[weight.dtype]),
+            "USUAL_ROWS": median_high(
+                t.stop - t.start for t in phase.tasks if phase.ops[t.op] is op and t.stop > t.start
+            ),
             "FIRST_ROW": op.starts()[0][1],
             "LAST_ROW": op.starts()[-1][1],
             "CHOSEN": op.experts.count if op.experts else 0,

@@ -146,7 +146,7 @@ class Ring:
     """How weights stream through each SM's shared memory."""
 
     slots: int
-    in_flight: int  # the most slots that are requested and have not landed
+    in_flight: int  # how many full slots' worth a task of the usual size has requested and not landed
     chunk: int  # the most columns of an input that are staged at a time, unless it is normalised
 
 

@@ -1,13 +1,14 @@
 """Plan memory: which buffers carry tags, where they lie in the arena, the caches and the ring."""
 
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 
 from megac.errors import UnsupportedModelError
 from megac.ir import block
 from megac.ir.graph import DType
-from megac.ir.ops import Attention, Choose, Sample
+from megac.ir.ops import Attention, Choose, Product, Sample
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Schedule, Stage, program_order
 
 _LINE_WORDS = 32  # counters and buffers start on cache lines of their own
@@ -63,6 +64,12 @@ def plan_caches(stages: tuple[Stage, ...], positions: int, dtype: DType) -> tupl
         for op in phase.ops
         if isinstance(op, Attention)
     )
+
+
+def least_chunk(stages: tuple[Stage, ...], most: int) -> int:
+    """The least that stages each input in as few chunks as `most` does. The ring gets the room that is saved."""
+    widths = [op.columns for stage in stages for phase in stage.phases for op in phase.ops if isinstance(op, Product)]
+    return max(ceil(width / ceil(width / most) / block.CHUNK_STEP) for width in widths) * block.CHUNK_STEP
 
 
 def fit_ring(schedule: Schedule) -> Schedule:

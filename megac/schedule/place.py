@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from megac.ir.schedule import Phase, Region, Task
 _TYPICAL_POSITIONS = 512  # weighs attention against a product in the same phase
 
 
-def place(ops: list[Op], sms: int, sampler: Sample | None = None, vocabulary: int = 0) -> Phase:
+def place(ops: list[Op], streamed: list[int], sampler: Sample | None = None, vocabulary: int = 0) -> Phase:
+    """`streamed` counts the weights that each SM has been given so far, and is kept up to date."""
+    sms = len(streamed)
     if isinstance(ops[0], Sample):
         return _place_sampler(ops[0], sms, vocabulary)
     if isinstance(ops[0], Choose):
@@ -24,8 +26,8 @@ def place(ops: list[Op], sms: int, sampler: Sample | None = None, vocabulary: in
     tasks: list[Task] = []
     for number, (op, count) in enumerate(zip(ops, _share(ops, sms), strict=True)):
         staged = _staged(op) if isinstance(op, Product) else ()
-        edges = [min(extent(op), _grains(op) * k // count * _grain(op)) for k in range(count + 1)]
-        for start, stop in pairwise(edges):
+        for start, stop in pairwise(_edges(op, streamed[len(tasks) : len(tasks) + count])):
+            streamed[len(tasks)] += (stop - start) * _cost(op) // extent(op) * isinstance(op, Product)
             reads, writes = _regions(op, len(tasks), start, stop)
             tasks.append(Task(len(tasks), number, start, stop, _merge((*staged, *reads)) * (start < stop), writes))
     return Phase(tuple(ops), tuple(tasks))
@@ -46,6 +48,14 @@ def _grain(op: Op) -> int:
 
 def _grains(op: Op) -> int:
     return -(-extent(op) // _grain(op))
+
+
+def _edges(op: Op, streamed: list[int]) -> list[int]:
+    """The grains that are left over go to the SMs that have streamed least: their rings have run ahead."""
+    each, left_over = divmod(_grains(op), len(streamed))
+    larger = set(sorted(range(len(streamed)), key=streamed.__getitem__)[:left_over])
+    ends = accumulate((each + (k in larger) for k in range(len(streamed))), initial=0)
+    return [min(extent(op), end * _grain(op)) for end in ends]
 
 
 def _cost(op: Op) -> int:

@@ -22,7 +22,7 @@ class Knobs:
     sms: int | None = None  # all of the target's
     slots: int | None = None  # as many as fit
     in_flight: int = 3
-    chunk: int | None = None  # 4096 columns, shared among the batch
+    chunk: int | None = None  # up to 4096 columns, shared among the batch
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,16 @@ def plan(
     (head,) = (op for op in phases[-2] if isinstance(op, Product))
     program = roll(phases, graph)
     sampler = _add_sampler(program.stages[-1][1], variant.batch) if variant.samples else None
-    stages = tuple(
-        Stage(repeat, tuple(place(ops, sms, sampler, head.rows) for ops in body)) for repeat, body in program.stages
-    )
+
+    def stage(repeat: int, body: Phases) -> Stage:
+        streamed = [0] * sms
+        return Stage(repeat, tuple(place(ops, streamed, sampler, head.rows) for ops in body))
+
+    stages = tuple(stage(repeat, body) for repeat, body in program.stages)
     sizes = memory.buffer_sizes(stages)
     tagged = memory.taggable(stages, sizes) if knobs.tagged else set()
     stages = add_waits(stages, tagged, sizes.keys() - tagged)
-    chunk = knobs.chunk or block.CHUNK_STEP * max(1, 4 // variant.batch)
+    chunk = knobs.chunk or memory.least_chunk(stages, block.CHUNK_STEP * max(1, 4 // variant.batch))
     schedule = Schedule(
         target=target,
         sms=sms,

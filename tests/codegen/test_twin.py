@@ -34,7 +34,9 @@ def test_one_sm_needs_no_wait():
 
 def test_a_context_of_several_batches_of_keys():
     lowered = tiny.lower(
-        tiny.build("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, head_dim=256),
+        tiny.build(
+            "gemma2", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, attn_logit_softcapping=2.0
+        ),
         max_context=80,
         sms=2,
     )

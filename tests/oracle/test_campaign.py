@@ -15,9 +15,9 @@ NAMES = ("llama", "neox", "shared-expert")
 
 
 def test_the_validator_accepts_nothing_unsafe():
-    outcomes = campaign(1200, seed=1, names=NAMES)
+    outcomes = campaign(1500, seed=1, names=NAMES)
     assert [(o.rule, o.verdict) for o in outcomes if o.evidence] == []
-    assert len({o.identity for o in outcomes}) == 1200
+    assert len({o.identity for o in outcomes}) == 1500
     assert sum(o.verdict.kind is not None for o in outcomes) >= 720
     assert sum(o.verdict.kind in ORDER for o in outcomes) >= 500
     assert sum(o.rule is None for o in outcomes) >= 160

@@ -28,6 +28,7 @@ template <int COUNT> inline bool sync_threads_any(bool vote) {
 template <int COUNT> inline void sync_threads() { sync_threads_any<COUNT>(false); }
 inline u32 shuffle_xor(u32 x, int lanes) { return twin::exchange({x})[thread_index() % 32 ^ lanes][0]; }
 inline float shuffle_xor(float x, int lanes) { return from_bits(shuffle_xor(to_bits(x), lanes)); }
+inline float shuffle(float x, int lane) { return from_bits(twin::exchange({to_bits(x)})[lane][0]); }
 inline u32 warp_max(u32 x) {
   const auto all = twin::exchange({x});
   for (int lane = 0; lane < 32; lane++) x = std::max(x, all[lane][0]);
@@ -110,6 +111,7 @@ inline bool barrier_passed(u64* barrier, u32 parity) {
   return ((twin::Barrier*)barrier)->phase != parity;
 }
 inline u64 evict_first_policy() { return 0; }
+inline void prefetch_bytes(const void* from, u32 bytes) { twin::check_global(from, bytes, 16); }
 inline void acquire_map(const TensorMap* map) { twin::check_global(map, sizeof *map, 64); }
 inline void copy_strips(void* to, const TensorMap* map, int row, int strip, u64* barrier, u64) { twin::copy(to, map, 0, row, strip, barrier); }
 inline void copy_strip(void* to, const TensorMap* map, int row, int column, u64* barrier, u64) { twin::copy(to, map, column, row, 0, barrier); }

@@ -10,6 +10,7 @@ template <class Op> struct Attender {
   static constexpr int SIZE = Op::HEAD_SIZE, LANES = power_of_two_above(SIZE / 8), GROUPS = TEAM / LANES;
   static constexpr int WORDS = 2 * sizeof(Bits), LOADS = 28 / WORDS, GROUP_HEADS = Op::HEADS / Op::KV_HEADS;
   // LOADS is as many rows of keys, and of values, as a thread can hold without spilling.
+  static constexpr int AHEAD = 4;  // rounds of loads that are prefetched
   static constexpr float LOG2_E = 1.4426950408889634f;
 
   struct Scratch {
@@ -43,8 +44,26 @@ template <class Op> struct Attender {
     float dot = 0;
 #pragma unroll
     for (int j = 0; j < 8; j++) dot += query[j] * key(j);
-    dot = lane_sum<1, LANES>(dot) * Op::SCALE;
-    return Op::SOFTCAP > 0 ? Op::SOFTCAP * tanhf(divide(dot, Op::SOFTCAP)) : dot;
+    return lane_sum<1, LANES>(dot) * Op::SCALE;
+  }
+
+  static DEVICE float capped(float score) { return Op::SOFTCAP > 0 ? Op::SOFTCAP * tanhf(divide(score, Op::SOFTCAP)) : score; }
+
+  // A group's lanes hold the same scores, so each caps just one if there are enough.
+  DEVICE void cap(float (&scores)[LOADS]) const {
+    constexpr bool SHARED = Op::SOFTCAP > 0 && LANES >= LOADS;
+    float own = scores[0];
+#pragma unroll
+    for (int n = 1; n < LOADS; n++) own = c.lane % LANES == n ? scores[n] : own;
+    own = capped(own);
+#pragma unroll
+    for (int n = 0; n < LOADS; n++) scores[n] = SHARED ? shuffle(own, c.lane / LANES * LANES + n) : capped(scores[n]);
+  }
+
+  // Asks the L2 cache for the keys and values of some positions, which the loads then find there.
+  DEVICE void prefetch(const Bits* keys, const Bits* values, int first, int count) const {
+    const int bytes = (lesser(position, first + count) - first) * SIZE * (int)sizeof(Bits);
+    if (c.member() == 0 && bytes > 0) prefetch_bytes(keys + first * SIZE, bytes), prefetch_bytes(values + first * SIZE, bytes);
   }
 
   static DEVICE float weight(float score, float top) { return power_of_two((score - top) * LOG2_E); }
@@ -115,7 +134,7 @@ template <class Op> struct Attender {
       query[j] = active ? scratch.query[dim + j] : 0;
       out[j] = active && group == 0 ? scratch.value[dim + j] : 0;
     }
-    top = score([&](int j) { return active ? scratch.key[dim + j] : 0; });
+    top = capped(score([&](int j) { return active ? scratch.key[dim + j] : 0; }));
     sum = group == 0;
   }
 
@@ -157,17 +176,21 @@ template <class Op> struct Attender {
     int first = Op::window(c) ? greater(0, position - Op::window(c) + 1) : 0;
     u32 cached_keys[LOADS][WORDS] = {}, cached_values[LOADS][WORDS] = {};
     load(cached_keys, keys, first), load(cached_values, values, first);
+    prefetch(keys, values, first + LOADS * GROUPS, AHEAD * LOADS * GROUPS);
     take_current(head, keys, values, waits);
 #pragma unroll 1
     for (; first < position; first += LOADS * GROUPS) {
       float scores[LOADS], new_top = top;
 #pragma unroll
+      for (int n = 0; n < LOADS; n++) scores[n] = score([&](int j) { return T::at(cached_keys[n], j); });
+      load(cached_keys, keys, first + LOADS * GROUPS);
+      prefetch(keys, values, first + (AHEAD + 1) * LOADS * GROUPS, LOADS * GROUPS);
+      cap(scores);
+#pragma unroll
       for (int n = 0; n < LOADS; n++) {
-        const float real = score([&](int j) { return T::at(cached_keys[n], j); });
-        scores[n] = n * GROUPS < position - first - group ? real : from_bits(0xff800000);
+        if (n * GROUPS >= position - first - group) scores[n] = from_bits(0xff800000);
         new_top = fmaxf(new_top, scores[n]);
       }
-      load(cached_keys, keys, first + LOADS * GROUPS);
       raise_top(new_top);
 #pragma unroll
       for (int n = 0; n < LOADS; n++) {

@@ -31,6 +31,7 @@ template <int COUNT> DEVICE bool sync_threads_any(bool vote) {
 }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 DEVICE u32 shuffle_xor(u32 x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+DEVICE float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 DEVICE u32 warp_min(u32 x) { return __reduce_min_sync(~0u, x); }
 DEVICE u32 nanoseconds() {
@@ -91,6 +92,7 @@ DEVICE void load_constant2(u32* to, const void* p) {
 DEVICE void load_constant4(u32* to, const void* p) {
   asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(p));
 }
+DEVICE void prefetch_bytes(const void* from, u32 bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes)); }
 
 // Shared memory: a flag, sums, barriers, and the bulk copies that complete on them
 

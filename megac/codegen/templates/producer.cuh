@@ -19,23 +19,31 @@ template <class Op> struct Tiling {
 struct Producer : Role {
   const u64 policy = evict_first_policy();
   Cursor oldest;
-  int in_flight = 0;
+  int in_flight = 0, strips_in_flight = 0;
+  u64 sizes = 0;  // of the slots in flight, the oldest lowest: four bits for the strips of each, less one
   bool ended = false;
 
   DEVICE Producer(Shared& shared, const Launch& launch) : Role(shared, launch) {}
 
   DEVICE void land_oldest() {
-    until(COPY, 0, [&] { return barrier_passed(&shared.full[oldest.slot], oldest.lap); });
+    const Cursor awaited = oldest;
     oldest.advance();
-    in_flight--;
+    in_flight--, strips_in_flight -= sizes % 16 + 1, sizes /= 16;
+    until(COPY, 0, [&] { return barrier_passed(&shared.full[awaited.slot], awaited.lap); });
   }
 
+  // Waits until at most `most` strips are in flight, and a slot is free.
   // False once the consumers have finished. Their waits are all bounded, so this one is too.
-  DEVICE bool claim_slot() {
-    if (in_flight == IN_FLIGHT) land_oldest();
+  DEVICE bool claim_slot(int most) {
+    while (strips_in_flight > most || in_flight == lesser(SLOTS, 16)) land_oldest();
     ended |= ring_failed;
     while (!ended && !barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1)) ended = load_flag(&shared.finished);
     return !ended;
+  }
+
+  DEVICE void leave_slot(int strips) {
+    sizes |= (u64)(strips - 1) << 4 * in_flight++, strips_in_flight += strips;
+    cursor.advance();
   }
 
   // A copy must not outlive its block.
@@ -93,6 +101,8 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   typedef Tiling<Op> Cut;
   const TensorMap* first = p.launch.maps + Op::FIRST_MAP + p.layer;
   const TensorMap* second = p.launch.maps + Op::LAST_MAP + p.layer;
+  // An SM's share of the bandwidth follows its bytes in flight. So a task with more rows than usual gets more.
+  const int budget = 2u * WARPS * IN_FLIGHT * lesser(greater(stop - start, Op::USUAL_ROWS), 2 * Op::USUAL_ROWS) / Op::USUAL_ROWS;
   if constexpr (Op::CHOSEN > 0) p.read_routes<Op>();
   for (int round = start; round < stop; round += Cut::ROUND_ROWS) {
     const int end = lesser(stop, round + Cut::ROUND_ROWS);
@@ -105,12 +115,12 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
         for (int sequence = 0; Cut::has_tiles(p, sequence); sequence++) {
 #pragma unroll 1
           for (int column = chunk; column < lesser(Op::COLUMNS, chunk + Op::CHUNK); column += Cut::SLOT_COLUMNS) {
-            if (!p.claim_slot()) return;
+            const int strips = units * lesser(WARPS, divide_up(Op::COLUMNS - column, Cut::STRIP));
+            if (!p.claim_slot(budget - strips)) return;
             barrier_expect(&p.shared.full[p.cursor.slot], units * p.strips<Op>(column) * UNIT_ROWS * STRIP_BYTES);
             p.copy_unit<Op>(0, first, Op::FIRST_ROW, sequence, row, column);
             if (units == 2) p.copy_unit<Op>(1, second, Op::LAST_ROW, sequence, second_row, column);
-            p.cursor.advance();
-            p.in_flight++;
+            p.leave_slot(strips);
           }
         }
       }
