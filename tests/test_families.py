@@ -38,6 +38,7 @@ FAMILIES = {
     "gpt2": ("gpt2", dict(n_inner=100, scale_attn_by_inverse_layer_idx=True)),
     "opt": ("opt", dict(ffn_dim=128, init_std=0.2, word_embed_proj_dim=64)),
     "opt-norm-after": ("opt", dict(ffn_dim=128, init_std=0.2, word_embed_proj_dim=32, do_layer_norm_before=False)),
+    "bert": ("bert", dict(is_decoder=True)),
     "granite": ("granite", dict(GQA, embedding_multiplier=3.0, residual_multiplier=0.4, logits_scaling=2.0)),
     "smollm3": ("smollm3", dict(GQA, no_rope_layers=[1, 0])),
     "cohere": ("cohere", dict(GQA, use_qk_norm=True)),
@@ -140,7 +141,9 @@ def test_nan_logits_give_a_valid_token(name, device):
     assert all(0 <= token < 256 for token in continuation(compiled, PROMPT, 48))
 
 
-@pytest.mark.parametrize(("name", "most"), [("gpt2", 33), ("opt", 33), ("phi3-longrope", 65), ("llama-dynamic", 32)])
+@pytest.mark.parametrize(
+    ("name", "most"), [("gpt2", 33), ("opt", 33), ("bert", 33), ("phi3-longrope", 65), ("llama-dynamic", 32)]
+)
 def test_the_context_ends_where_the_models_positions_do(name, most, device):
     kind, changes = FAMILIES[name]
     model = tiny.build(kind, **changes | ({} if kind == "phi3" else dict(max_position_embeddings=32)))

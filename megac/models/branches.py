@@ -3,6 +3,7 @@
 The trace then holds up to the first position at which any branch goes the other way.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -18,12 +19,26 @@ from megac.models.hooks import PROBED_POSITIONS
 from megac.models.replay import NotFixed, replay
 
 
+def first_raising(function: Callable[[torch.Tensor], object]) -> int:
+    """The position from which a function of one position indexes past the end of something, if any does."""
+
+    def raises(position: int) -> bool:
+        try:
+            function(torch.tensor(position, device="cpu"))
+        except (IndexError, RuntimeError):
+            return True
+        return False
+
+    return bisect_left(range(PROBED_POSITIONS), True, key=raises) if raises(PROBED_POSITIONS - 1) else PROBED_POSITIONS
+
+
 def first_failing(holds: Callable[[torch.Tensor], torch.Tensor]) -> int:
-    """The first position at which a test of one position fails, if any that the tracer probes does."""
-    for places in torch.arange(PROBED_POSITIONS, device="cpu").split(1 << 15):
+    """The first position at which a test of one position fails or raises."""
+    end = first_raising(holds)
+    for places in torch.arange(end, device="cpu").split(1 << 15) if end else ():
         if len(failing := places[~torch.vmap(holds)(places)]):
             return int(failing[0])
-    return PROBED_POSITIONS
+    return end
 
 
 class Branches(TorchFunctionMode):

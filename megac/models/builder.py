@@ -102,8 +102,10 @@ class Builder:
     def top(self, value: Value, count: int, dim: int) -> list[Value]:
         """The largest values along the one side that is longer than 1, and their places."""
         shape, size = list(value.ids.shape), value.ids.numel()
-        if not shape or shape[dim] != size or size > block.MAX_SCORES or count > block.MAX_CHOSEN:
-            raise CannotLower(f"on more than one row of {block.MAX_SCORES} values, or for over {block.MAX_CHOSEN}")
+        if not shape or shape[dim] != size:
+            raise CannotLower("on several rows at once")
+        if size > block.MAX_SCORES or count > block.MAX_CHOSEN:
+            raise CannotLower(f"for more than {block.MAX_CHOSEN} of {block.MAX_SCORES} values")
         scores, shape[dim] = self.flat(value), count
         both = self.value(Top(count, scores in self.softmaxes), (self.softmaxes.get(scores, scores),), (2, *shape))
         return [both.moved(ids) for ids in both.ids]

@@ -15,8 +15,8 @@ IMPLEMENTATION = "megac"
 
 # Arguments that do not change what attention computes here. The window is taken from the mask,
 # since some models apply one without passing it.
-_HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "output_attentions"}
-_HARMLESS |= {"output_router_logits", "output_hidden_states", "logits_to_keep"}
+_HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
+_HARMLESS |= {"output_attentions", "output_router_logits", "output_hidden_states"}
 _ODD = -1
 PROBED_POSITIONS = 1 << 21
 
@@ -56,19 +56,26 @@ def _experts_hook(
     return experts(scaled, module.down_proj, top_k_index, module.is_transposed)
 
 
-def _mask_hook(mask_function: Callable[..., torch.Tensor], **_: Any) -> torch.Tensor:
-    """Ask the model's own predicate which keys a query sees, and send the window along with the mask."""
-    with disable_proxy_modes_tracing(), unset_fake_temporarily():
-        zero, keys = torch.tensor(0), torch.arange(PROBED_POSITIONS)
+def _window(mask_function: Callable[..., torch.Tensor]) -> int:
+    """Ask the model's own predicate which keys a query sees."""
+    zero, keys = torch.tensor(0), torch.arange(PROBED_POSITIONS)
+    try:
         window = int(mask_function(zero, zero, keys[-1], keys).sum())
-        queries = {place % PROBED_POSITIONS for place in (0, 1, window - 1, window, window + 1, -1)}
-        plain = window and all(
-            torch.equal(mask_function(zero, zero, torch.tensor(query), keys), (keys <= query) & (keys > query - window))
-            for query in queries
-        )
+    except IndexError:  # it looks something up for each token
+        return _ODD
+    for query in {place % PROBED_POSITIONS for place in (0, 1, window - 1, window, window + 1, -1)}:
+        seen = mask_function(zero, zero, torch.tensor(query), keys)
+        if not window or not torch.equal(seen, (keys <= query) & (keys > query - window)):
+            return _ODD
+    return window % PROBED_POSITIONS
+
+
+def _mask_hook(mask_function: Callable[..., torch.Tensor], **_: Any) -> torch.Tensor:
+    """The window travels with the mask. A model may make masks that it never uses, so none is refused here."""
+    with disable_proxy_modes_tracing(), unset_fake_temporarily():
+        window = _window(mask_function)
     mask = torch.zeros(1, 1, 1, 1)
-    # A model may make masks that it never uses, so an odd one is refused only where it is used.
-    mask.megac_window = window % PROBED_POSITIONS if plain else _ODD  # type: ignore[attr-defined]
+    mask.megac_window = window  # type: ignore[attr-defined]
     return mask
 
 

@@ -75,6 +75,13 @@ def _gelu(x: Value, approximate: str = "none") -> Value:
     return x * 0.5 * ((x * math.sqrt(0.5)).apply("erf") + 1)
 
 
+def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    if threshold < 20:  # from there on, the function is x to within fp32's precision
+        raise CannotLower("with a threshold under 20")
+    y = x * beta
+    return (y.apply("maximum", 0) + (y.apply("abs").apply("neg").apply("exp") + 1).apply("log")) / beta
+
+
 def _clamp(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
     x = x if min is None else x.apply("maximum", min)
     return x if max is None else x.apply("minimum", max)
@@ -127,6 +134,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (x.apply("neg").apply("exp") + 1),
     "silu": lambda x: x / (x.apply("neg").apply("exp") + 1),
     "gelu": _gelu,
+    "softplus": _softplus,
     "_softmax": _softmax,
     "topk": _topk,
     "sum": _sum,

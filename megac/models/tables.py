@@ -1,11 +1,12 @@
 """The parts of a trace that depend on the position alone. torch itself evaluates them."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import fx
 
-from megac.models.branches import first_failing
+from megac.models.branches import first_failing, first_raising
 from megac.models.capture import Capture
 from megac.models.replay import replay
 
@@ -21,6 +22,11 @@ class Tables:
         self.positions = capture.positions  # that the model has values for
 
     def name(self, node: fx.Node) -> str:
+        if node not in self._names:
+            self.positions = min(self.positions, first_raising(partial(self.evaluate, node)))
+        return self._name(node)
+
+    def _name(self, node: fx.Node) -> str:
         name = self._names.setdefault(node, f"table{len(self._names)}")
         self.widths[name] = node.meta["val"].numel()
         return name
@@ -32,8 +38,8 @@ class Tables:
             places = self.evaluate(node.all_input_nodes[1], position)
             return ((places >= 0) & (places < rows)).all()
 
-        self.lookups[self.name(node)], self.positions = parameter, min(self.positions, first_failing(inside))
-        return self.name(node)
+        self.lookups[self._name(node)], self.positions = parameter, min(self.positions, first_failing(inside))
+        return self._name(node)
 
     def evaluate(self, node: fx.Node, position: torch.Tensor) -> torch.Tensor:
         inputs = self._capture.buffers | {self._capture.position: position.view(1, 1)}

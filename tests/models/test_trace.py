@@ -44,6 +44,7 @@ def test_the_graph_holds_each_layer_and_its_window():
         lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * torch.linspace(0, 1, 128),
         lambda x: (x.view(1, -1, 8, 16) - x.view(1, -1, 8, 16).mean(-2, keepdim=True)).flatten(-2),
         lambda x: torch.maximum(x, x.sum(-1, keepdim=True) * 0.1),
+        lambda x: torch.nn.functional.softplus(x, beta=2),
         lambda x: (x * 2).add_(x).relu_().flip(-1),
         lambda x: x.softmax(-1) * 50 + x.topk(3).values[..., 2:],
         lambda x: shuffled(shuffled(shuffled(x).tanh()) + 1),
