@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import megac
-from megac.measure.verify import continuation, greedy
+from megac.measure.verify import continuation, greedy, random_prompts, verify
 from tests import tiny
 
 GQA = dict(num_key_value_heads=2)
@@ -162,6 +162,12 @@ def test_what_is_copied_from_weights_follows_them(device):
         weight.data *= -1
         runs.append(continuation(compiled, PROMPT, 16))
         assert runs[-2] != runs[-1] == continuation(tiny.reference(model), PROMPT, 16)
+
+
+def test_experts_of_odd_sizes_keep_the_fast_promise():
+    """Over many positions, since one rounded key can change a token's experts."""
+    compiled = megac.compile(tiny.model("shared-expert"), device="cpu")
+    assert verify(compiled, [random_prompts(compiled, [9] * 8)], 48).holds
 
 
 def test_a_cache_of_padded_heads_is_transformers_own(device):

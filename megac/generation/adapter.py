@@ -90,7 +90,7 @@ class _Compiled:
         try:
             reason = reason or ("a global forward hook" if has_global_hooks() else None)
             if not reason and (engine := engine_of(self)).traced.observed:
-                reason = f"the side effects of the hook on {engine.traced.observed[0]}"
+                reason = f"the forward hook on {engine.traced.observed[0]}"
             if not reason:
                 cached = 0 if cache is None else int(cache.get_seq_length())
                 prompt = read_prompt(input_ids, arguments.get("attention_mask"), cached, engine.schedule.vocabulary())

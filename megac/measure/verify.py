@@ -75,6 +75,9 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     """
     exact = all(cache.dtype == "float32" for cache in engine_of(model).schedule.caches)
     original = uncompiled_model(model)
+    if engine_of(model).traced.graph.copies:  # transformers' default for experts fails on odd sizes too
+        original = twin(original, lambda tensor: tensor, lambda tensor: tensor)
+        original.set_experts_implementation("eager")
     positions = agreeing = ties = 0
     squares = own_squares = ranges = 0.0
     follows = True

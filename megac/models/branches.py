@@ -50,15 +50,22 @@ class Branches(TorchFunctionMode):
         self.tests: list[Callable[[torch.Tensor], torch.Tensor]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.__bool__:
-            mode: Any = get_proxy_mode()
-            if mode and (traced := get_proxy_slot(args[0], mode.tracer, None)):
-                value = partial(self._value, mode.tracer, traced.proxy.node)
-                with suppress(NotFixed), disable_proxy_modes_tracing(), unset_fake_temporarily():
-                    taken = bool(value(torch.tensor(0, device="cpu")))
-                    self.tests.append(lambda position: value(position) == taken)
-                    return taken
+        if function is torch.Tensor.__bool__ and (taken := self._follow(args[0])) is not None:
+            return taken
+        chooses = function is torch.where and len(args) == 3 and not args[0].dim()  # by one condition for all tokens
+        if chooses and (taken := self._follow(args[0])) is not None:
+            return torch.where(torch.full((), taken, device="cpu"), *args[1:])
         return function(*args, **kwargs or {})
+
+    def _follow(self, condition: torch.Tensor) -> bool | None:
+        mode: Any = get_proxy_mode()
+        if mode and (traced := get_proxy_slot(condition, mode.tracer, None)):
+            value = partial(self._value, mode.tracer, traced.proxy.node)
+            with suppress(NotFixed), disable_proxy_modes_tracing(), unset_fake_temporarily():
+                taken = bool(value(torch.tensor(0, device="cpu")))
+                self.tests.append(lambda position: value(position) == taken)
+                return taken
+        return None
 
     def _value(self, tracer: Any, node: fx.Node, position: torch.Tensor) -> torch.Tensor:
         _, positions, *rest = node.graph.find_nodes(op="placeholder")

@@ -18,7 +18,7 @@ from megac.errors import MegacError, UnsupportedModelError
 from megac.models import hooks
 from megac.models.branches import Branches
 from megac.models.functional import make_functional
-from megac.models.state import watch_hooks
+from megac.models.state import remove_opaque_hooks
 from megac.models.twin import twin, widened
 
 _TRACING = threading.Lock()  # torch's tracer keeps global state
@@ -34,7 +34,7 @@ class Capture:
     parameters: dict[fx.Node, str]
     buffers: dict[fx.Node, torch.Tensor]
     positions: int  # at which the model takes the branches that were traced
-    observed: list[str]  # modules whose hooks have side effects
+    observed: list[str]  # modules whose hooks the trace lacks
 
 
 class _ModulePaths:
@@ -75,7 +75,7 @@ def capture(model: PreTrainedModel, tokens: int = 1) -> Capture:
     hooks.register()
     shell = twin(model, lambda p: widened(p.to("meta")), lambda b: widened(b).cpu())
     shell.config._attn_implementation = shell.config._experts_implementation = hooks.IMPLEMENTATION
-    observed, paths = watch_hooks(shell), _ModulePaths(shell)
+    observed, paths = remove_opaque_hooks(shell), _ModulePaths(shell)
     parameters = dict(shell.named_parameters(remove_duplicate=False))
     buffers = dict(shell.named_buffers(remove_duplicate=False))
     state = parameters | buffers

@@ -19,7 +19,9 @@ def make_functional(graph: fx.Graph) -> None:
             packet = getattr(torch.ops.aten, op_name(node).removesuffix("_"), None)
             pure = getattr(packet, target._overloadname, None) if op_name(node).endswith("_") else None
             seen_later = any(order[user] > order[node] for alias in aliases[node] for user in alias.users)
-            if pure is None or seen_later or aliases[node][0].op != "call_function":
+            owner = aliases[node][0]  # one of the model's own tensors keeps no state if it is only overwritten whole
+            keeps_state = owner.op != "call_function" and (op_name(node) != "copy_" or list(owner.users) != [node])
+            if pure is None or seen_later or keeps_state:
                 raise refusal(node, "to change a tensor in place")
             node.target = pure
         if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
@@ -31,4 +33,4 @@ def make_functional(graph: fx.Graph) -> None:
 def _is_view(node: fx.Node) -> bool:
     if op_name(node) == "getitem":
         return _is_view(node.all_input_nodes[0])
-    return getattr(node.target, "is_view", False) or op_name(node) == "_unsafe_view"
+    return getattr(node.target, "is_view", False) or op_name(node).lstrip("_").startswith("unsafe_")

@@ -114,8 +114,8 @@ def _check_config(config: PreTrainedConfig, kind: type, name: str) -> None:
 
 def _unmerged(name: str) -> InputError:
     return InputError(
-        f"{name} is an unmerged adapter. Load it with peft, and compile `model.merge_and_unload()`, "
-        "or `model.get_base_model()` to keep the adapter apart."
+        f"{name} is an unmerged adapter. Load it with peft, and compile `model.merge_and_unload()`. "
+        "One that cannot be merged, such as prompt tuning, runs only in transformers."
     )
 
 

@@ -8,14 +8,15 @@ from torch import fx
 
 
 class NotFixed(Exception):
-    """The value depends on the token or on a parameter."""
+    """The value depends on the token, on a parameter or on chance."""
 
 
 def replay(node: fx.Node, inputs: dict[fx.Node, Any], root: torch.nn.Module) -> torch.Tensor:
     known = dict(inputs)
 
     def run(node: fx.Node) -> Any:
-        if node not in known and node.op == "placeholder":
+        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if random or (node not in known and node.op == "placeholder"):
             raise NotFixed
         if node not in known and node.op == "get_attr":
             known[node] = attrgetter(str(node.target))(root)

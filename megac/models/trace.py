@@ -22,7 +22,7 @@ class Traced:
     graph: Graph
     tables: Tables
     sources: dict[str, Parameter]  # the model's own tensors that the graph and the tables depend on
-    observed: list[str]  # modules whose hooks have side effects, which no kernel can have
+    observed: list[str]  # modules with hooks that only transformers can run
 
 
 def trace(model: PreTrainedModel) -> Traced:

@@ -22,7 +22,7 @@ class Chosen:
     def dots(self, op: Product, weights: list[torch.Tensor], x: torch.Tensor) -> list[torch.Tensor]:
         """[tokens, rows] for each of the op's matrices. The weights are converted to the dtype of `x`."""
         rows, columns = op.part()
-        stacked = rows < op.rows
+        stacked = bool(op.experts and op.experts.axis == "rows")
         inputs = x[self.order // self.count] if stacked else x.reshape(-1, columns)[self.order]
         results = []
         for weight, (_, first) in zip(weights, op.starts(), strict=True):
@@ -32,7 +32,8 @@ class Chosen:
         return results
 
     def _multiply(self, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        if inputs.is_cuda and inputs.dtype == weight.dtype == torch.bfloat16 and weight.shape[1] % 8 == 0:
+        takes_shape = len(weight) < 1024 and weight.shape[1] % 8 == 0
+        if inputs.is_cuda and inputs.dtype == weight.dtype == torch.bfloat16 and takes_shape:
             return grouped_mm(inputs, weight.mT, offs=self.ends)
         groups = enumerate(inputs.tensor_split(self.ends[:-1].tolist()))
         return torch.cat([linear(group, weight[k].to(group.dtype)) for k, group in groups if len(group)])

@@ -1,5 +1,9 @@
 """An adapter or a hook is honoured or refused, and never ignored."""
 
+from functools import wraps
+from types import MethodType
+
+import numpy as np
 import pytest
 import torch
 
@@ -52,21 +56,52 @@ def test_a_steering_hook_is_compiled_in_and_what_it_reads_is_followed():
     runs = [follows(compiled, model)]
     model.model.layers[0].register_forward_hook(lambda _, __, x: x + steering["strength"] * steering["direction"])
     runs.append(follows(compiled, model))
-    steering["strength"] = 8.0
+    steering["strength"] = np.int64(8)
     runs.append(follows(compiled, model))
     steering["direction"].data *= -1
     runs.append(follows(compiled, model))
     assert len(set(map(tuple, runs))) == 4
 
 
-@pytest.mark.parametrize("returns", [False, True])
-def test_a_hook_with_side_effects_runs_in_transformers(returns):
+class Steering:
+    strength = 1.0
+
+    def __call__(self, module, inputs, x):
+        return x * self.strength + 1
+
+
+OPAQUE = {
+    "an object": Steering(),
+    "a method": Steering().__call__,
+    "a class attribute": lambda _, __, x: x + Steering.strength,
+    "its module": lambda module, _, x: x + module.weight,
+    "a shape": lambda _, __, x: -x if x.shape[1] == 4 else x,
+    "in place": lambda _, __, x: x.neg_(),
+}
+
+
+@pytest.mark.parametrize("name", OPAQUE)
+def test_a_hook_that_cannot_be_followed_runs_in_transformers(name):
+    model = tiny.build("llama", torch.float32)
+    model.model.norm.register_forward_hook(OPAQUE[name])
+    with pytest.warns(UserWarning, match=r"the forward hook on model\.norm"):
+        follows(megac.compile(model), model)
+
+
+def test_a_hook_that_collects_sees_each_step_and_nothing_else():
     model, seen = tiny.build("llama", torch.float32), []
-    model.model.norm.register_forward_hook(lambda _, __, x: seen.append(x.shape[1]) or (x if returns else None))
-    compiled = megac.compile(model)
-    with pytest.warns(UserWarning, match=r"side effects of the hook on model\.norm"):
-        continuation(compiled, PROMPT, 3)
-    assert seen[-3:] == [4, 1, 1]
+    model.model.norm.register_forward_hook(lambda _, __, x: seen.append(x))
+    with pytest.warns(UserWarning, match=r"the forward hook on model\.norm"):
+        continuation(megac.compile(model), PROMPT, 3)
+    assert [x.shape[1] for x in seen] == [4, 1, 1]
+
+
+def test_a_patched_forward_is_followed():
+    model = tiny.build("llama", torch.float32)
+    compiled, mlp = megac.compile(model), model.model.layers[0].mlp
+    before = follows(compiled, model)
+    mlp.forward = MethodType(wraps(type(mlp).forward)(lambda self, x: -type(self).forward(self, x)), mlp)
+    assert follows(compiled, model) != before
 
 
 def test_a_global_hook_runs_in_transformers():

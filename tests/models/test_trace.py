@@ -64,6 +64,8 @@ def test_the_models_own_forward_is_what_is_compiled(function):
             lambda x: x[..., :64].mul_(2).sum(-1, keepdim=True) * x,
             r"act_fn uses aten\.mul_ to change a tensor in place",
         ),
+        (lambda x: x.unsafe_chunk(2, -1)[0].mul_(2).sum(-1, keepdim=True) * x, r"mul_ to change a tensor in place"),
+        (lambda x: x if torch.rand(()) < 2 else -x, r"act_fn cannot be traced"),
         (lambda x: x + torch.rand(128), r"act_fn uses aten\.rand"),
         (lambda x: x if x.sum() > 0 else -x, r"act_fn cannot be traced"),
     ],
@@ -87,6 +89,23 @@ def test_what_cannot_be_lowered_is_refused_with_its_module(function, message):
 def test_what_one_token_cannot_show_is_refused(function):
     with pytest.raises(UnsupportedModelError, match=r"layers\.1\.mlp.* mixes positions outside attention"):
         trace(with_activation(function))
+
+
+@pytest.mark.parametrize("remembers", [False, True])
+def test_a_buffer_may_be_overwritten_and_may_not_keep_state(remembers):
+    class Gain(torch.nn.Module):
+        def forward(self, x):
+            return x * self.gain.copy_(self.source * (self.gain if remembers else 2))
+
+    model = with_activation(None)
+    module = model.model.layers[1].mlp.act_fn = Gain()
+    module.gain, module.source = torch.nn.Buffer(torch.ones(128)), torch.nn.Buffer(torch.randn(128))
+    if remembers:
+        with pytest.raises(UnsupportedModelError, match=r"act_fn uses aten\.copy_ to change a tensor in place"):
+            trace(model)
+    else:
+        lowered = tiny.lower(model, sms=4)
+        lowered.check(CpuExecutor(lowered.certified), [1, 2, 3], 8)
 
 
 def test_an_embedding_keeps_the_shape_of_its_ids():

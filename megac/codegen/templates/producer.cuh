@@ -21,6 +21,7 @@ struct Producer : Role {
   Cursor oldest;
   int in_flight = 0, strips_in_flight = 0;
   u64 sizes = 0;  // of the slots in flight, the oldest lowest: four bits for the strips of each, less one
+  static_assert(2 * WARPS <= 16, "a slot's strips do not fit four bits");
   bool ended = false;
 
   DEVICE Producer(Shared& shared, const Launch& launch) : Role(shared, launch) {}
