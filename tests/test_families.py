@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import megac
+from megac.generation.adapter import engine_of
+from megac.ir import serial
 from megac.measure.verify import continuation, greedy, random_prompts, verify
 from tests import tiny
 
@@ -152,6 +154,17 @@ def test_the_context_ends_where_the_models_positions_do(name, most, device):
         continuation(megac.compile(model), PROMPT, most - len(PROMPT) + 1)
     with pytest.raises(megac.InputError, match=f"above this model's {most}"):
         megac.compile(model, max_context=most + 1)
+
+
+def test_a_stored_schedule_without_a_limit_does_not_lift_the_models(tmp_path):
+    """It can come from the same shape with another RoPE."""
+    unlimited = engine_of(megac.compile(build("llama"), precision="exact", device="cpu")).schedule
+    (tmp_path / "schedule.json").write_text(serial.dumps(unlimited))
+    model = tiny.build("llama", **rope("dynamic", factor=4.0) | dict(max_position_embeddings=32))
+    compiled, room = megac.compile(model, schedule=tmp_path, device="cpu"), 32 - len(PROMPT)
+    assert continuation(compiled, PROMPT, room) == continuation(tiny.reference(model), PROMPT, room)
+    with pytest.raises(megac.InputError, match="do not fit this model's 32"):
+        continuation(compiled, PROMPT, room + 1)
 
 
 def test_what_is_copied_from_weights_follows_them(device):

@@ -65,7 +65,7 @@ def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabul
 
 def check_length(prompt: Prompt, new_tokens: int, max_context: int, model_limit: int | None, positions: int) -> None:
     longest = max(map(len, prompt.rows))
-    if longest + new_tokens > max_context > positions:
+    if positions < max_context and longest + new_tokens > positions + 1:
         raise InputError(
             f"A prompt of {longest} tokens and {new_tokens} new ones do not fit this model's {positions + 1}: "
             "there its learned positions end, or it changes its RoPE. Shorten the prompt, or lower max_new_tokens."
