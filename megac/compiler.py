@@ -21,7 +21,8 @@ from megac.runtime.cpu import CpuBackend
 from megac.runtime.cuda import CudaBackend
 from megac.runtime.driver import device_target
 from megac.runtime.memory import room_for
-from megac.schedule.plan import plan
+from megac.schedule.knobs import Variant
+from megac.tuning.winners import best_schedule
 from megac.validator.certify import Certified, certify
 
 log = logging.getLogger("megac")
@@ -80,10 +81,14 @@ def _engine(
     if given:
         stored.check_computes(given.schedule, traced.graph)
     max_context = options.fit_context(given.schedule.max_context if given else max_context, traced.tables.positions)
-    certified = given or certify(plan(traced.graph, target, precision, max_context))
+    if given:
+        planner = partial(stored.variant_of, given.schedule, traced.graph)
+    else:
+        planner = partial(best_schedule, traced.graph, target, precision, max_context)
     if device.type == "cpu":
         _announce_cpu()
-    return Engine(traced, certified, CudaBackend(device) if device.type == "cuda" else CpuBackend())
+    certified = given or planner(Variant())
+    return Engine(traced, certified, CudaBackend(device) if device.type == "cuda" else CpuBackend(), planner)
 
 
 def _target(device: torch.device, given: Certified | None) -> Target:

@@ -5,7 +5,9 @@ from megac.errors import InputError
 from megac.ir.graph import Graph, Parameter
 from megac.ir.schedule import Schedule
 from megac.ir.target import Target
-from megac.schedule.plan import cache_dtype
+from megac.schedule.knobs import Knobs, Variant
+from megac.schedule.plan import cache_dtype, plan
+from megac.validator.certify import Certified, certify
 
 
 def check_fits(schedule: Schedule, target: Target) -> None:
@@ -16,6 +18,13 @@ def check_fits(schedule: Schedule, target: Target) -> None:
             f"memory), and {target.name} has {target.sms} (sm_{target.arch}, {target.shared_bytes} bytes). "
             "Compile again for this GPU."
         )
+
+
+def variant_of(schedule: Schedule, graph: Graph, variant: Variant) -> Certified:
+    """A fresh schedule for another batch size or for sampling, on the same SMs and with the same kind of hand-over."""
+    tagged = any(buffer.tagged for buffer in schedule.arena.buffers)
+    knobs = Knobs(tagged=tagged, sms=schedule.sms, in_flight=schedule.ring.in_flight)
+    return certify(plan(graph, schedule.target, schedule.precision, schedule.max_context, knobs, variant))
 
 
 def check_computes(schedule: Schedule, graph: Graph) -> None:

@@ -10,9 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from megac.generation.adapter import uncompiled_model
 from megac.ir.target import TARGETS
 from megac.models.trace import trace
-from megac.runtime.executor import Member, Request, copy_weights
+from megac.runtime.executor import Member, Request, copy_weights, pack_weights
 from megac.runtime.sequence import Sequence
-from megac.schedule.plan import Knobs, plan
+from megac.schedule.knobs import Knobs
+from megac.schedule.plan import plan
 from megac.validator.certify import certify
 
 SMALL = dict(vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4)
@@ -141,7 +142,8 @@ def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], vari
     schedule = plan(traced.graph, target, precision, max_context, Knobs(**knobs), variant)
     weights = dict(model.named_parameters(remove_duplicate=False))
     tables = traced.tables.compute(max_context, weights, model.device)
-    return Lowered(model, certify(schedule), tables, copy_weights(traced.graph, weights))
+    copies = copy_weights(traced.graph, weights)
+    return Lowered(model, certify(schedule), tables, copies | pack_weights(schedule, weights | copies))
 
 
 @cache

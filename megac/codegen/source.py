@@ -16,14 +16,24 @@ from megac.codegen.tally import Tally, affine
 from megac.ir import block
 from megac.ir.expr import Total, totals
 from megac.ir.graph import ITEM_BYTES
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Scan, Split
 from megac.ir.schedule import Phase, Schedule, Task, Wait
 from megac.validator.certify import Certified
 
 KERNEL_NAME = "megac_decode"
 PATIENCE_SECONDS = 2  # how long a thread waits for one thing before the kernel gives up
 
-_GEOMETRY = ("WARPS", "THREADS", "UNIT_ROWS", "STRIP_BYTES", "SLOT_BYTES", "ROUND_DOTS", "CHUNK_STEP", "SAMPLE_LIST")
+_GEOMETRY = (
+    "WARPS",
+    "THREADS",
+    "UNIT_ROWS",
+    "STRIP_BYTES",
+    "SLOT_BYTES",
+    "ROUND_DOTS",
+    "CHUNK_STEP",
+    "SAMPLE_LIST",
+    "KV_ROWS",
+)
 _HEADERS = (
     "numbers",
     "fixed",
@@ -34,6 +44,10 @@ _HEADERS = (
     "sample",
     "staging",
     "product",
+    "past",
+    "sweep",
+    "heads",
+    "scan",
     "attention",
     "map",
     "route",
@@ -56,6 +70,7 @@ class _Kind:
     lead: _Waits
     signal: int | None
     release: bool
+    early: int
 
 
 @dataclass(frozen=True)
@@ -80,9 +95,10 @@ def fill(name: str, **values: Any) -> str:
     return environment.from_string(template(name)).render(version=__version__, source=template, **values)
 
 
-def render(certified: Certified) -> str:
+def render(certified: Certified, timeline: bool = False) -> str:
+    """With `timeline`, the kernel records when each SM reaches each part of each task."""
     schedule = certified.schedule
-    return fill("kernel.cu.j2", headers=_HEADERS, arch=schedule.target.arch, **_Kernel(schedule).view())
+    return fill("kernel.cu.j2", headers=_HEADERS, arch=schedule.target.arch, **_Kernel(schedule).view(timeline))
 
 
 def _by_pass(numbers: tuple[int, ...]) -> str:
@@ -102,7 +118,7 @@ class _Kernel:
         self.structs: list[_Struct] = []
         self.queues = [[(0, 0, 0)] * len(schedule.phases()) for _ in range(schedule.sms)]
 
-    def view(self) -> dict[str, Any]:
+    def view(self, timeline: bool) -> dict[str, Any]:
         schedule, stages, place, turn = self.schedule, [], 0, 0
         for stage in schedule.stages:
             phases = []
@@ -116,6 +132,10 @@ class _Kernel:
             "BATCH": schedule.batch,
             "MAX_BATCH": max(block.BATCHES),
             "PHASES": place,
+            "TURNS": turn,
+            "TIMELINE": int(timeline),
+            "CACHES": len(schedule.caches),
+            "BOOST": int(schedule.ring.boost),
             "VOCABULARY": schedule.vocabulary(),
             "SLOTS": schedule.ring.slots,
             "IN_FLIGHT": schedule.ring.in_flight,
@@ -151,6 +171,7 @@ class _Kernel:
             lead=self.waits(place, task.lead),
             signal=self.counters[task.signal.counter] if task.signal else None,
             release=bool(task.signal and task.signal.release),
+            early=task.signal.early if task.signal else 0,
         )
 
     def waits(self, place: int, waits: tuple[Wait, ...]) -> _Waits:
@@ -159,7 +180,7 @@ class _Kernel:
 
     def struct(self, name: str, place: int, op: Op) -> _Struct:
         comment, buffers = re.sub(r"[^A-Za-z0-9_.*]", "_", op.label)[:100], self.formulas.buffers
-        named = {key: getattr(op, key, None) for key in ("output", "picks", "ranks")}
+        named = {key: getattr(op, key, None) for key in ("output", "picks", "ranks", "parts")}
         words = {key: self.formulas.first_word(buffer) for key, buffer in named.items() if isinstance(buffer, str)}
         if isinstance(op, Sample):
             return _Struct(name, comment, {}, {}, words, "", [], [])
@@ -178,8 +199,12 @@ class _Kernel:
                 functions["route_tag"] = self.writes.before(place, op.experts.route)
         elif isinstance(op, Route):
             types, constants, formulas = self.route(place, op)
-        elif isinstance(op, Attention):
+        elif isinstance(op, Attention | Scan):
             types, constants, formulas = self.attention(place, op)
+            if isinstance(op, Scan):
+                functions["stamp"] = self.writes.before(place, op.output, 1)
+            elif op.parts is not None:
+                functions["stamp"] = self.writes.before(place, op.parts)
             functions["window"] = _by_pass(op.windows or (op.shape.window,))
         else:
             types, constants, formulas = self.map(place, op)
@@ -204,6 +229,8 @@ class _Kernel:
             "MATRICES": len(op.matrices),
             "FIRST_MAP": self.layout.map_slots[op.matrices[0]],
             "LAST_MAP": self.layout.map_slots[op.matrices[-1]],
+            "FIRST_PACKED": str(weight.packed).lower(),
+            "LAST_PACKED": str(self.layout.weights[op.matrices[-1]].packed).lower(),
             "TOTALS": len(ordered),
             "EARLY_TOTALS": len(early),
             "PICKS": str(op.picks).lower(),
@@ -221,9 +248,16 @@ class _Kernel:
         ]
         return {"Weight": weight.dtype}, constants, formulas
 
-    def attention(self, place: int, op: Attention) -> tuple[dict, dict, list[Formula]]:
+    def attention(self, place: int, op: Attention | Scan) -> tuple[dict, dict, list[Formula]]:
         shape, cache = op.shape, next(cache for cache in self.schedule.caches if cache.name == op.cache)
+        scan = op if isinstance(op, Scan) else None if op.parts is None else self.schedule.scans()[op.parts]
+        split = scan.split if scan else Split(0, block.KV_ROWS, 0)
         constants = {
+            "TOGETHER": op.together,
+            "SPLIT_ABOVE": split.above,
+            "SPLIT_STEP": split.step,
+            "SPLITS": split.most,
+            "CACHE": self.schedule.caches.index(cache),
             "HEADS": shape.heads,
             "KV_HEADS": shape.kv_heads,
             "HEAD_SIZE": shape.head_size,
@@ -231,7 +265,9 @@ class _Kernel:
             "SOFTCAP": literal(shape.softcap),
             "CACHE_OFFSET": self.layout.cache_offsets[cache.name],
         }
-        parts = (("Query", op.query, shape.heads), ("Key", op.key, shape.kv_heads), ("Value", op.value, shape.kv_heads))
+        parts = [("Query", op.query, shape.heads)]
+        if isinstance(op, Attention):
+            parts += ("Key", op.key, shape.kv_heads), ("Value", op.value, shape.kv_heads)
         formulas = [
             self.formulas.build(name, expr, place, n * shape.head_size, totals(expr)) for name, expr, n in parts
         ]

@@ -10,13 +10,13 @@ import torch
 from megac.errors import InputError
 from megac.ir import block
 from megac.models.trace import Traced
-from megac.runtime.executor import Backend, Executor, Flight, Request, Tensors, check_tensor, copy_weights
+from megac.runtime.executor import Backend, Executor, Flight, Request, Tensors, check_tensor, copy_weights, pack_weights
 from megac.runtime.memory import room_for
 from megac.runtime.prefill import Prefill
 from megac.runtime.sequence import UNKNOWN, Pool, Sequence
 from megac.schedule.fuse import fuse
-from megac.schedule.plan import Knobs, Variant, plan
-from megac.validator.certify import Certified, certify
+from megac.schedule.knobs import Variant
+from megac.validator.certify import Certified
 
 GROUP = max(block.BATCHES)
 
@@ -24,8 +24,10 @@ _RESERVED = 4096  # new positions that a cache makes room for at a time
 
 
 class Engine:
-    def __init__(self, traced: Traced, certified: Certified, backend: Backend) -> None:
-        self.traced, self.schedule, self.backend = traced, certified.schedule, backend
+    def __init__(
+        self, traced: Traced, certified: Certified, backend: Backend, planner: Callable[[Variant], Certified]
+    ) -> None:
+        self.traced, self.schedule, self.backend, self.planner = traced, certified.schedule, backend, planner
         self.executors = {Variant(self.schedule.batch, self.schedule.samples()): backend.executor(certified)}
         ops = [op for phase in fuse(traced.graph, self.schedule.sms, decoding=False) for op in phase]
         self.prefill = Prefill(ops, backend, narrow=self.schedule.precision == "fast" and backend.device.type == "cuda")
@@ -33,16 +35,14 @@ class Engine:
         self.tables: Tensors = {}
         self.positions = 0  # that the tables hold
         self.copies: Tensors | None = None  # of the matrices that the kernel cannot read where they lie
+        self.packed: dict[str, torch.Tensor] = {}  # copies of the matrices that a schedule packs
         self._weights_seen: object = None
         self._lock, self._busy = threading.RLock(), False
 
     def executor(self, variant: Variant) -> Executor:
         """The kernel for a batch size or for sampling is scheduled, certified and compiled when it is first needed."""
         if variant not in self.executors:
-            base = self.schedule
-            knobs = Knobs(any(buffer.tagged for buffer in base.arena.buffers), base.sms, in_flight=base.ring.in_flight)
-            schedule = plan(self.traced.graph, base.target, base.precision, base.max_context, knobs, variant)
-            self.executors[variant] = self.backend.executor(certify(schedule))
+            self.executors[variant] = self.backend.executor(self.planner(variant))
         return self.executors[variant]
 
     def extend_tables(self, positions: int, weights: Tensors) -> None:
@@ -92,6 +92,7 @@ class Engine:
             seen = pointers, int(checksum)
             if seen != before:
                 self.pool.kept.clear()
+                self.packed.clear()
                 self.copies, self.positions = None, 0 if self.traced.tables.lookups else self.positions
             self._weights_seen = seen
             return seen == before
@@ -157,9 +158,15 @@ class Session:
         variant = Variant(next(n for n in block.BATCHES if n >= len(request.members)), request.sampling is not None)
         executor = self.engine.executor(variant)
         if self._bound.get(variant) is not self.engine.tables:
-            executor.bind(self.weights, self.engine.tables)
+            self.bind(executor)
             self._bound[variant] = self.engine.tables
         return executor.launch(request)
+
+    def bind(self, executor: Executor) -> None:
+        if any(weight.packed for weight in executor.schedule.weights):
+            self.unchanged()
+            self.engine.packed |= pack_weights(executor.schedule, {**self.weights, **self.engine.packed})
+        executor.bind({**self.weights, **self.engine.packed}, self.engine.tables)
 
     @property
     def device(self) -> torch.device:

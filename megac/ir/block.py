@@ -6,7 +6,7 @@ A stored schedule may have no byte to spare, so what a given schedule needs must
 
 from megac.ir.expr import totals
 from megac.ir.graph import ITEM_BYTES
-from megac.ir.ops import Attention, Product, Sample, operands
+from megac.ir.ops import Attention, Product, Sample, Scan, operands
 from megac.ir.schedule import Schedule
 
 WARPS = 8  # that compute; one more streams the weights
@@ -17,6 +17,8 @@ SLOT_BYTES = 2 * UNIT_ROWS * WARPS * STRIP_BYTES
 ROUND_DOTS = 128  # dot products that are summed across the warps together
 CHUNK_STEP = 1024  # columns that the block stages with one load a thread
 MAX_CHUNK = 16384  # the staged columns pass through registers
+KV_ROWS = 16  # positions in one copy of keys or values, and in one warp's product with them
+MAX_TOGETHER = 8  # query heads in that product
 MAX_HEAD_SIZE = 32 * WARPS
 MAX_SCORES = 1024  # of a route: a warp holds them in registers
 MAX_CHOSEN = 32  # experts: a lane publishes each
@@ -40,8 +42,16 @@ def chunk_columns(schedule: Schedule, op: Product) -> int:
     return whole if at_once else min(whole, schedule.ring.chunk)
 
 
+def attention_bytes(op: Attention | Scan, sequences: int, wide: bool) -> int:
+    """The split queries, each warp's results, and two sets of sums over heads."""
+    size = op.shape.head_size
+    queries = sequences * (2 + wide) * 2 * (-(-size // 16) * 16 + 8)
+    return op.together * (queries + 4 * WARPS * (size + 4)) + 2 * 4 * WARPS * (op.together + 2)
+
+
 def staging_bytes(schedule: Schedule) -> int:
-    """Room for a product's staged input, attention's current head and partial results, or the sampler's list."""
+    """Room for a product's staged input, for attention, or for the sampler's list."""
+    wide_caches = {cache.name for cache in schedule.caches if ITEM_BYTES[cache.dtype] == 4}
     dtypes = {weight.name: weight.dtype for weight in schedule.weights}
     needs = [16]
     for _, op in schedule.ops():
@@ -50,8 +60,8 @@ def staging_bytes(schedule: Schedule) -> int:
             wide = ITEM_BYTES[dtypes[op.matrices[0]]] == 4
             rows, row = (schedule.batch, 4 * columns) if wide else (schedule.batch * parts(schedule), 2 * columns)
             needs.append(rows * (row + 16 * (rows > 1)))
-        elif isinstance(op, Attention):
-            needs.append(4 * (3 * schedule.batch + WARPS) * (op.shape.head_size + 4))
+        elif isinstance(op, Attention | Scan):
+            needs.append(attention_bytes(op, 1 if isinstance(op, Scan) else schedule.batch, op.cache in wide_caches))
         elif isinstance(op, Sample):
             needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS))
     return max(needs)

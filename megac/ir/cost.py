@@ -29,8 +29,7 @@ def attended_bytes(schedule: Schedule, position: int) -> int:
     for stage, op in schedule.ops():
         if isinstance(op, Attention):
             for shape in map(op.shape_in, range(stage.repeat)):
-                past = min(position, shape.window - 1) if shape.window else position
-                total += 2 * past * shape.kv_heads * shape.head_size * item_bytes[op.cache]
+                total += 2 * shape.past(position) * shape.kv_heads * shape.head_size * item_bytes[op.cache]
     return total
 
 

@@ -93,6 +93,10 @@ class Heads:
     softcap: float  # 0 for none
     padding: int = 0  # zeros that end each head, and count in its size
 
+    def past(self, position: int) -> int:
+        """How many earlier positions the token at `position` attends to."""
+        return min(position, self.window - 1) if self.window else position
+
 
 Operation = Constant | Source | Elementwise | View | Join | Sum | MatVec | Top | Heads
 

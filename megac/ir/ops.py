@@ -59,9 +59,49 @@ class Attention:
     cache: str
     output: str
     windows: tuple[int, ...] = ()  # one for each pass of the stage, if they differ; they replace the shape's
+    together: int = 1  # the most query heads that share one read of their keys and values
+    parts: str | None = None  # the output of the `Scan` that reads a long past in this op's place
 
     def shape_in(self, layer: int) -> Heads:
         return replace(self.shape, window=self.windows[layer]) if self.windows else self.shape
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a past of more than `above` positions is cut: into up to `most` parts, one for each `step` positions."""
+
+    above: int
+    step: int
+    most: int
+
+    def count(self, past: int) -> int:
+        return min(self.most, -(-past // self.step)) if past > self.above else 0
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Attends over parts of a long past, for the `Attention` that merges them. It is idle while the past is short.
+
+    Item (part * sequences + sequence) * kv_heads + kv_head serves all that KV head's query heads. For each it
+    writes the top score, the sum of the weights and the weighted values, each with a stamp.
+    """
+
+    label: str
+    query: Expr
+    shape: Heads
+    cache: str
+    output: str
+    windows: tuple[int, ...]
+    together: int
+    sequences: int
+    split: Split
+
+    def shape_in(self, layer: int) -> Heads:
+        return replace(self.shape, window=self.windows[layer]) if self.windows else self.shape
+
+    @property
+    def item_words(self) -> int:
+        return self.shape.heads // self.shape.kv_heads * 2 * (self.shape.head_size + 2)
 
 
 @dataclass(frozen=True)
@@ -106,12 +146,13 @@ class Choose:
     picks: str
 
 
-Op = Product | Attention | Map | Route | Sample | Choose
+Op = Product | Attention | Scan | Map | Route | Sample | Choose
 Work = Product | Attention | Map | Route  # the ops that compute the model
 
 _FORMULAS: dict[type, tuple[str, ...]] = {
     Product: ("input", "result"),
     Attention: ("query", "key", "value"),
+    Scan: ("query",),
     Map: ("term",),
     Route: ("score",),
     Sample: (),
@@ -130,16 +171,19 @@ def operands(op: Op) -> list[Load]:
 
 def buffers_read(op: Op) -> list[str]:
     route = [op.experts.route] if isinstance(op, Product) and op.experts else []
-    return list(dict.fromkeys([load.name for load in operands(op) if load.space == "buffer"] + route))
+    parts = [op.parts] if isinstance(op, Attention) and op.parts is not None else []
+    return list(dict.fromkeys([load.name for load in operands(op) if load.space == "buffer"] + route + parts))
 
 
 def extent(op: Op) -> int:
-    """How many rows, heads, elements or sequences the op's tasks share."""
+    """How many rows, heads, items, elements or sequences the op's tasks share."""
     match op:
         case Product():
             return op.rows
         case Attention():
             return op.shape.heads
+        case Scan():
+            return op.split.most * op.sequences * op.shape.kv_heads
         case Map():
             return op.size
         case Route():

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megac.ir.graph import DType
-from megac.ir.ops import Op, Product, Sample
+from megac.ir.ops import Op, Product, Sample, Scan
 from megac.ir.target import Target
 
 Precision = Literal["fast", "exact"]
@@ -39,10 +39,15 @@ class Wait:
 
 @dataclass(frozen=True)
 class Signal:
-    """Adds one to a counter when the task is done."""
+    """Adds one to a counter when the task is done.
+
+    One that does not release says only that the task has read its buffers. So a product or attention may send it
+    while it has fewer than `early` slots of the ring left to take, and the readers' tags cover the rest.
+    """
 
     counter: str
     release: bool
+    early: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,7 @@ class Weight:
     tensors: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: DType
+    packed: bool = False  # the ring reads a copy, in which each unit of rows is contiguous
 
 
 @dataclass(frozen=True)
@@ -94,12 +100,16 @@ class Table:
 
 @dataclass(frozen=True)
 class Buffer:
-    """32-bit words in the arena. In a tagged buffer, a word's two low bits count the phases that wrote the buffer."""
+    """32-bit words in the arena. In a tagged buffer, a word's two low bits count the phases that wrote the buffer.
+
+    In a stamped one, each value has that whole count beside it, in one 64-bit word.
+    """
 
     name: str
     offset: int
     size: int
     tagged: bool
+    stamped: bool = False
 
     @property
     def stride(self) -> int:
@@ -143,11 +153,12 @@ class Cache:
 
 @dataclass(frozen=True)
 class Ring:
-    """How weights stream through each SM's shared memory."""
+    """How weights, keys and values stream through each SM's shared memory."""
 
     slots: int
     in_flight: int  # how many full slots' worth a task of the usual size has requested and not landed
     chunk: int  # the most columns of an input that are staged at a time, unless it is normalised
+    boost: bool = True  # a task with more rows than usual has more in flight
 
 
 @dataclass(frozen=True)
@@ -173,6 +184,10 @@ class Schedule:
 
     def vocabulary(self) -> int:
         return next(op.rows for _, op in self.ops() if isinstance(op, Product) and op.picks)
+
+    def scans(self) -> dict[str, Scan]:
+        """By their outputs."""
+        return {op.output: op for _, op in self.ops() if isinstance(op, Scan)}
 
     def samples(self) -> bool:
         return any(isinstance(op, Sample) for _, op in self.ops())

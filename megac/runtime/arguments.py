@@ -11,7 +11,7 @@ SEEN, BANNED = 1, 2  # the bits of a token's mark
 
 class SequenceArgument(Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("cache", "marks")),
+        *((name, c_void_p) for name in ("cache", "maps", "marks")),
         *((name, c_int) for name in ("capacity", "start")),
         *((name, c_uint) for name in ("token", "finished")),
     )
@@ -28,6 +28,7 @@ class SamplingArgument(Structure):
 class Launch(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("arena", "addresses", "maps", "halt", "stops", "given", "tokens", "logits")),
+        ("timeline", c_void_p),
         *((name, c_int) for name in ("stop_count", "given_steps", "steps")),
         ("sampling", SamplingArgument),
         ("sequences", SequenceArgument * max(block.BATCHES)),

@@ -41,6 +41,23 @@ def attend(query: torch.Tensor, cache: torch.Tensor, start: int, shape: Heads) -
     return torch.cat(results)
 
 
+def attend_part(query: torch.Tensor, cache: torch.Tensor, shape: Heads) -> torch.Tensor:
+    """`query` is [heads, size] and `cache` [2, positions, size]. Each head gets its top, its sum and its values."""
+    keys, values = cache.float()
+    scores = query @ keys.T * shape.scale
+    if shape.softcap:
+        scores = (scores / shape.softcap).tanh() * shape.softcap
+    top = scores.amax(1, keepdim=True)
+    weights = (scores - top).exp()
+    return torch.cat([top, weights.sum(1, keepdim=True), weights @ values], 1)
+
+
+def merge_parts(parts: torch.Tensor) -> torch.Tensor:
+    """From [parts, heads, 2 + size] to attention's result, [heads, size]."""
+    merged = (parts[..., :1].softmax(0) * parts[..., 1:]).sum(0)
+    return merged[:, 1:] / merged[:, :1]
+
+
 @contextmanager
 def true_fp32(device: torch.device) -> Iterator[None]:
     """No TF32, autocast or gradients, whatever the program has set."""

@@ -78,16 +78,16 @@ class _Running:
 
 
 class CudaExecutor(KernelExecutor):
-    def __init__(self, certified: Certified, device: torch.device) -> None:
+    def __init__(self, certified: Certified, device: torch.device, timeline: bool = False) -> None:
         schedule = certified.schedule
-        cubin = cache.build(source.render(certified), schedule.target.arch).cubin
+        cubin = cache.build(source.render(certified, timeline), schedule.target.arch).cubin
         self.kernel = driver.Kernel(cubin, source.KERNEL_NAME, block.THREADS, block.shared_bytes(schedule), device)
         if self.kernel.resident_blocks < schedule.sms:
             raise DeviceError(
                 f"The schedule needs {schedule.sms} blocks at once; {device} holds {self.kernel.resident_blocks}."
             )
         driver.side_stream(device)  # now, since there may be no memory for it when a launch is cancelled
-        super().__init__(certified, device)
+        super().__init__(certified, device, timeline)
 
     def encode(self, description: TensorMap) -> bytes:
         cu = driver.bindings()

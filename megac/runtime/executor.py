@@ -61,6 +61,8 @@ class Flight(Protocol):
 
 
 class Executor(Protocol):
+    schedule: Schedule
+
     def bind(self, weights: Tensors, tables: Tensors) -> None:
         """Use these tensors, where they lie, for the launches that follow."""
 
@@ -133,4 +135,23 @@ def copy_weights(graph: Graph, weights: Tensors) -> dict[str, torch.Tensor]:
         with room_for(f"a copy of {copy.tensor}", matrix.nbytes, matrix.device, "Free some."):
             copies[name] = matrix.new_zeros(graph.parameters[name].shape)
         copies[name][..., : matrix.shape[-2], : matrix.shape[-1]] = matrix
+    return copies
+
+
+def packed_name(tensor: str) -> str:
+    return f"{tensor}:packed"
+
+
+@torch.inference_mode(False)
+def pack_weights(schedule: Schedule, weights: Tensors) -> dict[str, torch.Tensor]:
+    """Those of the schedule's packed copies that `weights` lacks, as [units, strips, rows, columns]."""
+    copies = {}
+    for name in (name for weight in schedule.weights if weight.packed for name in weight.tensors):
+        if packed_name(name) not in weights:
+            matrix = weights[name].detach()
+            units = matrix.unflatten(1, (-1, block.STRIP_BYTES // matrix.element_size())).unflatten(
+                0, (-1, block.UNIT_ROWS)
+            )
+            with room_for(f"a packed copy of {name}", matrix.nbytes, matrix.device, "Free some, or do not pack."):
+                copies[packed_name(name)] = units.transpose(1, 2).clone(memory_format=torch.contiguous_format)
     return copies

@@ -9,13 +9,15 @@ from typing import Protocol
 import torch
 
 from megac.codegen.layout import Layout, box_strips
-from megac.ir import block
+from megac.ir import block, cost
 from megac.ir.schedule import Schedule
 from megac.runtime.arguments import Launch, SamplingArgument, SequenceArgument
-from megac.runtime.executor import Request, Sampling, Tensors, bound_weights, check_request
+from megac.runtime.executor import Request, Sampling, Tensors, bound_weights, check_request, packed_name
 from megac.runtime.memory import room_for
 from megac.runtime.stall import stall_error
 from megac.validator.certify import Certified
+
+MOMENTS = 8  # that a timeline holds for each SM in each phase
 
 _NOT_YET = -1
 
@@ -42,6 +44,21 @@ def tensor_map(matrix: torch.Tensor) -> TensorMap:
     return TensorMap(matrix.data_ptr(), item, sides, (columns * item, block.STRIP_BYTES), box)
 
 
+def packed_map(copy: torch.Tensor) -> TensorMap:
+    """The copy is [units, strips, rows, columns], and its map runs through all the strips."""
+    units, strips, rows, columns = copy.shape
+    strides, box = (block.STRIP_BYTES, rows * block.STRIP_BYTES), (columns, rows, min(block.WARPS, strips))
+    return TensorMap(copy.data_ptr(), copy.element_size(), (columns, rows, units * strips), strides, box)
+
+
+def cache_map(cache: torch.Tensor) -> TensorMap:
+    """Each head's keys or values are a plane, so that a box that starts before position 0 gets zeros."""
+    layers, sides, heads, capacity, size = cache.shape
+    item = cache.element_size()
+    strides, box = (size * item, capacity * size * item), (block.STRIP_BYTES // item, block.KV_ROWS, 1)
+    return TensorMap(cache.data_ptr(), item, (size, capacity, layers * sides * heads), strides, box)
+
+
 class Running(Protocol):
     def ended(self) -> bool:
         """Whether the kernel has ended. If it has not, this takes a moment."""
@@ -53,6 +70,7 @@ class KernelFlight:
     """A launch's own tensors. The kernel writes its tokens into the host's memory, where they are polled."""
 
     running: Running
+    timeline: torch.Tensor | None = None  # int32 [steps, phases a step, SMs, MOMENTS]
 
     def __init__(self, schedule: Schedule, request: Request, device: torch.device) -> None:
         self.schedule, self.request, members = schedule, request, request.members
@@ -80,6 +98,7 @@ class KernelFlight:
             given=self.words.data_ptr() + 4 * len(self.stops),
             tokens=self.tokens.data_ptr(),
             logits=self.all_logits.data_ptr() if request.keep_logits else None,
+            timeline=None if self.timeline is None else self.timeline.data_ptr(),
             stop_count=len(self.stops),
             given_steps=len(request.members[0].given) - 1,
             steps=request.steps,
@@ -88,9 +107,9 @@ class KernelFlight:
         for k in range(self.schedule.batch):
             launch.sequences[k].finished = True
         for k, member in enumerate(request.members):
-            cache, marks = member.sequence.storage.data_ptr(), None if member.marks is None else member.marks.data_ptr()
+            tensors = member.sequence.storage, member.sequence.maps, member.marks
             state = member.sequence.capacity, self.starts[k], member.given[0], member.finished
-            launch.sequences[k] = SequenceArgument(cache, marks, *state)
+            launch.sequences[k] = SequenceArgument(*(None if t is None else t.data_ptr() for t in tensors), *state)
         return launch
 
     def logits(self) -> torch.Tensor:
@@ -110,9 +129,10 @@ class KernelFlight:
 
 
 class KernelExecutor(ABC):
-    """Runs the generated kernel on the model's own tensors. Nothing is copied or repacked."""
+    """Runs the generated kernel on the model's own tensors. Only a schedule that packs weights reads copies."""
 
-    def __init__(self, certified: Certified, device: torch.device) -> None:
+    def __init__(self, certified: Certified, device: torch.device, timeline: bool = False) -> None:
+        self.records_timeline = timeline
         self.schedule, self.layout, self.device = certified.schedule, Layout(certified.schedule), device
         with room_for("the activations", 4 * self.schedule.arena.words, device, "Free some."):
             self.arena = torch.empty(self.schedule.arena.words, dtype=torch.int32, device=device)
@@ -131,20 +151,33 @@ class KernelExecutor(ABC):
         bound = bound_weights(self.schedule, weights, self.device)
         addresses = [tensor.data_ptr() for weight in self.layout.vectors for tensor in bound[weight.name]]
         addresses += [tables[name].data_ptr() for table in self.schedule.tables for name in table.sources()]
-        matrices = [tensor for weight in self.layout.matrices for tensor in bound[weight.name]]
-        pointers = addresses + [matrix.data_ptr() for matrix in matrices]
+        matrices = [
+            (packed_map, weights[packed_name(name)]) if weight.packed else (tensor_map, weights[name])
+            for weight in self.layout.matrices
+            for name in weight.tensors
+        ]
+        pointers = addresses + [matrix.data_ptr() for _, matrix in matrices]
         if pointers != self.bound_to:
-            maps = bytearray().join(self.encode(tensor_map(matrix)) for matrix in matrices)
             self.bound_to = []
             self.addresses = torch.tensor([*addresses, 0], dtype=torch.int64, device=self.device)
-            self.maps = torch.frombuffer(maps, dtype=torch.uint8).to(self.device, copy=True)
+            self.maps = self._upload([describe(matrix) for describe, matrix in matrices])
             self.bound_to = pointers
+
+    def _upload(self, descriptions: list[TensorMap]) -> torch.Tensor:
+        maps = bytearray().join(map(self.encode, descriptions))
+        return torch.frombuffer(maps, dtype=torch.uint8).to(self.device, copy=True)
 
     @contextmanager
     def launch(self, request: Request) -> Iterator[KernelFlight]:
         check_request(self.schedule, request)
         with room_for("a launch's tokens and logits", None, self.device, "Free some."):
             flight = KernelFlight(self.schedule, request, self.device)
+            for sequence in (member.sequence for member in request.members):
+                if sequence.maps is None and sequence.caches:
+                    sequence.maps = self._upload([cache_map(cache) for cache in sequence.caches.values()])
+            if self.records_timeline:
+                turns = cost.phase_count(self.schedule)
+                flight.timeline = self.arena.new_zeros(request.steps, turns, self.schedule.sms, MOMENTS)
         launch = flight.argument()
         launch.arena, launch.addresses, launch.maps = (t.data_ptr() for t in (self.arena, self.addresses, self.maps))
         flight.running = self.start(launch, flight)

@@ -24,6 +24,7 @@ class Sequence:
         self.schedule, self.capacity = schedule, capacity
         self.tokens: list[int] = []
         self.prompt_length = 0
+        self.maps: torch.Tensor | None = None  # the caches' tensor maps, once a kernel has needed them
         size = cost.cache_bytes(schedule, capacity)
         with room_for(f"a KV cache of {capacity} positions", size, device, "Free some, or use a shorter context."):
             self.storage = torch.empty(size, dtype=torch.uint8, device=device)

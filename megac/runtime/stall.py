@@ -16,11 +16,11 @@ def stall_error(schedule: Schedule, halt: int, starts: list[int]) -> DeviceError
     if awaited == 3:
         what = "the route to its experts"
     elif task is None or awaited == 2:
-        what = "a copy of weights into its ring"
+        what = "a copy into its ring"
     elif awaited == 0:
         what = f"the counter {task.waits[detail].counter}"
     else:
-        tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}
+        tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged or buffer.stamped}
         what = f"fresh words in {' or '.join(sorted({region.buffer for region in task.reads} & tagged))}"
     label = phase.ops[task.op].label if task else "no task"
     return DeviceError(

@@ -7,9 +7,9 @@ import numpy as np
 
 from megac.errors import UnsupportedModelError
 from megac.ir import block
-from megac.ir.graph import DType
+from megac.ir.graph import ITEM_BYTES, DType
 from megac.ir.ops import Attention, Choose, Product, Sample
-from megac.ir.schedule import Arena, Buffer, Cache, Counter, Schedule, Stage, program_order
+from megac.ir.schedule import Arena, Buffer, Cache, Counter, Schedule, Stage, Weight, program_order
 
 _LINE_WORDS = 32  # counters and buffers start on cache lines of their own
 
@@ -43,16 +43,18 @@ def taggable(stages: tuple[Stage, ...], sizes: dict[str, int]) -> set[str]:
     return {name for name in sizes if not unread[name].any()} - refused
 
 
-def plan_arena(stages: tuple[Stage, ...], sizes: dict[str, int], tagged: set[str], batch: int) -> Arena:
+def plan_arena(
+    stages: tuple[Stage, ...], sizes: dict[str, int], tagged: set[str], stamped: set[str], batch: int
+) -> Arena:
     tasks = [task for stage in stages for phase in stage.phases for task in phase.tasks]
     names = dict.fromkeys(task.signal.counter for task in tasks if task.signal)
     counters = tuple(Counter(name, _LINE_WORDS * k) for k, name in enumerate(names))
     end = cleared = _LINE_WORDS * len(counters)
     buffers = []
-    for name in sorted(sizes, key=lambda name: name not in tagged):
-        buffers.append(Buffer(name, end, sizes[name], name in tagged))
+    for name in sorted(sizes, key=lambda name: name not in tagged | stamped):
+        buffers.append(Buffer(name, end, sizes[name], name in tagged, name in stamped))
         end += -(-buffers[-1].stride * batch // _LINE_WORDS) * _LINE_WORDS
-        cleared = end if name in tagged else cleared
+        cleared = end if name in tagged | stamped else cleared
     return Arena(end, cleared, counters, tuple(buffers))
 
 
@@ -64,6 +66,19 @@ def plan_caches(stages: tuple[Stage, ...], positions: int, dtype: DType) -> tupl
         for op in phase.ops
         if isinstance(op, Attention)
     )
+
+
+def packed(weights: tuple[Weight, ...], stages: tuple[Stage, ...]) -> tuple[Weight, ...]:
+    """Pack each matrix that is whole units by whole strips, and that its products take so."""
+    products = [op for stage in stages for phase in stage.phases for op in phase.ops if isinstance(op, Product)]
+    starts = [(name, first) for op in products for name, first in op.starts()]
+    aligned = {name for name, _ in starts} - {name for name, first in starts if first % block.UNIT_ROWS}
+
+    def whole(weight: Weight) -> bool:
+        rows, row_bytes = weight.shape[0], weight.shape[-1] * ITEM_BYTES[weight.dtype]
+        return len(weight.shape) == 2 and not rows % block.UNIT_ROWS and not row_bytes % block.STRIP_BYTES
+
+    return tuple(replace(weight, packed=weight.name in aligned and whole(weight)) for weight in weights)
 
 
 def least_chunk(stages: tuple[Stage, ...], most: int) -> int:

@@ -1,7 +1,8 @@
 """Tile a phase's ops into tasks, one an SM, and declare what each task reads and writes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -9,73 +10,90 @@ import numpy as np
 from megac.ir import block
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, extent
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Scan, extent
 from megac.ir.schedule import Phase, Region, Task
+from megac.schedule.knobs import Knobs
 
-_TYPICAL_POSITIONS = 512  # weighs attention against a product in the same phase
-
-
-def place(ops: list[Op], streamed: list[int], sampler: Sample | None = None, vocabulary: int = 0) -> Phase:
-    """`streamed` counts the weights that each SM has been given so far, and is kept up to date."""
-    sms = len(streamed)
-    if isinstance(ops[0], Sample):
-        return _place_sampler(ops[0], sms, vocabulary)
-    if isinstance(ops[0], Choose):
-        picks = (Region(ops[0].picks, 0, 2 * (sampler.sequences if sampler else sms)),)
-        return Phase(tuple(ops), tuple(Task(sm, 0, 0, 0, picks, ()) for sm in range(sms)))
-    tasks: list[Task] = []
-    for number, (op, count) in enumerate(zip(ops, _share(ops, sms), strict=True)):
-        staged = _staged(op) if isinstance(op, Product) else ()
-        for start, stop in pairwise(_edges(op, streamed[len(tasks) : len(tasks) + count])):
-            streamed[len(tasks)] += (stop - start) * _cost(op) // extent(op) * isinstance(op, Product)
-            reads, writes = _regions(op, len(tasks), start, stop)
-            tasks.append(Task(len(tasks), number, start, stop, _merge((*staged, *reads)) * (start < stop), writes))
-    return Phase(tuple(ops), tuple(tasks))
+_TYPICAL_POSITIONS = 256  # weighs attention against a product
 
 
-def _place_sampler(op: Sample, sms: int, vocabulary: int) -> Phase:
-    reads, count = _merge([Region(op.ranks, 0, vocabulary), Region(op.picks, 0, 2 * sms)]), min(sms, op.sequences)
-    ranges = enumerate(pairwise(op.sequences * k // count for k in range(count + 1)))
-    return Phase((op,), tuple(Task(sm, 0, a, b, reads, (Region(op.output, 2 * a, 2 * b),)) for sm, (a, b) in ranges))
+@dataclass
+class Placer:
+    """Places one stage's phases, in order."""
 
+    sms: int
+    knobs: Knobs
+    sampler: Sample | None
+    vocabulary: int
+    streamed: Counter[int] = field(default_factory=Counter)  # the numbers that each SM has been given so far
+    scans: dict[str, Scan] = field(default_factory=dict)
 
-def _grain(op: Op) -> int:
-    """The least work that is worth an SM."""
-    if isinstance(op, Product):
-        return block.UNIT_ROWS
-    return 32 * block.WARPS if isinstance(op, Map) and op.width == 1 else 1
+    def place(self, ops: list[Op]) -> Phase:
+        if isinstance(ops[0], Sample):
+            return self._place_sampler(ops[0])
+        if isinstance(ops[0], Choose):
+            picks = (Region(ops[0].picks, 0, 2 * (self.sampler.sequences if self.sampler else self.sms)),)
+            return Phase(tuple(ops), tuple(Task(sm, 0, 0, 0, picks, ()) for sm in range(self.sms)))
+        self.scans |= {op.output: op for op in ops if isinstance(op, Scan)}
+        tasks: list[Task] = []
+        counts = self._share(ops)
+        # Attention takes the last SMs, which small products and the first parts of a scan leave idle.
+        sm = self.sms - sum(counts) if isinstance(ops[0], Attention) else 0
+        for number, (op, count) in enumerate(zip(ops, counts, strict=True)):
+            staged = _staged(op) if isinstance(op, Product) else ()
+            for start, stop in pairwise(self._edges(op, range(sm, sm + count))):
+                self.streamed[sm] += (stop - start) * _cost(op) // extent(op) * isinstance(op, Product | Attention)
+                reads, writes = _regions(op, sm, start, stop)
+                if isinstance(op, Attention) and op.parts:
+                    reads += _parts(self.scans[op.parts], start, stop)
+                tasks.append(Task(sm, number, start, stop, _merge((*staged, *reads)) * (start < stop), writes))
+                sm += 1
+        return Phase(tuple(ops), tuple(tasks))
 
+    def _place_sampler(self, op: Sample) -> Phase:
+        reads = _merge([Region(op.ranks, 0, self.vocabulary), Region(op.picks, 0, 2 * self.sms)])
+        count = min(self.sms, op.sequences)
+        ranges = enumerate(pairwise(op.sequences * k // count for k in range(count + 1)))
+        tasks = (Task(sm, 0, a, b, reads, (Region(op.output, 2 * a, 2 * b),)) for sm, (a, b) in ranges)
+        return Phase((op,), tuple(tasks))
 
-def _grains(op: Op) -> int:
-    return -(-extent(op) // _grain(op))
+    def _grain(self, op: Op) -> int:
+        """The least work that is worth an SM."""
+        if isinstance(op, Product):
+            return self.knobs.rows
+        if isinstance(op, Attention):
+            return op.together
+        return 32 * block.WARPS if isinstance(op, Map) and op.width == 1 else 1
 
+    def _grains(self, op: Op) -> int:
+        return -(-extent(op) // self._grain(op))
 
-def _edges(op: Op, streamed: list[int]) -> list[int]:
-    """The grains that are left over go to the SMs that have streamed least: their rings have run ahead."""
-    each, left_over = divmod(_grains(op), len(streamed))
-    larger = set(sorted(range(len(streamed)), key=streamed.__getitem__)[:left_over])
-    ends = accumulate((each + (k in larger) for k in range(len(streamed))), initial=0)
-    return [min(extent(op), end * _grain(op)) for end in ends]
+    def _edges(self, op: Op, sms: range) -> list[int]:
+        """The grains that are left over go to the SMs that have streamed least: their rings have run ahead."""
+        each, left_over = divmod(self._grains(op), len(sms))
+        least = sorted(sms, key=self.streamed.__getitem__)[:left_over]
+        larger = set(least if self.knobs.balance else (sms[k * len(sms) // left_over] for k in range(left_over)))
+        ends = accumulate((each + (sm in larger) for sm in sms), initial=0)
+        return [min(extent(op), end * self._grain(op)) for end in ends]
+
+    def _share(self, ops: list[Op]) -> list[int]:
+        """How many SMs each op gets. The head takes all: each SM's pick also releases its appends to the KV cache."""
+        if any(isinstance(op, Product) and op.picks for op in ops):
+            return [self.sms]
+        counts, most = [1] * len(ops), [self._grains(op) for op in ops]
+        while sum(counts) < self.sms and (divisible := [k for k in range(len(ops)) if counts[k] < most[k]]):
+            slowest = max(divisible, key=lambda k: _cost(ops[k]) / counts[k])
+            counts[slowest] += 1
+        return counts
 
 
 def _cost(op: Op) -> int:
     """Roughly, the numbers that an op reads."""
     if isinstance(op, Product):
         return op.rows * op.columns * len(op.matrices)
-    if isinstance(op, Attention):
-        return 2 * _TYPICAL_POSITIONS * op.shape.heads * op.shape.head_size
+    if isinstance(op, Attention | Scan):
+        return 2 * _TYPICAL_POSITIONS * op.shape.heads * op.shape.head_size // op.together
     return 256 * extent(op) * (op.width if isinstance(op, Map) else 1)
-
-
-def _share(ops: list[Op], sms: int) -> list[int]:
-    """How many SMs each op gets. The head takes all: each SM's pick also releases its appends to the KV cache."""
-    if any(isinstance(op, Product) and op.picks for op in ops):
-        return [sms]
-    counts = [1] * len(ops)
-    while sum(counts) < sms and (divisible := [k for k, op in enumerate(ops) if counts[k] < _grains(op)]):
-        slowest = max(divisible, key=lambda k: _cost(ops[k]) / counts[k])
-        counts[slowest] += 1
-    return counts
 
 
 def _staged(op: Product) -> tuple[Region, ...]:
@@ -93,14 +111,28 @@ def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tupl
         return _read(loads(op.term), np.arange(start * op.width, stop * op.width)), (Region(op.output, start, stop),)
     if isinstance(op, Route):
         return _read(loads(op.score), np.arange(op.size)), (Region(op.output, 0, 2 * op.count),)
-    assert isinstance(op, Attention)
+    assert isinstance(op, Attention | Scan)
     size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
+    if isinstance(op, Scan):
+        kv_heads = {item % op.shape.kv_heads for item in range(start, stop)}
+        places = np.concatenate([np.arange(head * group * size, (head + 1) * group * size) for head in kv_heads])
+        cached = [Region(op.cache, head, head + 1) for head in kv_heads]
+        return cached + _read(loads(op.query), places), (
+            Region(op.output, start * op.item_words, stop * op.item_words),
+        )
     first, last = start // group, (stop - 1) // group + 1
     reads = _read(loads(op.query), np.arange(start * size, stop * size))
     reads += _read(loads(op.key, op.value), np.arange(first * size, last * size))
     appended = Region(op.cache, -(-start // group), last)
     writes = (Region(op.output, start * size, stop * size), appended)
     return [*reads, Region(op.cache, first, last)], _merge(writes)
+
+
+def _parts(scan: Scan, start: int, stop: int) -> list[Region]:
+    """What a scan leaves for a range of query heads."""
+    words = scan.item_words * scan.shape.kv_heads // scan.shape.heads
+    firsts = range(0, extent(scan) * scan.item_words, scan.shape.heads * words)
+    return [Region(scan.output, first + start * words, first + stop * words) for first in firsts]
 
 
 def _read(operands: list[Load], places: Ints) -> list[Region]:

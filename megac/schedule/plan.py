@@ -1,36 +1,19 @@
 """The driver of the passes: an op graph in, a schedule out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from megac.ir import block
 from megac.ir.graph import DType, Graph, MatVec
-from megac.ir.ops import Choose, Product, Sample
+from megac.ir.ops import Choose, Product, Sample, Scan
 from megac.ir.schedule import Precision, Ring, Schedule, Stage
 from megac.ir.target import Target
 from megac.schedule import memory
 from megac.schedule.fuse import fuse
-from megac.schedule.place import place
+from megac.schedule.knobs import Knobs, Variant
+from megac.schedule.place import Placer
 from megac.schedule.roll import Phases, roll
+from megac.schedule.split import split_attention
 from megac.schedule.waits import add_waits
-
-
-@dataclass(frozen=True)
-class Knobs:
-    """Choices that change the speed of a schedule and not its meaning."""
-
-    tagged: bool = True  # else every hand-over is fenced
-    sms: int | None = None  # all of the target's
-    slots: int | None = None  # as many as fit
-    in_flight: int = 3
-    chunk: int | None = None  # up to 4096 columns, shared among the batch
-
-
-@dataclass(frozen=True)
-class Variant:
-    """What a kernel is asked to do beyond greedy decoding of one sequence."""
-
-    batch: int = 1
-    samples: bool = False
 
 
 def plan(
@@ -42,31 +25,34 @@ def plan(
     variant: Variant | None = None,
 ) -> Schedule:
     knobs, variant = knobs or Knobs(), variant or Variant()
-    sms = knobs.sms or target.sms
-    phases = fuse(graph, sms)
+    sms, cached = knobs.sms or target.sms, cache_dtype(graph, precision)
+    phases = fuse(graph, sms, knobs.fuse)
     (head,) = (op for op in phases[-2] if isinstance(op, Product))
     program = roll(phases, graph)
     sampler = _add_sampler(program.stages[-1][1], variant.batch) if variant.samples else None
 
     def stage(repeat: int, body: Phases) -> Stage:
-        streamed = [0] * sms
-        return Stage(repeat, tuple(place(ops, streamed, sampler, head.rows) for ops in body))
+        placer = Placer(sms, knobs, sampler, head.rows)
+        return Stage(
+            repeat, tuple(map(placer.place, split_attention(body, knobs, sms, variant.batch, max_context, cached)))
+        )
 
     stages = tuple(stage(repeat, body) for repeat, body in program.stages)
     sizes = memory.buffer_sizes(stages)
-    tagged = memory.taggable(stages, sizes) if knobs.tagged else set()
-    stages = add_waits(stages, tagged, sizes.keys() - tagged)
+    stamped = {op.output for stage in stages for phase in stage.phases for op in phase.ops if isinstance(op, Scan)}
+    tagged = memory.taggable(stages, sizes) - stamped if knobs.tagged else set()
+    stages = add_waits(stages, tagged, sizes.keys() - tagged - stamped, knobs)
     chunk = knobs.chunk or memory.least_chunk(stages, block.CHUNK_STEP * max(1, 4 // variant.batch))
     schedule = Schedule(
         target=target,
         sms=sms,
         precision=precision,
         max_context=max_context,
-        ring=Ring(knobs.slots or target.shared_bytes // block.SLOT_BYTES, knobs.in_flight, chunk),
-        arena=memory.plan_arena(stages, sizes, tagged, variant.batch),
-        weights=program.weights,
+        ring=Ring(knobs.slots or target.shared_bytes // block.SLOT_BYTES, knobs.in_flight or 3, chunk, knobs.boost),
+        arena=memory.plan_arena(stages, sizes, tagged, stamped, variant.batch),
+        weights=memory.packed(program.weights, stages) if knobs.packed else program.weights,
         tables=program.tables,
-        caches=memory.plan_caches(stages, max_context, cache_dtype(graph, precision)),
+        caches=memory.plan_caches(stages, max_context, cached),
         stages=stages,
         batch=variant.batch,
     )

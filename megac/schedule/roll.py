@@ -9,7 +9,7 @@ from networkx.utils import UnionFind
 from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.graph import Graph
 from megac.ir.index import IDENTITY
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Work, formulas, operands
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Scan, Work, formulas, operands
 from megac.ir.schedule import Table, Weight
 
 Phases = list[list[Op]]
@@ -114,7 +114,7 @@ def _keeps_values(phases: Phases, buffers: UnionFind) -> bool:
     holds: dict[str, str] = {}
     sizes: dict[str, int] = {}
     for phase in phases[:-1]:
-        writers = {buffers[op.output]: op for op in phase if not isinstance(op, Sample | Choose)}
+        writers = {buffers[op.output]: op for op in phase if not isinstance(op, Scan | Sample | Choose)}
         if len(writers) < len(phase):
             return False
         for op in phase:

@@ -4,6 +4,8 @@ A phase has one counter. An op waits for the earlier phases that it conflicts wi
 already know them to be done. The KV cache needs no wait of its own: the hand-over of the picks is
 fenced, joins all SMs, and lies between an append and the next step's read. The ring's producer knows
 nothing of its SM's waits, so a product with experts leads with a wait of its own for their route.
+A scan's parts need none either: their stamps say when they are there. An idle scan skips its waits unless it
+signals, so its SM learns nothing from them.
 """
 
 from collections import defaultdict
@@ -11,8 +13,9 @@ from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import and_, or_
 
-from megac.ir.ops import Product, Route
+from megac.ir.ops import Attention, Product, Route, Scan
 from megac.ir.schedule import Phase, Region, Signal, Stage, Task, Wait, program_order
+from megac.schedule.knobs import Knobs
 
 _PASSES, _STEPS = 3, 2  # enough to meet every conflict: within a pass, between passes, between steps
 
@@ -29,7 +32,7 @@ def counter_name(place: int) -> str:
     return f"phase{place}"
 
 
-def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str]) -> tuple[Stage, ...]:
+def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str], knobs: Knobs) -> tuple[Stage, ...]:
     """Give the tasks their waits. With no tagged buffer at all, every wait is fenced."""
     phases = [phase for stage in stages for phase in stage.phases]
     leads = _leads(stages, phases, plain)
@@ -42,9 +45,11 @@ def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str]) -> t
             break
 
     def finish(place: int) -> Phase:
-        signal = Signal(counter_name(place), released[place]) if place in released else None
         tasks = []
         for task in phases[place].tasks:
+            early = {Product: knobs.early, Attention: knobs.early_attention}.get(type(phases[place].ops[task.op]), 0)
+            release = released.get(place)
+            signal = None if release is None else Signal(counter_name(place), release, 0 if release else early)
             own, lead = (
                 tuple(Wait(counter_name(earlier), fenced) for earlier, fenced in sorted(found[place, task.op].items()))
                 for found in (waits, leads)
@@ -72,7 +77,7 @@ def _derive(
     stages: tuple[Stage, ...], phases: list[Phase], tagged: set[str], plain: set[str], released: dict[int, bool]
 ) -> dict[tuple[int, int], dict[int, bool]]:
     """For each (phase, op): the phases that it waits for, and whether with acquire."""
-    buffers = tagged | plain
+    buffers = tagged | plain | {op.output for phase in phases for op in phase.ops if isinstance(op, Scan)}
     written = [{r.buffer for task in phase.tasks for r in task.writes} & buffers for phase in phases]
     touched = [{r.buffer for task in phase.tasks for r in task.reads + task.writes} & buffers for phase in phases]
 
@@ -91,6 +96,11 @@ def _derive(
             return not tagged
         return False if earlier == place and place in released else None
 
+    @cache
+    def follows(earlier: int, place: int) -> bool:
+        before, now = ({task.sm for task in phases[k].tasks} for k in (earlier, place))
+        return isinstance(phases[earlier].ops[0], Scan) and before <= now
+
     waits: dict[tuple[int, int], dict[int, bool]] = defaultdict(dict)
     on_sm: dict[int, _Known] = defaultdict(_Known)
     latest: dict[int, _Known] = {}  # what a wait for each phase's last run tells; the newest is last
@@ -106,13 +116,13 @@ def _derive(
                 if earlier in waits[place, op]:
                     done |= told.done
                     visible |= told.visible if waits[place, op][earlier] else 0
-            for sm in sms:
+            for sm in sms if place in released or not isinstance(phases[place].ops[op], Scan) else ():
                 sm.done, sm.visible = sm.done | done, sm.visible | visible
         sms = [on_sm[task.sm] for task in phases[place].tasks]
         latest.pop(place, None)
-        latest[place] = _Known(
-            reduce(or_, (sm.done for sm in sms), 1 << run), reduce(or_, (sm.visible for sm in sms), 1 << run)
-        )
+        # A phase on all the SMs of an earlier scan comes after it in every queue.
+        ended = reduce(or_, (1 << t.done.bit_length() - 1 for k, t in latest.items() if follows(k, place)), 1 << run)
+        latest[place] = _Known(reduce(or_, (s.done for s in sms), ended), reduce(or_, (s.visible for s in sms), ended))
     return waits
 
 

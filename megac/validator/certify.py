@@ -10,6 +10,7 @@ from megac.validator import footprint, form
 from megac.validator.deadlock import deadlock
 from megac.validator.experts import experts
 from megac.validator.races import races
+from megac.validator.scans import scans
 from megac.validator.verdict import Problem
 
 MAX_PROBLEMS = 8
@@ -22,6 +23,8 @@ CHECKS: tuple[Callable[[Schedule], Iterator[Problem]], ...] = (
     form.placement,
     form.ending,
     experts,
+    scans,
+    form.packing,
     form.storage,
     form.reset,
     form.resources,

@@ -2,7 +2,8 @@
 
 `progress[a, b]` is the time of the last task of SM b that SM a knows to be done: it comes from queue
 order and from every wait. `visible[a, b]` is the last whose writes SM a is sure to see: it comes from
-queue order, and from acquiring waits on releasing signals.
+queue order, and from acquiring waits on releasing signals. A scan that sends no signal skips its waits when it is
+idle, so they order its own accesses and nothing later.
 """
 
 from collections import defaultdict
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from megac.ir.ops import Scan
 from megac.ir.schedule import Phase, Schedule, Wait
 from megac.validator.runs import Run, Runs
 from megac.validator.verdict import Problem
@@ -53,6 +55,10 @@ class Clocks:
         )
         self._relied_on: dict[str, set[tuple[int, bool]]] = defaultdict(set)
         self._groups = [_group(phase) for phase in schedule.phases()]
+        self._skipping = [
+            [task.sm for task in phase.tasks if isinstance(phase.ops[task.op], Scan) and not task.signal]
+            for phase in schedule.phases()
+        ]
 
     def _told(self, run: Run, wait: Wait) -> _Round:
         time = self.runs.covered(run, wait)
@@ -69,6 +75,8 @@ class Clocks:
         return progress, visible
 
     def wait(self, run: Run) -> None:
+        skipping = self._skipping[run.place]
+        self._unwaited = self.progress[skipping], self.visible[skipping]
         for wait, sms in self._groups[run.place][1].items():
             told = self._told(run, wait)
             self.progress[sms] = np.maximum(self.progress[sms], told.progress)
@@ -77,6 +85,7 @@ class Clocks:
 
     def finish(self, run: Run) -> None:
         busy, _, signals = self._groups[run.place]
+        self.progress[self._skipping[run.place]], self.visible[self._skipping[run.place]] = self._unwaited
         self.progress[busy, busy] = self.visible[busy, busy] = run.time
         for counter, (sms, releasing) in signals.items():
             rounds = self._rounds[counter]

@@ -8,7 +8,7 @@ import numpy as np
 
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import IDENTITY, Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, formulas
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Scan, formulas
 from megac.ir.schedule import Region, Schedule, Task
 from megac.validator.form import domain
 from megac.validator.verdict import Problem, region_name, task_name
@@ -106,7 +106,11 @@ def in_place(schedule: Schedule) -> Iterator[Problem]:
 
 class _Footprint:
     def __init__(self, op: Op, schedule: Schedule) -> None:
-        self.op, self.schedule = op, schedule
+        self.op, self.schedule, self.scans = (
+            op,
+            schedule,
+            schedule.scans() if getattr(op, "parts", None) is not None else {},
+        )
         self.loads: dict[str, list[Load]] = defaultdict(list)
         for field, load in _evaluations(op):
             if load.space == "buffer":
@@ -131,12 +135,25 @@ class _Footprint:
             return self.touched("score", 0, op.size)
         if isinstance(op, Map):
             return self.touched("term", start * op.width, stop * op.width)
+        if isinstance(op, Scan):
+            cached_runs = _runs(op.cache, np.arange(start, stop) % op.shape.kv_heads)
+            width = op.shape.heads // op.shape.kv_heads * op.shape.head_size
+            return cached_runs + [
+                r for c in cached_runs for r in self.touched("query", c.start * width, c.stop * width)
+            ]
         size, kv_heads = op.shape.head_size, np.arange(start, stop) * op.shape.kv_heads // op.shape.heads
         (cached,) = _runs(op.cache, kv_heads)
         current = [
             r for field in ("key", "value") for r in self.touched(field, cached.start * size, cached.stop * size)
         ]
-        return [cached, *current, *self.touched("query", start * size, stop * size)]
+        return [cached, *current, *self.touched("query", start * size, stop * size), *self.parts(op, start, stop)]
+
+    def parts(self, op: Attention, start: int, stop: int) -> list[Region]:
+        if op.parts is None:
+            return []
+        words, count = 2 * (op.shape.head_size + 2), self.scans[op.parts].split.most * self.schedule.batch
+        heads = (k * op.shape.heads for k in range(count))
+        return [Region(op.parts, (first + start) * words, (first + stop) * words) for first in heads]
 
     def writes(self, task: Task) -> list[Region]:
         op, start, stop = self.op, task.start, task.stop
@@ -149,6 +166,8 @@ class _Footprint:
             return []
         if isinstance(op, Route):
             return [Region(op.output, 0, 2 * op.count)]
+        if isinstance(op, Scan):
+            return [Region(op.output, start * op.item_words, stop * op.item_words)]
         if isinstance(op, Attention):
             size, group, heads = op.shape.head_size, op.shape.heads // op.shape.kv_heads, np.arange(start, stop)
             return [Region(op.output, start * size, stop * size), *_runs(op.cache, heads[heads % group == 0] // group)]

@@ -7,7 +7,20 @@ from math import isfinite
 from megac.ir import block
 from megac.ir.expr import Apply, Dot, Expr, Load, Select, Total, walk
 from megac.ir.graph import FUNCTIONS, ITEM_BYTES
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, buffers_read, extent, formulas, operands
+from megac.ir.ops import (
+    Attention,
+    Choose,
+    Map,
+    Op,
+    Product,
+    Route,
+    Sample,
+    Scan,
+    buffers_read,
+    extent,
+    formulas,
+    operands,
+)
 from megac.ir.schedule import Schedule
 from megac.ir.target import SUPPORTED_ARCHS, TARGETS
 from megac.validator.verdict import Problem, task_name
@@ -25,7 +38,7 @@ def domain(op: Op, field: str) -> int:
     match op:
         case Product():
             return op.columns if field == "input" else op.rows
-        case Attention(shape=shape):
+        case Attention(shape=shape) | Scan(shape=shape):
             return (shape.heads if field == "query" else shape.kv_heads) * shape.head_size
         case Map():
             return op.size * op.width
@@ -80,7 +93,7 @@ def names(schedule: Schedule) -> Iterator[Problem]:
         named = (getattr(op, field, None) for field in ("output", "picks", "ranks"))
         used |= {("buffer", name) for name in (*named, *buffers_read(op)) if isinstance(name, str)}
         used |= {("weight", name) for name in op.matrices} if isinstance(op, Product) else set()
-        used |= {("cache", op.cache)} if isinstance(op, Attention) else set()
+        used |= {("cache", op.cache)} if isinstance(op, Attention | Scan) else set()
     for place, phase in enumerate(schedule.phases()):
         for task in phase.tasks:
             if not 0 <= task.op < len(phase.ops):
@@ -107,8 +120,10 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
         elif isinstance(op, Route):
             if not 1 <= op.count <= min(op.size, block.MAX_CHOSEN) or op.size > block.MAX_SCORES:
                 faults.append(f"must choose 1 to {block.MAX_CHOSEN} among at most {block.MAX_SCORES} scores")
-        elif isinstance(op, Attention):
+        elif isinstance(op, Attention | Scan):
             shape = op.shape
+            if not 1 <= op.together <= block.MAX_TOGETHER:
+                faults.append(f"must take 1 to {block.MAX_TOGETHER} query heads together")
             if shape.kv_heads < 1 or shape.heads % shape.kv_heads:
                 faults.append("has query heads that do not divide among its KV heads")
             if shape.head_size % 8 or not 0 <= shape.padding < shape.head_size <= block.MAX_HEAD_SIZE:
@@ -153,6 +168,10 @@ def placement(schedule: Schedule) -> Iterator[Problem]:
                 yield Problem("placement", message, (name,))
             if task.start == task.stop and not (isinstance(op, Choose) or getattr(op, "picks", False)):
                 yield Problem("placement", f"{name} runs an empty tile, as only a task that picks may.", (name,))
+            may_be_early = task.signal and not task.signal.release and isinstance(op, Product | Attention)
+            if task.signal and not 0 <= task.signal.early <= (MAX_EXTENT if may_be_early else 0):
+                message = f"{name} signals early, as only a product or attention that does not release may."
+                yield Problem("placement", message, (name,))
         for number, op in enumerate(phase.ops):
             tiles = sorted((t.start, t.stop) for t in phase.tasks if t.op == number and t.start < t.stop)
             if [0, *(stop for _, stop in tiles)] != [*(start for start, _ in tiles), extent(op)]:
@@ -188,6 +207,22 @@ def ending(schedule: Schedule) -> Iterator[Problem]:
         )
 
 
+def packing(schedule: Schedule) -> Iterator[Problem]:
+    """A packed matrix is whole units of rows by whole strips, and each task starts at a unit."""
+    packed = {weight.name: weight for weight in schedule.weights if weight.packed}
+    for phase in schedule.phases():
+        for task in phase.tasks:
+            op = phase.ops[task.op]
+            for name, first in op.starts() if isinstance(op, Product) and task.start < task.stop else ():
+                if (weight := packed.get(name)) and (
+                    len(weight.shape) != 2
+                    or weight.shape[1] * ITEM_BYTES[weight.dtype] % block.STRIP_BYTES
+                    or weight.shape[0] % block.UNIT_ROWS
+                    or (first + task.start) % block.UNIT_ROWS
+                ):
+                    yield Problem("packing", f"{op.label} cannot take {name} in whole units of whole strips.")
+
+
 def storage(schedule: Schedule) -> Iterator[Problem]:
     """Counters and buffers lie apart, aligned, inside the arena."""
     arena = schedule.arena
@@ -205,10 +240,10 @@ def storage(schedule: Schedule) -> Iterator[Problem]:
 
 
 def reset(schedule: Schedule) -> Iterator[Problem]:
-    """Counters and tags start each launch at zero, and no counter overflows within one."""
+    """Counters, tags and stamps start each launch at zero, and no counter overflows within one."""
     arena = schedule.arena
     ends = [(c.name, c.offset + 1) for c in arena.counters]
-    ends += [(b.name, b.end(schedule.batch)) for b in arena.buffers if b.tagged]
+    ends += [(b.name, b.end(schedule.batch)) for b in arena.buffers if b.tagged or b.stamped]
     for name in (name for name, end in ends if end > arena.cleared):
         yield Problem("reset", f"{name} lies past the words that a launch clears, so it starts stale.")
     signals: Counter[str] = Counter()

@@ -7,7 +7,7 @@ import numpy as np
 
 from megac.ir.index import Mask
 from megac.ir.ops import Experts
-from megac.ir.schedule import Region, Schedule, Wait
+from megac.ir.schedule import Buffer, Region, Schedule, Wait
 from megac.validator.clocks import Clocks, Times
 from megac.validator.runs import Run, Runs
 from megac.validator.verdict import Problem, region_name
@@ -20,8 +20,8 @@ _Accesses = list[tuple[int, Region]]  # (SM, region)
 class _History:
     """Who last wrote and read each piece of a buffer. The pieces lie between the edges of all declared regions."""
 
-    def __init__(self, name: str, tagged: bool, regions: list[Region], read: list[Region], runs: Runs) -> None:
-        self.name, self.tagged, self.runs = name, tagged, runs
+    def __init__(self, buffer: Buffer, regions: list[Region], read: list[Region], runs: Runs) -> None:
+        self.name, self.tagged, self.stamped, self.runs = buffer.name, buffer.tagged, buffer.stamped, runs
         self.edges = sorted({edge for region in regions for edge in (region.start, region.stop)})
         self.places = {edge: k for k, edge in enumerate(self.edges)}
         self.ever_read = self.mask([(0, region) for region in read], 1)[0]
@@ -50,7 +50,8 @@ class _History:
     def check_reads(self, run: Run, mask: Mask, clock: Times) -> Iterator[Problem]:
         for sm, piece in _first(mask & (self.written == 0)):
             yield self.problem("unwritten", "{} reads {region}, which nothing has written.", piece, run.name(sm))
-        for sm, piece in self.unordered_after_write(mask, clock):
+        # A stamp never wraps within a launch, so the reader itself waits for the very write.
+        for sm, piece in () if self.stamped else self.unordered_after_write(mask, clock):
             text = "{} may read {region} before it sees the write by {}."
             yield self.problem("read-after-write", text, piece, run.name(sm), self.last_writer(piece))
         self.read[mask] = run.time
@@ -119,7 +120,7 @@ def races(schedule: Schedule) -> Iterator[Problem]:
             for region in task.reads + task.writes:
                 touched[region.buffer].append(region)
     histories = {
-        buffer.name: _History(buffer.name, buffer.tagged, touched[buffer.name], read[buffer.name], runs)
+        buffer.name: _History(buffer, touched[buffer.name], read[buffer.name], runs)
         for buffer in schedule.arena.buffers
         if buffer.name in touched
     }
@@ -136,10 +137,13 @@ def races(schedule: Schedule) -> Iterator[Problem]:
         for sides in zip(reads, writes, strict=True)
     ]
     clocks, step_length = Clocks(schedule, runs), sum(run.step == 0 for run in runs.all)
+    appenders = {name: place for place, side in enumerate(writes) for name in side.keys() - histories.keys()}
     for run in runs.all:
+        if (run.time - 1) % step_length == 0:
+            visible_at_start = clocks.visible.copy()
         for cache in reads[run.place].keys() - histories.keys() if run.step else ():
-            appends = runs.at(run.time - step_length), writes[run.place][cache]
-            yield from _check_cache(run, reads[run.place][cache], *appends, clocks.visible)
+            appends = runs.at(run.time - step_length + appenders[cache] - run.place), writes[appenders[cache]][cache]
+            yield from _check_cache(run, reads[run.place][cache], *appends, visible_at_start)
         for (experts, lead), sm in routed[run.place].items():
             yield from histories[experts.route].check_route(run, sm, experts.count, clocks.lead(run, lead))
         clocks.wait(run)
@@ -156,7 +160,7 @@ def races(schedule: Schedule) -> Iterator[Problem]:
 
 
 def _check_cache(run: Run, reads: _Accesses, earlier: Run, appends: _Accesses, visible: Times) -> Iterator[Problem]:
-    """A task starts to read the cache before its own waits, so the last step's append must be visible already."""
+    """The producer may read the cache as soon as its SM has ended the last step, so that must show the appends."""
     for writer, appended in appends:
         for sm, region in reads:
             if region.start < appended.stop and appended.start < region.stop and visible[sm, writer] < earlier.time:

@@ -6,7 +6,7 @@ from megac.measure.ceiling import read_source
 from megac.measure.verify import continuation
 from megac.runtime.cpu import CpuBackend
 from megac.runtime.cuda import checksum_source
-from megac.schedule.plan import Variant
+from megac.schedule.knobs import Variant
 from tests import tiny
 
 EMPTY = 'extern "C" __global__ void empty() {}'

@@ -4,7 +4,8 @@ from functools import cache
 
 from megac.ir.target import TARGETS
 from megac.models.trace import trace
-from megac.schedule.plan import Knobs, Variant, plan
+from megac.schedule.knobs import Knobs, Variant
+from megac.schedule.plan import plan
 from tests import tiny
 
 MODELS = tiny.CASES | tiny.BATCH_CASES

@@ -12,7 +12,7 @@ from megac.ir.graph import Heads
 from megac.ir.index import IDENTITY, Index
 from megac.ir.ops import Attention, Experts, Map
 from megac.ir.schedule import Ring, Signal, Wait
-from megac.schedule.plan import Variant
+from megac.schedule.knobs import Variant
 from tests.oracle.accesses import kernel_of
 from tests.oracle.edit import declared, with_arena, with_buffer, with_op, with_tasks, with_weight
 from tests.oracle.explore import Effort, judge

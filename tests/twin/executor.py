@@ -53,9 +53,9 @@ class Ended:
 class TwinExecutor(KernelExecutor):
     """`edit` may change the source first. Each launch takes the next seed."""
 
-    def __init__(self, certified, seed=0, edit=None):
-        super().__init__(certified, torch.device("cpu"))
-        kernel = source.render(certified)
+    def __init__(self, certified, seed=0, edit=None, timeline=False):
+        super().__init__(certified, torch.device("cpu"), timeline)
+        kernel = source.render(certified, timeline)
         self.library, self.seed, self.inputs = build(edit(kernel) if edit else kernel, source.KERNEL_NAME), seed, []
 
     def encode(self, description):
@@ -75,6 +75,7 @@ class TwinExecutor(KernelExecutor):
             for kv in sequence.caches.values():
                 kv[..., len(sequence.tokens) :, :] = torch.nan
         own = [self.arena, self.addresses, self.maps, flight.halt.zero_(), flight.tokens, flight.words]
+        own += [sequence.maps for sequence in sequences] + [flight.timeline] * self.records_timeline
         self.seed += 1
         tensors = own + self.inputs + [sequence.storage for sequence in sequences]
         run(self.library, launch, self.schedule.sms, block.shared_bytes(self.schedule), tensors, self.seed)

@@ -43,7 +43,7 @@ struct Meeting {
   bool any[2] = {};
 };
 
-struct Store { u64 at; u32 value; int bytes; };
+struct Store { u64 at; u64 value; int bytes; };
 
 struct Sm {
   std::vector<u8> memory;
@@ -128,7 +128,7 @@ inline void land_all(Sm& on) {
   while (!on.stores.empty()) land(on, on.stores.begin()->first, NEVER);
 }
 
-inline void store(void* to, u32 value, int bytes) {
+inline void store(void* to, u64 value, int bytes) {
   check_global(to, bytes, bytes);
   Sm& own = sm();
   std::vector<Store>& queue = own.stores[(u8*)to];

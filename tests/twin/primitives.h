@@ -49,6 +49,7 @@ inline void load_relaxed4(u32* to, const u32* p) { twin::yield(), twin::load(to,
 inline u32 load_acquire(const u32* p) { return load_relaxed(p); }
 inline void store_relaxed(u32* p, u32 word) { twin::store(p, word, 4); }
 inline void store_relaxed(u16* p, u16 half) { twin::store(p, half, 2); }
+inline void store_relaxed(u64* p, u64 word) { twin::store(p, word, 8); }
 inline void increment_relaxed(u32* p) { twin::check_global(p, 4, 4), twin::later(twin::latency(), [p] { ++*p; }); }
 inline void increment_release(u32* p) { twin::land_all(twin::sm()), increment_relaxed(p); }
 inline void store_to_host(u32* p, u32 word) { twin::store(p, word, 4); }
@@ -72,7 +73,7 @@ inline void complete(Sm& on, Barrier* barrier, int arrivals, int bytes) {
   if (!barrier->pending && !barrier->bytes) barrier->pending = barrier->arrivals, barrier->phase ^= 1, wake(on, barrier);
 }
 
-// The box is garbage until the copy lands. It lands with the 128-byte swizzle, and zeros past the tensor's sides.
+// A copy reads at any time until it lands, and its box is garbage until then. It lands with the 128-byte swizzle, and zeros past the tensor's sides.
 inline void copy(void* to, const TensorMap* map, u64 x, u64 y, u64 z, u64* barrier) {
   Sm& own = sm();
   check_global(map, sizeof *map, 64);
@@ -82,16 +83,23 @@ inline void copy(void* to, const TensorMap* map, u64 x, u64 y, u64 z, u64* barri
   require((u8*)to >= own.shared && (u8*)to + 128 * lines <= own.shared + machine->shared_bytes, "a copy outside shared memory");
   memset(to, 0xff, 128 * lines);
   own.copies++;
-  later(latency(), [=, &own] {
+  const auto box = std::make_shared<std::vector<u8>>(128 * lines);
+  const auto read = [=] {
     for (u64 line = 0; line < lines; line++) {
       const u64 row = y + line % map->box[1], strip = z + line / map->box[1];
       for (u64 byte = 0; byte < 128; byte += 16) {
-        u8* piece = (u8*)to + 128 * line + (byte ^ line % 8 * 16);
+        u8* piece = box->data() + 128 * line + (byte ^ line % 8 * 16);
         const u64 along = x * map->item_bytes + byte;
         if (row >= map->sides[1] || strip >= map->sides[2] || along >= map->sides[0] * map->item_bytes) memset(piece, 0, 16);
         else memcpy(piece, (u8*)map->address + row * map->strides[0] + strip * map->strides[1] + along, 16);
       }
     }
+  };
+  const bool at_once = below(2);
+  if (at_once) read();
+  later(latency(), [=, &own] {
+    if (!at_once) read();
+    memcpy(to, box->data(), box->size());
     own.copies--;
     complete(own, (Barrier*)barrier, 0, 128 * lines);
   });
@@ -100,7 +108,17 @@ inline void copy(void* to, const TensorMap* map, u64 x, u64 y, u64 z, u64* barri
 }  // namespace twin
 
 inline u32 load_flag(const u32* flag) { return twin::yield(), *flag; }
-inline void raise_flag(u32* flag) { *flag = 1; }
+inline void store_flag(u32* flag, u32 word) { *flag = word; }
+template <bool TRANSPOSED> inline void load_squares(u32* to, const void* row) {
+  twin::require((u64)row % 16 == 0, "a misaligned row of a square");
+  const u32* own = (const u32*)row;
+  const auto rows = twin::exchange({own[0], own[1], own[2], own[3]});
+  const int r = thread_index() % 32 / 4, q = thread_index() % 4;
+  for (int s = 0; s < 4; s++) {
+    const auto item = [&](int y, int x) { return rows[8 * s + y][x / 2] >> x % 2 * 16 & 0xffff; };
+    to[s] = TRANSPOSED ? item(2 * q, r) | item(2 * q + 1, r) << 16 : rows[8 * s + r][q];
+  }
+}
 inline int count_ones(u64 bits) { return __builtin_popcountll(bits); }
 inline u32 add_shared(u32* p, u32 x) { return twin::yield(), (*p += x) - x; }
 inline void barrier_init(u64* barrier, u32 arrivals) { *(twin::Barrier*)barrier = {0, (u8)arrivals, (u8)arrivals, 0}; }
@@ -111,9 +129,10 @@ inline bool barrier_passed(u64* barrier, u32 parity) {
   return ((twin::Barrier*)barrier)->phase != parity;
 }
 inline u64 evict_first_policy() { return 0; }
-inline void prefetch_bytes(const void* from, u32 bytes) { twin::check_global(from, bytes, 16); }
+inline u64 evict_normal_policy() { return 0; }
+inline void fence_copies() {}
 inline void acquire_map(const TensorMap* map) { twin::check_global(map, sizeof *map, 64); }
-inline void copy_strips(void* to, const TensorMap* map, int row, int strip, u64* barrier, u64) { twin::copy(to, map, 0, row, strip, barrier); }
+inline void copy_box(void* to, const TensorMap* map, int x, int y, int z, u64* barrier, u64) { twin::copy(to, map, x, y, z, barrier); }
 inline void copy_strip(void* to, const TensorMap* map, int row, int column, u64* barrier, u64) { twin::copy(to, map, column, row, 0, barrier); }
 
 // Arithmetic

@@ -13,7 +13,7 @@ import pytest
 from megac.ir.expr import Apply, Dot, Total
 from megac.ir.index import Index
 from megac.ir.schedule import Region, Wait
-from megac.schedule.plan import Variant
+from megac.schedule.knobs import Variant
 from megac.validator import certify, races
 from tests import tiny
 from tests.validator.build import edit, phase, schedule, tiles, work

@@ -1,213 +1,135 @@
-// Attention for a range of query heads, one after another.
-//
-// Each sequence has a team of threads. In it, a group of lanes shares a position, eight dimensions to a
-// lane, and keeps a running softmax over its positions. The first load of cached keys and values comes
-// before the wait for the query.
+// Attention for a range of query heads: the current position, then the past, from the ring or from a scan's parts.
 
-template <class Op> struct Attender {
+template <class Op> struct Attender : Heads<Op, BATCH> {
+  typedef Heads<Op, BATCH> H;
   typedef typename Op::Cached T;
-  typedef typename T::Bits Bits;
-  static constexpr int SIZE = Op::HEAD_SIZE, LANES = power_of_two_above(SIZE / 8), GROUPS = TEAM / LANES;
-  static constexpr int WORDS = 2 * sizeof(Bits), LOADS = 28 / WORDS, GROUP_HEADS = Op::HEADS / Op::KV_HEADS;
-  // LOADS is as many rows of keys, and of values, as a thread can hold without spilling.
-  static constexpr int AHEAD = 4;  // rounds of loads that are prefetched
-  static constexpr float LOG2_E = 1.4426950408889634f;
+  static constexpr int SIZE = H::SIZE, DIMS = H::DIMS, HELD = H::HELD;
+  static constexpr int MOST_WORDS = 22;  // of parts, that a thread can hold without spilling
+  using H::at, H::c, H::each, H::has_dim, H::out, H::queries, H::sum, H::top;
 
-  struct Scratch {
-    alignas(16) float query[SIZE + 4], key[SIZE + 4], value[SIZE + 4], partial[TEAM / 32][SIZE + 4];
-  };
-  static_assert(BATCH * sizeof(Scratch) <= STAGING_BYTES, "the schedule counted too little room for attention");
+  const Past<Op> past;
 
-  Consumer& c;
-  const Sequence& sequence = c.launch.sequences[c.sequence()];
-  Scratch& scratch = ((Scratch*)c.shared.staging)[c.sequence()];
-  const int position = c.position(c.sequence()), group = c.member() / LANES, dim = c.thread % LANES * 8;
-  const bool active = 8 * LANES == SIZE || dim < SIZE;
-  float query[8], out[8], top, sum;
+  DEVICE Attender(Consumer& c, int first, int count) : H(c, c.sequence(), first, count), past(c, c.sequence()) {}
 
-  DEVICE Attender(Consumer& c) : c(c) {}
+  DEVICE At kv(int d) const { return {H::sequence, H::first / Past<Op>::GROUP * SIZE + H::safe_dim(d)}; }
 
-  // A row past the end keeps what it held, and gets no weight.
-  DEVICE void load(u32 (&rows)[LOADS][WORDS], const Bits* from, int first) const {
-    const u32* row = (const u32*)(from + (first + group) * SIZE + dim);
-    const int left = active ? position - first - group : 0;
-#pragma unroll
-    for (int n = 0; n < LOADS; n++) {
-#pragma unroll
-      for (int w = 0; w < WORDS; w += 4) {
-        if (n * GROUPS < left) load_relaxed4(rows[n] + w, row + n * GROUPS * SIZE / 8 * WORDS + w);
-      }
-    }
+  DEVICE void append(int d, typename T::Bits key, typename T::Bits value) const {
+    const Sequence& own = c.launch.sequences[H::sequence];
+    if (H::first % Past<Op>::GROUP || H::place(0) || !has_dim(d) || !own.capacity) return;
+    const u64 head_items = (u64)own.capacity * SIZE;
+    auto* to = (typename T::Bits*)(own.cache + (u64)own.capacity * Op::CACHE_OFFSET);
+    to += (2 * c.layer * Op::KV_HEADS + H::first / Past<Op>::GROUP) * head_items + past.position * SIZE + H::dim(d);
+    store_relaxed(to, key), store_relaxed(to + Op::KV_HEADS * head_items, value);
   }
 
-  template <class Key> DEVICE float score(Key key) const {
-    float dot = 0;
-#pragma unroll
-    for (int j = 0; j < 8; j++) dot += query[j] * key(j);
-    return lane_sum<1, LANES>(dot) * Op::SCALE;
-  }
-
-  static DEVICE float capped(float score) { return Op::SOFTCAP > 0 ? Op::SOFTCAP * tanhf(divide(score, Op::SOFTCAP)) : score; }
-
-  // A group's lanes hold the same scores, so each caps just one if there are enough.
-  DEVICE void cap(float (&scores)[LOADS]) const {
-    constexpr bool SHARED = Op::SOFTCAP > 0 && LANES >= LOADS;
-    float own = scores[0];
-#pragma unroll
-    for (int n = 1; n < LOADS; n++) own = c.lane % LANES == n ? scores[n] : own;
-    own = capped(own);
-#pragma unroll
-    for (int n = 0; n < LOADS; n++) scores[n] = SHARED ? shuffle(own, c.lane / LANES * LANES + n) : capped(scores[n]);
-  }
-
-  // Asks the L2 cache for the keys and values of some positions, which the loads then find there.
-  DEVICE void prefetch(const Bits* keys, const Bits* values, int first, int count) const {
-    const int bytes = (lesser(position, first + count) - first) * SIZE * (int)sizeof(Bits);
-    if (c.member() == 0 && bytes > 0) prefetch_bytes(keys + first * SIZE, bytes), prefetch_bytes(values + first * SIZE, bytes);
-  }
-
-  static DEVICE float weight(float score, float top) { return power_of_two((score - top) * LOG2_E); }
-
-  DEVICE void raise_top(float new_top) {
-    const float shrink = weight(top, new_top);
-    top = new_top, sum *= shrink;
-#pragma unroll
-    for (int j = 0; j < 8; j++) out[j] *= shrink;
-  }
-
-  // Computes this position's query, key and value, and appends the last two to the cache.
-  DEVICE void take_current(int head, Bits* keys, Bits* values, bool waits) {
-    constexpr int N = divide_up(SIZE, TEAM);
-    struct {
-      typename Op::Query query;
-      typename Op::Key key;
-      typename Op::Value value;
-    } current[N];
-    const auto each = [&](auto action) {
-#pragma unroll
-      for (int n = 0; n < N; n++) {
-        const int d = n * TEAM + c.member();
-        if (d < SIZE) action(current[n], At{c.sequence(), head * SIZE + d}, At{c.sequence(), head / GROUP_HEADS * SIZE + d}, d);
-      }
+  // Starts the softmax with this position. Each head's threads compute the key and the value for themselves.
+  DEVICE void take_current(bool waits) {
+    typename Op::Key keys[DIMS];
+    typename Op::Value values[DIMS];
+    const auto each_formula = [&](auto action) {
+      each([&](int h, int d) {
+        action(queries[h][d], at(h, d), h, d);
+        if (h == 0) action(keys[d], kv(d), HELD, d), action(values[d], kv(d), HELD + 1, d);
+      });
     };
-    each([&](auto& now, At q, At kv, int) { now.query.prefetch(c, q), now.key.prefetch(c, kv), now.value.prefetch(c, kv); });
+    each_formula([&](auto& formula, At at, int, int) { formula.prefetch(c, at); });
     if (waits) Op::wait(c);
-    each([&](auto& now, At q, At kv, int) { now.query.fetch(c, q), now.key.fetch(c, kv), now.value.fetch(c, kv); });
-    each([&](auto& now, At q, At kv, int) {
-      c.until(TAGS, 0, [&] { return refresh(c, now.query, q) & refresh(c, now.key, kv) & refresh(c, now.value, kv); });
+    each_formula([&](auto& formula, At at, int, int) { formula.fetch(c, at); });
+    c.until(TAGS, 0, [&] {
+      bool fresh = true;
+      each_formula([&](auto& formula, At at, int, int) { fresh &= refresh(c, formula, at); });
+      return fresh;
     });
-    // Sums over the head, such as a norm's: the k-th of the query, the key and the value at a time.
+    c.mark(FED);
+    // Sums over the head, such as a norm's: the k-th of every formula at a time.
     constexpr int LEVELS = greater(Op::Query::TOTALS, greater(Op::Key::TOTALS, Op::Value::TOTALS));
-    float totals[3][LEVELS + 1] = {};
+    float totals[HELD + 2][LEVELS + 1] = {};
 #pragma unroll
     for (int k = 0; k < LEVELS; k++) {
-      const bool has[3] = {k < Op::Query::TOTALS, k < Op::Key::TOTALS, k < Op::Value::TOTALS};
-      float sums[3] = {};
-      each([&](auto& now, At q, At kv, int) {
-        sums[0] += now.query.term(k, q.i, 0, totals[0]);
-        sums[1] += now.key.term(k, kv.i, 0, totals[1]), sums[2] += now.value.term(k, kv.i, 0, totals[2]);
-      });
-#pragma unroll
-      for (int side = 0; side < 3; side++) {
-        if (has[side]) sums[side] = lane_sum(sums[side]);
-        if (has[side] && c.lane == 0) scratch.partial[c.member() / 32][k % 2 * 3 + side] = sums[side];
-      }
-      c.sync();
-#pragma unroll
-      for (int n = 0; n < 3 * TEAM / 32; n++)
-        if (has[n % 3]) totals[n % 3][k] += scratch.partial[n / 3][k % 2 * 3 + n % 3];
+      float sums[HELD + 2] = {};
+      each_formula([&](auto& formula, At at, int row, int d) { sums[row] += has_dim(d) ? formula.term(k, at.i, 0, totals[row]) : 0; });
+      H::add_up(sums);
+      each_formula([&](auto&, At, int row, int) { totals[row][k] = sums[row]; });
     }
-    each([&](auto& now, At q, At kv, int d) {
-      const Bits key = T::narrow(now.key.value(kv.i, 0, totals[1], nullptr));
-      const Bits value = T::narrow(now.value.value(kv.i, 0, totals[2], nullptr));
-      scratch.query[d] = now.query.value(q.i, 0, totals[0], nullptr);
-      scratch.key[d] = T::widen(key), scratch.value[d] = T::widen(value);
-      if (head % GROUP_HEADS == 0 && sequence.capacity) {
-        store_relaxed(keys + position * SIZE + d, key);
-        store_relaxed(values + position * SIZE + d, value);
-      }
+    float dots[HELD] = {};
+    each([&](int h, int d) {
+      const float query = queries[h][d].value(at(h, d).i, 0, totals[h], nullptr);
+      const auto key = T::narrow(keys[d].value(kv(d).i, 0, totals[HELD], nullptr));
+      const auto value = T::narrow(values[d].value(kv(d).i, 0, totals[HELD + 1], nullptr));
+      H::stage(h, d, query);
+      dots[h] += has_dim(d) ? query * T::widen(key) : 0, out[h][d] = T::widen(value);
+      if (h == 0) append(d, key, value);
     });
-    c.sync();
-    // Group 0 counts the current position. Its score gives every group a finite top to start from.
-#pragma unroll
-    for (int j = 0; j < 8; j++) {
-      query[j] = active ? scratch.query[dim + j] : 0;
-      out[j] = active && group == 0 ? scratch.value[dim + j] : 0;
-    }
-    top = capped(score([&](int j) { return active ? scratch.key[dim + j] : 0; }));
-    sum = group == 0;
+    H::add_up(dots);
+    each([&](int h, int) { top[h] = scaled_score<Op>(dots[h]), sum[h] = 1; });
   }
 
-  DEVICE void merge_and_publish(int head) {
-    float warp_top = top;
+  // Takes in N parts from `first` on. Lane k reads the top and the sum of the k-th, and every lane its own values.
+  template <int N> DEVICE void merge_parts(int first) {
+    const u64 nothing = (u64)Op::stamp(c) << 32;
+    const int count = lesser(N, past.parts - first), word = Op::parts(At{H::sequence, 0});
+    u64 scales[HELD][2], values[HELD][DIMS][N];
+    const auto each_word = [&](auto action) {
+      each([&](int h, int d) {
 #pragma unroll
-    for (int lanes = LANES; lanes < 32; lanes *= 2) warp_top = fmaxf(warp_top, shuffle_xor(warp_top, lanes));
-    raise_top(warp_top);
-    sum = lane_sum<LANES>(sum);
+        for (int j = 0; j < 2 * (d == 0); j++) action(scales[h][j], c.lane < count, H::part(word, first + c.lane, h) + j);
 #pragma unroll
-    for (int j = 0; j < 8; j++) out[j] = lane_sum<LANES>(out[j]);
-    float* partial = scratch.partial[c.member() / 32];
+        for (int k = 0; k < N; k++) action(values[h][d][k], k < count, H::part(word, first, h) + H::safe_dim(d) + (2 + k * H::PART_STRIDE));
+      });
+    };
+    each_word([&](u64& x, bool exists, const u64*) { x = exists ? 0 : nothing; });
+    c.until(TAGS, 0, [&] {
+      bool fresh = true;
+      each_word([&](u64& x, bool, const u64* from) { if (x >> 32 != nothing >> 32) x = load_relaxed(from); });
+      each_word([&](u64& x, bool, const u64*) { fresh &= x >> 32 == nothing >> 32; });
+      return fresh;
+    });
 #pragma unroll
-    for (int j = 0; j < 8; j++)
-      if (active && c.lane < LANES) partial[dim + j] = out[j];
-    if (c.lane == 0) partial[SIZE] = top, partial[SIZE + 1] = sum;
-    c.sync();
+    for (int h = 0; h < HELD; h++) {
+      const float own_top = c.lane < count ? from_bits(scales[h][0]) : LOWEST;
+      H::raise_top(h, fmaxf(top[h], logit_of(warp_max(rank_of(own_top)))));
+      const float share = softmax_weight(own_top, top[h]);
+      sum[h] += lane_sum(share * from_bits(scales[h][1]));
 #pragma unroll
-    for (int w = 0; w < TEAM / 32; w++) top = fmaxf(top, scratch.partial[w][SIZE]);
+      for (int k = 0; k < N; k++) {
+        const float kth = shuffle(share, k);
 #pragma unroll
-    for (int n = 0; n < divide_up(SIZE, TEAM); n++) {
-      const int d = n * TEAM + c.member();
-      if (d >= SIZE) break;
-      float weighted = 0, total = 0;
-#pragma unroll
-      for (int w = 0; w < TEAM / 32; w++) {
-        const float share = weight(scratch.partial[w][SIZE], top);
-        weighted += share * scratch.partial[w][d], total += share * scratch.partial[w][SIZE + 1];
+        for (int d = 0; d < DIMS; d++) out[h][d] += kth * from_bits(values[h][d][k]);
       }
-      c.publish(Op::output(At{c.sequence(), head * SIZE + d}), divide(weighted, total), Op::tag(c));
     }
   }
 
-  DEVICE void attend(int head, bool waits) {
-    const u64 head_items = (u64)sequence.capacity * SIZE;
-    Bits* keys = (Bits*)(sequence.cache + (u64)sequence.capacity * Op::CACHE_OFFSET);
-    keys += (2 * c.layer * Op::KV_HEADS + head / GROUP_HEADS) * head_items;
-    Bits* values = keys + Op::KV_HEADS * head_items;
-    int first = Op::window(c) ? greater(0, position - Op::window(c) + 1) : 0;
-    u32 cached_keys[LOADS][WORDS] = {}, cached_values[LOADS][WORDS] = {};
-    load(cached_keys, keys, first), load(cached_values, values, first);
-    prefetch(keys, values, first + LOADS * GROUPS, AHEAD * LOADS * GROUPS);
-    take_current(head, keys, values, waits);
+  // `last` says that no read follows these heads'.
+  DEVICE void attend(bool waits, bool last) {
+    take_current(waits);
+    if constexpr (Op::SPLITS > 0) {
+      constexpr int ROUNDS = divide_up(Op::SPLITS, greater(1, MOST_WORDS / (HELD * DIMS)));
 #pragma unroll 1
-    for (; first < position; first += LOADS * GROUPS) {
-      float scores[LOADS], new_top = top;
-#pragma unroll
-      for (int n = 0; n < LOADS; n++) scores[n] = score([&](int j) { return T::at(cached_keys[n], j); });
-      load(cached_keys, keys, first + LOADS * GROUPS);
-      prefetch(keys, values, first + (AHEAD + 1) * LOADS * GROUPS, LOADS * GROUPS);
-      cap(scores);
-#pragma unroll
-      for (int n = 0; n < LOADS; n++) {
-        if (n * GROUPS >= position - first - group) scores[n] = from_bits(0xff800000);
-        new_top = fmaxf(new_top, scores[n]);
-      }
-      raise_top(new_top);
-#pragma unroll
-      for (int n = 0; n < LOADS; n++) {
-        const float share = weight(scores[n], top);
-        sum += share;
-#pragma unroll
-        for (int j = 0; j < 8; j++) out[j] += share * T::at(cached_values[n], j);
-      }
-      load(cached_values, values, first + LOADS * GROUPS);
+      for (int first = 0; first < past.parts; first += divide_up(Op::SPLITS, ROUNDS)) merge_parts<divide_up(Op::SPLITS, ROUNDS)>(first);
     }
-    merge_and_publish(head);
+    int slots = 0;
+#pragma unroll
+    for (int sequence = 0; sequence < BATCH; sequence++) slots += 2 * divide_up(Past<Op>(c, sequence).unsplit().blocks(), Past<Op>::TILE);
+    if (last && slots < Op::EARLY) c.sync(), Op::signal(c);
+#pragma unroll 1
+    for (int sequence = 0; sequence < BATCH; sequence++) {
+      const Span span = Past<Op>(c, sequence).unsplit();
+      if (span.blocks()) H::sweep(sequence, span);
+      if (BATCH > 1 && span.blocks()) c.sync();
+    }
+    if (last && Op::EARLY && slots >= Op::EARLY) Op::signal(c);  // a sweep has synced
+    each([&](int h, int d) {
+      if (H::holds(h, d)) c.publish(Op::output(at(h, d)), divide(out[h][d], sum[h]), Op::tag(c));
+    });
     c.sync();
   }
 };
 
 template <class Op> DEVICE void attention(Consumer& c, int start, int stop) {
 #pragma unroll 1
-  for (int head = start; head < stop; head++) c.find_self(), Attender<Op>(c).attend(head, head == start);
-  Op::signal(c);
+  for (int head = start, count; head < stop; head += count) {
+    count = Past<Op>::together(head, stop);
+    c.find_self(), Attender<Op>(c, head, count).attend(head == start, head + count == stop);
+  }
+  if (!Op::EARLY) Op::signal(c);
 }

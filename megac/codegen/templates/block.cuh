@@ -4,6 +4,7 @@ constexpr int CONSUMERS = 32 * WARPS;
 constexpr int TEAM = CONSUMERS / BATCH;  // threads for each sequence, where the sequences part ways
 constexpr int UNIT_BYTES = SLOT_BYTES / 2;  // laid out as [strip][row][16-byte piece ^ row]
 constexpr u64 RUNNING = 0;
+constexpr u32 FINISHED = ~0u;
 
 // Keep these in step with megac/runtime/arguments.py.
 
@@ -11,6 +12,7 @@ enum Mark : u8 { SEEN = 1, BANNED = 2 };
 
 struct Sequence {
   u8* cache;
+  const TensorMap* maps;  // one for each of the schedule's caches
   u8* marks;  // one for each token of the vocabulary, or null
   int capacity;  // of the cache, in positions; 0 for a sequence that only fills the batch
   int start;  // the position of the first step
@@ -32,6 +34,7 @@ struct Launch {
   const u32* given;  // [given_steps, BATCH]: tokens to take in place of the chosen ones
   u32* tokens;  // [steps, BATCH], in the host's memory
   float* logits;  // [steps, BATCH, VOCABULARY], or null
+  u32* timeline;  // [steps, TURNS, SMS, MOMENTS], if the kernel was generated to record one
   int stop_count, given_steps, steps;
   Sampling sampling;
   Sequence sequences[MAX_BATCH];
@@ -48,7 +51,8 @@ struct Shared {
   u64 full[SLOTS], empty[SLOTS], addresses[ADDRESSES];
   alignas(16) float totals[TOTALS][BATCH][WARPS];
   float dots[WARPS][BATCH][ROUND_DOTS + 4 * (BATCH > 1)];  // padded, so that no two sequences meet in a bank
-  u32 best[2][WARPS], tokens[BATCH], ended[BATCH], finished;
+  u32 best[2][WARPS], tokens[BATCH], ended[BATCH];
+  u32 steps_done;  // by the consumers; FINISHED once they take no more
   int routes[BATCH * CHOSEN + 1];  // the producer's own: each sequence's experts
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the schedule counted too little shared memory");
@@ -64,6 +68,9 @@ struct Cursor {
 // Keep in step with megac/runtime/stall.py.
 enum Awaited { COUNTER, TAGS, COPY, ROUTE };
 
+// Keep in step with megac/measure/timeline.py. The last two are nanoseconds spent waiting for the ring's other side.
+enum Moment { BEGUN, READY, FED, DONE, ISSUING, ISSUED, STARVED, BLOCKED, MOMENTS };
+
 // Where a thread is in the program. Once it gives up a wait it skips all later waits for other SMs, so
 // it reaches the end of the step, and the block exits there. It keeps to the ring unless that failed too.
 struct Role {
@@ -72,12 +79,24 @@ struct Role {
   int step = 0, layer = 0, turn = 0;  // the turn is the phase's place in the unrolled step
   bool gave_up = false, ring_failed = false;
   Cursor cursor;
+  u32 idle = 0;  // for the timeline
 
   DEVICE Role(Shared& shared, const Launch& launch) : shared(shared), launch(launch) {}
 
   DEVICE Task begin(int phase, int phase_turn) {
     turn = phase_turn;
     return shared.tasks[phase];
+  }
+
+  DEVICE int position(int sequence) const { return launch.sequences[sequence].capacity ? launch.sequences[sequence].start + step : 0; }
+
+  DEVICE void record(Moment moment, u32 value) const {
+    store_relaxed(launch.timeline + (((u64)step * TURNS + turn) * SMS + block_index()) * MOMENTS + moment, value);
+  }
+  template <class Wait> DEVICE void timed(Wait wait) {
+    const u32 start = TIMELINE ? nanoseconds() : 0;
+    wait();
+    if constexpr (TIMELINE) idle += nanoseconds() - start;
   }
 
   // The one loop in which any thread waits for another SM or for a copy.
@@ -115,11 +134,21 @@ struct Consumer : Role {
   DEVICE void find_self(int phase = 0) {
     thread = (thread_index() + shared.tasks[phase].zero) & (CONSUMERS - 1), warp = thread / 32, lane = thread % 32;
   }
-  DEVICE Task begin(int phase, int phase_turn) { return find_self(phase), Role::begin(phase, phase_turn); }
+  DEVICE Task begin(int phase, int phase_turn) {
+    const Task task = (find_self(phase), Role::begin(phase, phase_turn));
+    mark(BEGUN);
+    return task;
+  }
+  DEVICE void end() { mark(DONE); }
+
+  // The timeline follows the warp that polls.
+  DEVICE void mark(Moment moment) {
+    if (TIMELINE && thread == CONSUMERS - 32) record(moment, nanoseconds());
+    if (TIMELINE && thread == CONSUMERS - 32 && moment == DONE) record(STARVED, idle), idle = 0;
+  }
 
   DEVICE int sequence() const { return thread / TEAM; }
   DEVICE int member() const { return thread % TEAM; }
-  DEVICE int position(int sequence) const { return launch.sequences[sequence].capacity ? launch.sequences[sequence].start + step : 0; }
 
   static DEVICE void sync() { sync_threads<CONSUMERS>(); }
   template <class T> DEVICE typename T::Bits* address(int slot) const { return (typename T::Bits*)shared.addresses[slot]; }
@@ -131,11 +160,22 @@ struct Consumer : Role {
       ((offset = lane >= k ? counts.offset : offset, value = lane >= k++ ? counts.value : value), ...);
       until(COUNTER, lane, [&] { return Count{offset, value}.reached<ACQUIRE>(launch); });
     }
+    if constexpr (TIMELINE) sync_warp(), mark(READY);
     sync();
   }
 
-  // Every task ends with a sync before this, so all its reads are done and all its writes are issued.
-  // That sync is also what orders an SM's own queue.
+  // Every warp takes every slot of the ring, in order.
+  DEVICE void await_slot() {
+    timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[cursor.slot], cursor.lap); }); });
+  }
+  DEVICE void free_slot() {
+    sync_warp();
+    if (lane == 0) barrier_arrive(&shared.empty[cursor.slot]);
+    cursor.advance();
+  }
+
+  // A sync comes before this, so all the task's reads are done and, unless it signals early, all its writes are
+  // issued. Every task that touches memory also ends with a sync, which orders an SM's own queue.
   template <bool RELEASE> DEVICE void signal(int offset) {
     if (thread == 0) RELEASE ? increment_release(launch.arena + offset) : increment_relaxed(launch.arena + offset);
   }

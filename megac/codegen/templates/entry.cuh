@@ -6,18 +6,23 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
   for (int k = thread; k < PHASES; k += THREADS) shared.tasks[k] = TASKS[block_index()][k];
   for (int k = thread; k < ADDRESSES; k += THREADS) shared.addresses[k] = launch.addresses[k];
   for (int k = thread; k < MAPS; k += THREADS) acquire_map(launch.maps + k);
+  for (int k = thread; k < BATCH * CACHES; k += THREADS)
+    if (launch.sequences[k % BATCH].capacity) acquire_map(launch.sequences[k % BATCH].maps + k / BATCH);
   if (thread < SLOTS) barrier_init(&shared.full[thread], 1), barrier_init(&shared.empty[thread], WARPS);
   if (thread < BATCH) shared.tokens[thread] = launch.sequences[thread].token, shared.ended[thread] = launch.sequences[thread].finished;
-  if (thread == 0) shared.finished = 0;
+  if (thread == 0) shared.steps_done = 0;
   sync_block();
 
   if (thread < CONSUMERS) {
     Consumer c(shared, launch);
-    for (; c.step < launch.steps && !c.stopped; c.step++) run_step(c);
-    if (thread == 0) raise_flag(&shared.finished);
+    for (; c.step < launch.steps && !c.stopped; c.step++) {
+      run_step(c);
+      if (thread == CONSUMERS - 1) store_flag(&shared.steps_done, c.step + 1);
+    }
+    if (thread == CONSUMERS - 1) store_flag(&shared.steps_done, FINISHED);
   } else if (thread == CONSUMERS) {
     Producer p(shared, launch);
-    for (; p.step < launch.steps && !p.ended && !load_flag(&shared.finished); p.step++) run_step(p);
+    for (; p.step < launch.steps && !p.ended && !p.finished(); p.step++) run_step(p);
     p.drain();
   }
 }

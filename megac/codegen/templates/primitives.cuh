@@ -67,6 +67,9 @@ DEVICE void store_relaxed(u32* p, u32 word) {
 DEVICE void store_relaxed(u16* p, u16 half) {
   asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(p), "h"(half) : "memory");
 }
+DEVICE void store_relaxed(u64* p, u64 word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(p), "l"(word) : "memory");
+}
 DEVICE void increment_relaxed(u32* p) { asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory"); }
 DEVICE void increment_release(u32* p) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory"); }
 DEVICE void store_to_host(u32* p, u32 word) {
@@ -92,17 +95,27 @@ DEVICE void load_constant2(u32* to, const void* p) {
 DEVICE void load_constant4(u32* to, const void* p) {
   asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(p));
 }
-DEVICE void prefetch_bytes(const void* from, u32 bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes)); }
 
 // Shared memory: a flag, sums, barriers, and the bulk copies that complete on them
 
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 DEVICE u32 load_flag(const u32* flag) {
   u32 word;
-  asm volatile("ld.relaxed.cta.shared.u32 %0, [%1];" : "=r"(word) : "r"(shared_address(flag)) : "memory");
+  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(word) : "r"(shared_address(flag)) : "memory");
   return word;
 }
-DEVICE void raise_flag(u32* flag) { asm volatile("st.relaxed.cta.shared.u32 [%0], 1;" ::"r"(shared_address(flag)) : "memory"); }
+DEVICE void store_flag(u32* flag, u32 word) {
+  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(flag)), "r"(word) : "memory");
+}
+// Four 8 by 8 squares of 16-bit numbers. Lane 8s + r names row r of square s. Lane 4r + q gets columns 2q and 2q + 1 of row r.
+template <bool TRANSPOSED> DEVICE void load_squares(u32* to, const void* row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+}
 DEVICE u32 add_shared(u32* p, u32 x) { return atomicAdd(p, x); }
 DEVICE void barrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
@@ -125,14 +138,22 @@ DEVICE u64 evict_first_policy() {
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
+DEVICE u64 evict_normal_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+// Lets this thread's later copies see the ordinary stores that it has acquired.
+DEVICE void fence_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 // The host may have rewritten the map since the last launch.
 DEVICE void acquire_map(const TensorMap* map) {
   asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
 }
-DEVICE void copy_strips(void* to, const TensorMap* map, int row, int strip, u64* barrier, u64 policy) {
+// What lies outside the tensor, on any side, lands as zeros.
+DEVICE void copy_box(void* to, const TensorMap* map, int x, int y, int z, u64* barrier, u64 policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {0, %2, %3}], [%4], %5;"
-               ::"r"(shared_address(to)), "l"(map), "r"(row), "r"(strip), "r"(shared_address(barrier)), "l"(policy) : "memory");
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::"r"(shared_address(to)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)), "l"(policy) : "memory");
 }
 DEVICE void copy_strip(void* to, const TensorMap* map, int row, int column, u64* barrier, u64 policy) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

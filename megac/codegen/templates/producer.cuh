@@ -1,5 +1,5 @@
-// One thread copies weights into the ring, in the order in which the consumers multiply them.
-// It waits for no activation but a route, so it runs ahead across phases, layers and tokens.
+// One thread copies weights, keys and values into the ring, in the order in which the consumers multiply them.
+// It waits only for routes and for the last step's appends, so it runs ahead across phases, layers and tokens.
 
 // How a product is cut up. A task takes its rows in rounds, a round takes the columns in chunks, and
 // a chunk takes the round's rows in tiles. A tile is two units: of one matrix, or one of each.
@@ -23,8 +23,28 @@ struct Producer : Role {
   u64 sizes = 0;  // of the slots in flight, the oldest lowest: four bits for the strips of each, less one
   static_assert(2 * WARPS <= 16, "a slot's strips do not fit four bits");
   bool ended = false;
+  int appends_seen = 0;  // in steps
 
   DEVICE Producer(Shared& shared, const Launch& launch) : Role(shared, launch) {}
+
+  DEVICE Task begin(int phase, int phase_turn) {
+    const Task task = Role::begin(phase, phase_turn);
+    if constexpr (TIMELINE) record(ISSUING, nanoseconds());
+    return task;
+  }
+  DEVICE void end() {
+    if constexpr (TIMELINE) record(ISSUED, nanoseconds()), record(BLOCKED, idle), idle = 0;
+  }
+
+  DEVICE bool finished() const { return load_flag(&shared.steps_done) == FINISHED; }
+
+  // The consumers have acquired every SM's appends when they end a step. Their waits are bounded, so this one is too.
+  DEVICE void see_appends() {
+    if (appends_seen == step) return;
+    timed([&] { while (load_flag(&shared.steps_done) < (u32)step) {} });
+    fence_copies();
+    appends_seen = step;
+  }
 
   DEVICE void land_oldest() {
     const Cursor awaited = oldest;
@@ -38,7 +58,7 @@ struct Producer : Role {
   DEVICE bool claim_slot(int most) {
     while (strips_in_flight > most || in_flight == lesser(SLOTS, 16)) land_oldest();
     ended |= ring_failed;
-    while (!ended && !barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1)) ended = load_flag(&shared.finished);
+    timed([&] { while (!ended && !barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1)) ended = finished(); });
     return !ended;
   }
 
@@ -54,7 +74,7 @@ struct Producer : Role {
 
   // Once the consumers have finished, a route that the producer waits for never comes.
   template <class Done> DEVICE void until_routed(Done done) {
-    until(ROUTE, 0, [&] { return ended || done() || (ended = load_flag(&shared.finished)); });
+    until(ROUTE, 0, [&] { return ended || done() || (ended = finished()); });
   }
   template <bool ACQUIRE, class... Counts> DEVICE void wait(Counts... counts) {
     (until_routed([&] { return counts.template reached<ACQUIRE>(launch); }), ...);
@@ -86,7 +106,8 @@ struct Producer : Role {
         const int expert = shared.routes[sequence * CHOSEN + y / Op::PART_ROWS + x / Op::PART_COLUMNS];
         y = expert * Op::EXPERT_ROWS + y % Op::PART_ROWS, x %= Op::PART_COLUMNS;
       }
-      if constexpr (Op::COLUMNS % STRIP == 0) copy_strips(to, map, first_row + y, x / STRIP, full, policy);
+      if (unit ? Op::LAST_PACKED : Op::FIRST_PACKED) copy_box(to, map, 0, 0, (first_row + y) / UNIT_ROWS * (Op::COLUMNS / STRIP) + x / STRIP, full, policy);
+      else if constexpr (Op::COLUMNS % STRIP == 0) copy_box(to, map, 0, first_row + y, x / STRIP, full, policy);
       else copy_strip(to, map, first_row + y, x, full, policy);
     }
   }
@@ -103,7 +124,8 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   const TensorMap* first = p.launch.maps + Op::FIRST_MAP + p.layer;
   const TensorMap* second = p.launch.maps + Op::LAST_MAP + p.layer;
   // An SM's share of the bandwidth follows its bytes in flight. So a task with more rows than usual gets more.
-  const int budget = 2u * WARPS * IN_FLIGHT * lesser(greater(stop - start, Op::USUAL_ROWS), 2 * Op::USUAL_ROWS) / Op::USUAL_ROWS;
+  const int rows = lesser(greater(stop - start, Op::USUAL_ROWS), (1 + BOOST) * Op::USUAL_ROWS);
+  const int budget = 2u * WARPS * IN_FLIGHT * rows / Op::USUAL_ROWS;
   if constexpr (Op::CHOSEN > 0) p.read_routes<Op>();
   for (int round = start; round < stop; round += Cut::ROUND_ROWS) {
     const int end = lesser(stop, round + Cut::ROUND_ROWS);
@@ -129,7 +151,6 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   }
 }
 
-template <class Op> DEVICE void attention(Producer&, int, int) {}
 template <class Op> DEVICE void map(Producer&, int, int) {}
 template <class Op> DEVICE void route(Producer&, int, int) {}
 template <class Op> DEVICE void sample(Producer&, int, int) {}

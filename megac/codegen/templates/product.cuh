@@ -46,12 +46,10 @@ template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const floa
   const int columns = lesser(Op::CHUNK, Op::COLUMNS - chunk), quarter = c.lane % 4;
 #pragma unroll 1
   for (int column = 0; column < columns; column += Cut::SLOT_COLUMNS) {
-    c.until(COPY, 0, [&] { return barrier_passed(&c.shared.full[c.cursor.slot], c.cursor.lap); });
+    c.await_slot();
     const int own = column + c.warp * Cut::STRIP;
     if (Op::COLUMNS % Cut::SLOT_COLUMNS == 0 || own < columns) multiply_strip<Op>(c, own, sums);
-    sync_warp();
-    if (c.lane == 0) barrier_arrive(&c.shared.empty[c.cursor.slot]);
-    c.cursor.advance();
+    c.free_slot();
   }
 #pragma unroll
   for (int unit = 0; unit < 2; unit++) {
@@ -122,8 +120,14 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
   if (Op::PICKS && start == stop) Op::wait(c);
   else if constexpr (Cut::CHUNKS == 1) stage_whole<Op>(c, scales, wait_and_fetch);
   else sum_early_totals<Op>(c, wait_and_fetch);
+  // An early signal goes before one of the last tiles, or before the epilogue. Only a tile that has been
+  // taken proves that the producer has read a route.
+  constexpr int LAST_CHUNK = (Cut::CHUNKS - 1) * Op::CHUNK;
+  constexpr int EARLY_TILES = Op::CHOSEN ? 0 : greater(Op::EARLY - 1, 0) / divide_up(Op::COLUMNS - LAST_CHUNK, Cut::SLOT_COLUMNS);
 #pragma unroll 1
   for (int round = start; round < stop; round += Cut::ROUND_ROWS) {
+    const int tiles = divide_up(lesser(stop - round, Cut::ROUND_ROWS), Cut::TILE_ROWS);
+    const bool last = round + Cut::ROUND_ROWS >= stop;
 #pragma unroll 1
     for (int chunk = 0; chunk < Op::COLUMNS; chunk += Op::CHUNK) {
       if constexpr (Cut::CHUNKS > 1) {
@@ -131,18 +135,21 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
         const bool first = Op::EARLY_TOTALS == 0 && round == start && chunk == 0;
         stage_chunk<Op>(c, chunk, round == start, scales, [&] { if (first) wait_and_fetch(); });
       }
+      if (round == start && chunk == 0) c.mark(FED);
 #pragma unroll 1
-      for (int tile = 0; tile * Cut::TILE_ROWS < lesser(stop - round, Cut::ROUND_ROWS); tile++) {
+      for (int tile = 0; tile < tiles; tile++) {
+        if (EARLY_TILES && last && chunk == LAST_CHUNK && tile == greater(tiles - EARLY_TILES, 0)) finisher.settle(round), c.sync(), Op::signal(c);
 #pragma unroll 1
         for (int sequence = 0; Cut::has_tiles(c, sequence); sequence++) multiply_tile<Op>(c, chunk, scales, tile, sequence);
       }
     }
     finisher.settle(round);
     c.sync();
+    if (Op::EARLY && !EARLY_TILES && last) Op::signal(c);
     finisher.finish(round);
     finisher.prefetch(round + Cut::ROUND_ROWS), finisher.fetch(round + Cut::ROUND_ROWS);
     c.sync();
   }
   if constexpr (Op::PICKS) publish_pick<Op>(c, finisher.pick);
-  Op::signal(c);
+  if (!Op::EARLY || start == stop) Op::signal(c);
 }

@@ -1,0 +1,164 @@
+// A few query heads' softmax over a span of cached positions, on the tensor cores, from the ring.
+//
+// The warps take the blocks in turn, and each keeps a running softmax. Scores have the heads as rows, and so
+// leave each lane with just the weights that it needs as the second factor of the transposed values.
+
+constexpr float LOWEST = -3.4028234663852886e38f;  // a top that any score replaces, and that makes no NaN
+
+DEVICE float softmax_weight(float score, float top) { return power_of_two((score - top) * 1.4426950408889634f); }
+
+template <class Op> DEVICE float scaled_score(float dot) {
+  return Op::SOFTCAP > 0 ? Op::SOFTCAP * tanhf(divide(dot * Op::SCALE, Op::SOFTCAP)) : dot * Op::SCALE;
+}
+
+// Numbers go to the tensor cores as 16-bit parts that sum to them. Three bf16 parts lose nothing of an fp32 cache.
+template <class Cached> struct Factors {
+  typedef Cached T;
+  static constexpr int PARTS = 2, CACHED_PARTS = 1;
+};
+template <> struct Factors<float32> {
+  typedef bfloat16 T;
+  static constexpr int PARTS = 3, CACHED_PARTS = 3;
+};
+
+template <class T, int N> DEVICE void split_pair(u32 (&parts)[N], float low, float high) {
+#pragma unroll
+  for (int part = 0; part < N; part++) {
+    parts[part] = T::pack(low, high);
+    low -= T::at(parts + part, 0), high -= T::at(parts + part, 1);
+  }
+}
+
+// Attention's use of the staging memory. Rows are padded, so that no two meet in a bank.
+template <class Op, int SEQUENCES> struct Scratch {
+  static constexpr int SIZE = Op::HEAD_SIZE, STEPS = divide_up(SIZE, 16);
+  typedef u16 Queries[Factors<typename Op::Cached>::PARTS][Op::TOGETHER][16 * STEPS + 8];
+  typedef float Results[WARPS][Op::TOGETHER][SIZE + 4];  // the weighted values, the top score, the sum of the weights
+
+  alignas(16) Queries queries[SEQUENCES];
+  Results results;
+  float sums[2][Op::TOGETHER + 2][WARPS];
+};
+
+template <class Op> struct Sweep {
+  typedef Past<Op> Cut;
+  typedef Factors<typename Op::Cached> F;
+  typedef typename F::T T;
+  typedef Scratch<Op, 1> Room;
+  static constexpr int SIZE = Op::HEAD_SIZE, STEPS = Room::STEPS;
+  static constexpr float LIFT = T::NARROW_RANGE ? 16384 : 1;  // keeps small weights within fp16's range
+
+  Consumer& c;
+  const typename Room::Queries& queries;
+  const int row = c.lane / 4, quarter = c.lane % 4;
+  float top = LOWEST, sum = 0;  // of head `row`
+  float out[STEPS][4] = {};  // dimensions `row` and `row + 8` of each step, by heads 2 * quarter and the next
+
+  DEVICE Sweep(Consumer& c, const typename Room::Queries& queries) : c(c), queries(queries) {}
+
+  // The four 8 by 8 squares of a block's 16 dimensions: (early, low), (early, high), (late, low), (late, high).
+  template <bool TRANSPOSED> DEVICE void load(u32 (&squares)[4][F::CACHED_PARTS], int block, int step) const {
+    const u8* from = c.shared.ring[c.cursor.slot] + (block * Cut::STRIPS + 16 * step / Cut::STRIP) * Cut::BOX_BYTES;
+    const auto at = [&](int position, int dim) {
+      const int byte = (16 * step % Cut::STRIP + dim) * (STRIP_BYTES / Cut::STRIP);
+      return from + position * STRIP_BYTES + (byte ^ position % 8 * 16);
+    };
+    if constexpr (F::CACHED_PARTS == 1) load_squares<TRANSPOSED>(squares[0], at(c.lane % 8 + c.lane / 16 * 8, c.lane & 8));
+    else {
+#pragma unroll
+      for (int k = 0; k < 4; k++) {
+        const auto item = [&](int j) {
+          return *(const float*)at(k / 2 * 8 + (TRANSPOSED ? 2 * quarter + j : row), k % 2 * 8 + (TRANSPOSED ? row : 2 * quarter + j));
+        };
+        split_pair<T>(squares[k], item(0), item(1));
+      }
+    }
+  }
+
+  // Rows 0 to 7 of the first factor are one part of the heads, and rows 8 to 15 the next part.
+  // The lane gets positions 2 * quarter and the next, of the early half and of the late one.
+  DEVICE void score(float (&scores)[4], int block) const {
+    float dots[2][2][4] = {};  // two sums each, for a shorter chain
+#pragma unroll
+    for (int step = 0; step < STEPS; step++) {
+      u32 keys[4][F::CACHED_PARTS];
+      load<false>(keys, block, step);
+#pragma unroll
+      for (int part = 0; part < F::PARTS; part += 2) {
+        u32 q[4];
+        const int own = lesser(part + c.lane / 8 % 2, F::PARTS - 1);
+        load_squares<false>(q, &queries[own][lesser(c.lane % 8, Op::TOGETHER - 1)][16 * step + c.lane / 16 * 8]);
+        if (part + 1 == F::PARTS) q[1] = q[3] = 0;
+#pragma unroll
+        for (int k = 0; k < 2 * lesser(F::CACHED_PARTS, F::PARTS - part); k++)
+          T::mma(dots[k % 2][step % 2], q[0], q[1], q[2], q[3], keys[k % 2 * 2][k / 2], keys[k % 2 * 2 + 1][k / 2]);
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < 4; k++) {
+      const auto& half = dots[k / 2];
+      scores[k] = scaled_score<Op>((half[0][k % 2] + half[1][k % 2]) + (half[0][k % 2 + 2] + half[1][k % 2 + 2]));
+    }
+  }
+
+  DEVICE bool outside(int k, int skipped) const { return k / 2 * 8 + 2 * quarter + k % 2 < skipped; }
+
+  // Turns scores into weights. The block's first `skipped` positions lie before the span.
+  DEVICE void weigh(float (&scores)[4], int skipped) {
+    float new_top = top;
+#pragma unroll
+    for (int k = 0; k < 4; k++) scores[k] = outside(k, skipped) ? from_bits(0xff800000) : scores[k], new_top = fmaxf(new_top, scores[k]);
+    new_top = fmaxf(new_top, shuffle_xor(new_top, 1)), new_top = fmaxf(new_top, shuffle_xor(new_top, 2));
+    const float shrink = softmax_weight(top, new_top), shrinks[2] = {shuffle(shrink, 8 * quarter), shuffle(shrink, 8 * quarter + 4)};
+    top = new_top, sum *= shrink;
+#pragma unroll
+    for (int k = 0; k < 4; k++) sum += scores[k] = softmax_weight(scores[k], top);
+#pragma unroll
+    for (int k = 0; k < 4 * STEPS; k++) out[k / 4][k % 4] *= shrinks[k % 2];
+  }
+
+  DEVICE void add_values(const float (&weights)[4], int block, int skipped) {
+    u32 halves[2][F::PARTS], masks[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      split_pair<T>(halves[half], weights[2 * half] * LIFT, weights[2 * half + 1] * LIFT);
+      masks[half] = (outside(2 * half, skipped) ? 0 : 0xffff) | (outside(2 * half + 1, skipped) ? 0 : 0xffff0000);
+    }
+#pragma unroll
+    for (int step = 0; step < STEPS; step++) {
+      u32 v[4][F::CACHED_PARTS];
+      load<true>(v, block, step);
+#pragma unroll
+      for (int k = F::CACHED_PARTS - 1; k >= 0; k--) {
+#pragma unroll
+        for (int part = F::PARTS - k - 1; part >= 0; part--)
+          T::mma(out[step], v[0][k] & masks[0], v[1][k] & masks[0], v[2][k] & masks[1], v[3][k] & masks[1], halves[0][part], halves[1][part]);
+      }
+    }
+  }
+
+  // Ends with a sync, after which `results` hold every warp's share.
+  DEVICE void run(Span span, typename Room::Results& results) {
+#pragma unroll 1
+    for (int first = 0; first < span.blocks(); first += Cut::TILE) {
+      const int block = (c.warp - first) & (WARPS - 1), skipped = span.first - span.start(first + block);
+      const bool own = block < lesser(Cut::TILE, span.blocks() - first);
+      float weights[4] = {};
+      c.await_slot();
+      if (own) score(weights, block);
+      c.free_slot();
+      if (own) weigh(weights, skipped);
+      c.await_slot();
+      if (own) add_values(weights, block, skipped);
+      c.free_slot();
+    }
+    sum = lane_sum<1, 4>(sum);
+#pragma unroll
+    for (int k = 0; k < 4 * STEPS; k++) {
+      const int head = 2 * quarter + k % 2, dims = k / 2 * 8;
+      if (head < Op::TOGETHER && dims < SIZE) results[c.warp][head][dims + row] = out[k / 4][k % 4] * (1 / LIFT);
+    }
+    if (quarter == 0 && row < Op::TOGETHER) results[c.warp][row][SIZE] = top, results[c.warp][row][SIZE + 1] = sum;
+    c.sync();
+  }
+};

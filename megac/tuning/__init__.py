@@ -1,0 +1,1 @@
+"""Search for the fastest schedule, and keep what is found."""
