@@ -31,6 +31,17 @@ def box_strips(shape: tuple[int, ...], item_bytes: int) -> int:
     return 1 if ragged else gcd(block.WARPS, strips) if len(shape) == 3 else min(block.WARPS, strips)
 
 
+def held_tiles(schedule: Schedule, op: Product, rows: int, item_bytes: int) -> int:
+    """How many tiles of a task of up to `rows` rows fit the registers that the ring's `held` grants."""
+    if op.experts or op.picks or block.chunk_columns(schedule, op) < op.columns:
+        return 0
+    units = -(-rows // block.UNIT_ROWS) * len(op.matrices)
+    halves = -(-op.columns * item_bytes // (block.WARPS * block.STRIP_BYTES)) * (
+        1 if (units, item_bytes) == (1, 2) else 2
+    )
+    return min(-(-units // 2), 2 * schedule.ring.held // halves)
+
+
 def _slots(weights: list[Weight]) -> tuple[dict[str, int], int]:
     *starts, end = accumulate((len(weight.tensors) for weight in weights), initial=0)
     return {weight.name: start for weight, start in zip(weights, starts, strict=True)}, end

@@ -11,7 +11,7 @@ import jinja2
 
 from megac import __version__
 from megac.codegen.formula import Formula, Formulas, literal
-from megac.codegen.layout import Layout, box_strips
+from megac.codegen.layout import Layout, box_strips, held_tiles
 from megac.codegen.tally import Tally, affine
 from megac.ir import block
 from megac.ir.expr import Total, totals
@@ -43,6 +43,7 @@ _HEADERS = (
     "choose",
     "sample",
     "staging",
+    "tile",
     "product",
     "past",
     "sweep",
@@ -216,12 +217,13 @@ class _Kernel:
         early: list[Total] = totals(op.input, *(total.args[0] for total in totals(op.result)))
         ordered = list(dict.fromkeys(early + totals(op.result)))
         weight, phase = self.layout.weights[op.matrices[0]], self.schedule.phases()[place]
+        rows = [t.stop - t.start for t in phase.tasks if phase.ops[t.op] is op and t.stop > t.start]
         constants = {
             "COLUMNS": op.columns,
             "BOX": box_strips(weight.shape, ITEM_BYTES[weight.dtype]),
-            "USUAL_ROWS": median_high(
-                t.stop - t.start for t in phase.tasks if phase.ops[t.op] is op and t.stop > t.start
-            ),
+            "USUAL_ROWS": median_high(rows),
+            "MOST_ROWS": max(rows),
+            "HELD_TILES": held_tiles(self.schedule, op, max(rows), ITEM_BYTES[weight.dtype]),
             "FIRST_ROW": op.starts()[0][1],
             "LAST_ROW": op.starts()[-1][1],
             "CHOSEN": op.experts.count if op.experts else 0,

@@ -18,6 +18,7 @@ ROUND_DOTS = 128  # dot products that are summed across the warps together
 CHUNK_STEP = 1024  # columns that the block stages with one load a thread
 MAX_CHUNK = 16384  # the staged columns pass through registers
 KV_ROWS = 16  # positions in one copy of keys or values, and in one warp's product with them
+MAX_HELD = 8  # slots of weights in registers: at most a round's tiles
 MAX_TOGETHER = 8  # query heads in that product
 MAX_HEAD_SIZE = 32 * WARPS
 MAX_SCORES = 1024  # of a route: a warp holds them in registers

@@ -3,8 +3,8 @@
 from math import prod
 
 from megac.ir.graph import ITEM_BYTES
-from megac.ir.ops import Attention, Product, operands
-from megac.ir.schedule import Cache, Schedule
+from megac.ir.ops import Attention, Product, Scan, operands
+from megac.ir.schedule import Cache, Phase, Schedule
 
 
 def weight_bytes(schedule: Schedule) -> int:
@@ -30,6 +30,23 @@ def attended_bytes(schedule: Schedule, position: int) -> int:
         if isinstance(op, Attention):
             for shape in map(op.shape_in, range(stage.repeat)):
                 total += 2 * shape.past(position) * shape.kv_heads * shape.head_size * item_bytes[op.cache]
+    return total
+
+
+def phase_bytes(schedule: Schedule, phase: Phase, layer: int, position: int) -> int:
+    """Bytes of matrices, keys and values that one pass of a phase takes through the ring."""
+    dtypes = {thing.name: thing.dtype for thing in schedule.weights}, {c.name: c.dtype for c in schedule.caches}
+    total = 0
+    for op in phase.ops:
+        if isinstance(op, Product):
+            sequences = schedule.batch if op.experts else 1
+            total += sequences * op.rows * op.columns * sum(ITEM_BYTES[dtypes[0][name]] for name in op.matrices)
+        elif isinstance(op, Attention | Scan):
+            scan = op if isinstance(op, Scan) else None if op.parts is None else schedule.scans()[op.parts]
+            past = op.shape_in(layer).past(position)
+            if bool(scan and scan.split.count(past)) == (scan is op):
+                size = 2 * op.shape.kv_heads * op.shape.head_size * ITEM_BYTES[dtypes[1][op.cache]]
+                total += schedule.batch * past * size
     return total
 
 

@@ -159,6 +159,7 @@ class Ring:
     in_flight: int  # how many full slots' worth a task of the usual size has requested and not landed
     chunk: int  # the most columns of an input that are staged at a time, unless it is normalised
     boost: bool = True  # a task with more rows than usual has more in flight
+    held: int = 0  # how many slots' worth a product takes into registers before it waits for its input
 
 
 @dataclass(frozen=True)

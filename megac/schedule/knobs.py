@@ -17,6 +17,7 @@ class Knobs:
     slots: int | None = None
     in_flight: int | None = None
     boost: bool = True
+    held: int | None = None
     packed: bool = False
     # Hand-overs
     tagged: bool = True  # else every hand-over is fenced

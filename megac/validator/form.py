@@ -263,6 +263,8 @@ def resources(schedule: Schedule) -> Iterator[Problem]:
         yield Problem("resources", f"The target {target.name} is not as the schedule describes it, or not supported.")
     if schedule.sms > target.sms:
         yield Problem("resources", f"{schedule.sms} blocks cannot all be resident on {target.name}'s {target.sms} SMs.")
+    if not 0 <= ring.held <= block.MAX_HELD:
+        yield Problem("resources", f"A block can hold 0 to {block.MAX_HELD} slots in registers, not {ring.held}.")
     if not 1 <= ring.in_flight <= ring.slots <= 32:
         yield Problem("resources", f"A ring of {ring.slots} slots with {ring.in_flight} in flight cannot advance.")
     if ring.chunk % block.CHUNK_STEP or not 0 < ring.chunk <= block.MAX_CHUNK:

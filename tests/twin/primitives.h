@@ -6,6 +6,7 @@
 #define KERNEL(threads) static void
 #define GRID_CONSTANT const
 #define DEVICE_TABLE static const
+#define RARELY(condition) (condition)
 
 // As TwinExecutor.encode writes it.
 struct TensorMap { u64 address, item_bytes, sides[3], strides[2], box[3], unused[6]; };
@@ -18,6 +19,12 @@ inline u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
 inline int thread_index() { return twin::machine->current->thread; }
 inline int block_index() { return twin::machine->current->sm; }
 inline u8* shared_memory() { return twin::sm().shared; }
+inline u8* held_shared_memory() { return shared_memory(); }
+inline int warp_index() { return thread_index() / 32; }
+inline bool warp_all(bool vote) {
+  const auto votes = twin::exchange({vote});
+  return std::all_of(votes, votes + 32, [](const u32* words) { return words[0]; });
+}
 inline void sync_block() { twin::meet(twin::sm().block, 0, twin::sm().fibers.size()); }
 inline void sync_warp() { twin::exchange({}); }
 template <int COUNT> inline bool sync_threads_any(bool vote) {

@@ -4,7 +4,7 @@ template <class Op> struct Attender : Heads<Op, BATCH> {
   typedef Heads<Op, BATCH> H;
   typedef typename Op::Cached T;
   static constexpr int SIZE = H::SIZE, DIMS = H::DIMS, HELD = H::HELD;
-  static constexpr int MOST_WORDS = 22;  // of parts, that a thread can hold without spilling
+  static constexpr int MOST_WORDS = 17;  // of parts, that a thread can hold without spilling
   using H::at, H::c, H::each, H::has_dim, H::out, H::queries, H::sum, H::top;
 
   const Past<Op> past;
@@ -34,12 +34,7 @@ template <class Op> struct Attender : Heads<Op, BATCH> {
     };
     each_formula([&](auto& formula, At at, int, int) { formula.prefetch(c, at); });
     if (waits) Op::wait(c);
-    each_formula([&](auto& formula, At at, int, int) { formula.fetch(c, at); });
-    c.until(TAGS, 0, [&] {
-      bool fresh = true;
-      each_formula([&](auto& formula, At at, int, int) { fresh &= refresh(c, formula, at); });
-      return fresh;
-    });
+    gather(c, [&](auto action) { each_formula([&](auto& formula, At at, int, int) { action(formula, at); }); });
     c.mark(FED);
     // Sums over the head, such as a norm's: the k-th of every formula at a time.
     constexpr int LEVELS = greater(Op::Query::TOTALS, greater(Op::Key::TOTALS, Op::Value::TOTALS));
@@ -66,29 +61,29 @@ template <class Op> struct Attender : Heads<Op, BATCH> {
 
   // Takes in N parts from `first` on. Lane k reads the top and the sum of the k-th, and every lane its own values.
   template <int N> DEVICE void merge_parts(int first) {
-    const u64 nothing = (u64)Op::stamp(c) << 32;
     const int count = lesser(N, past.parts - first), word = Op::parts(At{H::sequence, 0});
     u64 scales[HELD][2], values[HELD][DIMS][N];
+    // Past the last part, the last is read again and gets no share.
     const auto each_word = [&](auto action) {
       each([&](int h, int d) {
 #pragma unroll
-        for (int j = 0; j < 2 * (d == 0); j++) action(scales[h][j], c.lane < count, H::part(word, first + c.lane, h) + j);
+        for (int j = 0; j < 2 * (d == 0); j++) action(scales[h][j], H::part(word, first + lesser(c.lane, count - 1), h) + j);
 #pragma unroll
-        for (int k = 0; k < N; k++) action(values[h][d][k], k < count, H::part(word, first, h) + H::safe_dim(d) + (2 + k * H::PART_STRIDE));
+        for (int k = 0; k < N; k++) action(values[h][d][k], H::part(word, first, h) + 2 + H::safe_dim(d) + lesser(k, count - 1) * H::PART_STRIDE);
       });
     };
-    each_word([&](u64& x, bool exists, const u64*) { x = exists ? 0 : nothing; });
-    c.until(TAGS, 0, [&] {
-      bool fresh = true;
-      each_word([&](u64& x, bool, const u64* from) { if (x >> 32 != nothing >> 32) x = load_relaxed(from); });
-      each_word([&](u64& x, bool, const u64*) { fresh &= x >> 32 == nothing >> 32; });
-      return fresh;
-    });
+    const auto load = [&] { each_word([](u64& x, const u64* from) { x = load_relaxed(from); }); };
+    const auto fresh = [&] {
+      u32 differences = 0;
+      each_word([&](u64 x, const u64*) { differences |= x >> 32 ^ Op::stamp(c); });
+      return !differences;
+    };
+    load(), c.until(TAGS, 0, fresh, load);
 #pragma unroll
     for (int h = 0; h < HELD; h++) {
-      const float own_top = c.lane < count ? from_bits(scales[h][0]) : LOWEST;
+      const float own_top = from_bits(scales[h][0]);
       H::raise_top(h, fmaxf(top[h], logit_of(warp_max(rank_of(own_top)))));
-      const float share = softmax_weight(own_top, top[h]);
+      const float share = c.lane < count ? softmax_weight(own_top, top[h]) : 0;
       sum[h] += lane_sum(share * from_bits(scales[h][1]));
 #pragma unroll
       for (int k = 0; k < N; k++) {
@@ -103,9 +98,9 @@ template <class Op> struct Attender : Heads<Op, BATCH> {
   DEVICE void attend(bool waits, bool last) {
     take_current(waits);
     if constexpr (Op::SPLITS > 0) {
-      constexpr int ROUNDS = divide_up(Op::SPLITS, greater(1, MOST_WORDS / (HELD * DIMS)));
+      constexpr int N = divide_up(Op::SPLITS, divide_up(Op::SPLITS, greater(1, MOST_WORDS / (HELD * DIMS))));
 #pragma unroll 1
-      for (int first = 0; first < past.parts; first += divide_up(Op::SPLITS, ROUNDS)) merge_parts<divide_up(Op::SPLITS, ROUNDS)>(first);
+      for (int first = 0; first < past.parts; first += N) merge_parts<N>(first);
     }
     int slots = 0;
 #pragma unroll

@@ -99,17 +99,25 @@ struct Role {
     if constexpr (TIMELINE) idle += nanoseconds() - start;
   }
 
-  // The one loop in which any thread waits for another SM or for a copy.
-  template <class Done> DEVICE void until(Awaited awaited, u32 detail, Done done) {
+  // The one loop in which any thread waits for another SM or for a copy. `all` joins the votes of the lanes that
+  // wait together. A small task's time goes by its instructions, so what is already done costs only its test.
+  template <class All, class Done, class Retry> DEVICE void bounded(Awaited awaited, u32 detail, All all, Done done, Retry retry) {
     constexpr u32 POLLS_A_CHECK = 64, LONGEST_GAP = 50000000;  // a longer gap means that the GPU was taken away
+    if (!RARELY(!all(done()))) return;
     bool& skip = awaited == COPY ? ring_failed : gave_up;
-    for (u32 polls = 0, waited = 0, last = 0; !skip && !done();) {
+    for (u32 polls = 0, waited = 0, last = 0; !skip;) {
+      retry();
+      const bool own = done();
+      if (all(own)) return;
       if (++polls % POLLS_A_CHECK) continue;
       const u32 now = nanoseconds(), gap = polls == POLLS_A_CHECK ? 0 : now - last;
       waited += gap < LONGEST_GAP ? gap : LONGEST_GAP;
       last = now;
-      skip = waited > PATIENCE_NS || (awaited != COPY && load_relaxed(launch.halt) != RUNNING);
-      if (skip) raise_to(launch.halt, ~((u64)(step + 1) << 40 | (u64)turn << 24 | block_index() << 14 | awaited << 12 | detail));
+      skip = !all(waited <= PATIENCE_NS && (awaited == COPY || load_relaxed(launch.halt) == RUNNING));
+      static_assert(PATIENCE_NS + LONGEST_GAP < 1u << 31, "`zero` would not be 0");
+      const u32 zero = waited >> 31;  // keeps this word from being computed ahead, for every wait
+      const u64 place = (u64)(step + 1 + zero) << 40 | (u64)(turn + zero) << 24 | (block_index() + zero) << 14 | awaited << 12;
+      if (skip && !own) raise_to(launch.halt, ~(place | detail));
     }
   }
 };
@@ -124,6 +132,7 @@ struct Count {
 
 // One of the threads that compute.
 struct Consumer : Role {
+  const int own_warp = warp_index();
   int thread, warp, lane;
   bool stopped = false;
 
@@ -132,7 +141,8 @@ struct Consumer : Role {
   // The compiler cannot see that `zero` is 0. So it hoists no addresses out of a loop that calls
   // this, where those of all the tasks together would spill.
   DEVICE void find_self(int phase = 0) {
-    thread = (thread_index() + shared.tasks[phase].zero) & (CONSUMERS - 1), warp = thread / 32, lane = thread % 32;
+    const int zero = shared.tasks[phase].zero;
+    warp = (own_warp + zero) & (WARPS - 1), lane = (thread_index() + zero) & 31, thread = 32 * warp + lane;
   }
   DEVICE Task begin(int phase, int phase_turn) {
     const Task task = (find_self(phase), Role::begin(phase, phase_turn));
@@ -147,26 +157,31 @@ struct Consumer : Role {
     if (TIMELINE && thread == CONSUMERS - 32 && moment == DONE) record(STARVED, idle), idle = 0;
   }
 
-  DEVICE int sequence() const { return thread / TEAM; }
+  DEVICE int sequence() const { return warp / (TEAM / 32); }
   DEVICE int member() const { return thread % TEAM; }
 
   static DEVICE void sync() { sync_threads<CONSUMERS>(); }
   template <class T> DEVICE typename T::Bits* address(int slot) const { return (typename T::Bits*)shared.addresses[slot]; }
 
+  // A whole warp waits together.
+  template <class Done, class Retry> DEVICE void until(Awaited awaited, u32 detail, Done done, Retry retry) {
+    bounded(awaited, detail, [](bool vote) { return warp_all(vote); }, done, retry);
+  }
+
   // The last warp polls, a lane for each counter.
   template <bool ACQUIRE, class... Counts> DEVICE void wait(Counts... counts) {
-    if (warp == WARPS - 1 && lane < sizeof...(Counts)) {
+    if (warp == WARPS - 1) {
       int k = 0, offset = 0, value = 0;
       ((offset = lane >= k ? counts.offset : offset, value = lane >= k++ ? counts.value : value), ...);
-      until(COUNTER, lane, [&] { return Count{offset, value}.reached<ACQUIRE>(launch); });
+      until(COUNTER, lesser(lane, k - 1), [&] { return Count{offset, value}.reached<ACQUIRE>(launch); }, [] {});
     }
-    if constexpr (TIMELINE) sync_warp(), mark(READY);
+    mark(READY);
     sync();
   }
 
   // Every warp takes every slot of the ring, in order.
   DEVICE void await_slot() {
-    timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[cursor.slot], cursor.lap); }); });
+    timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[cursor.slot], cursor.lap); }, [] {}); });
   }
   DEVICE void free_slot() {
     sync_warp();
@@ -177,7 +192,7 @@ struct Consumer : Role {
   // A sync comes before this, so all the task's reads are done and, unless it signals early, all its writes are
   // issued. Every task that touches memory also ends with a sync, which orders an SM's own queue.
   template <bool RELEASE> DEVICE void signal(int offset) {
-    if (thread == 0) RELEASE ? increment_release(launch.arena + offset) : increment_relaxed(launch.arena + offset);
+    if (thread == CONSUMERS - 32) RELEASE ? increment_release(launch.arena + offset) : increment_relaxed(launch.arena + offset);
   }
 
   // The two low bits are rounded away in an untagged buffer too, so both hand-overs give the same bits.

@@ -1,7 +1,7 @@
 // The kernel: one block an SM, for all the tokens of a call.
 
 KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
-  Shared& shared = *(Shared*)shared_memory();
+  Shared& shared = *(Shared*)held_shared_memory();
   const int thread = thread_index();
   for (int k = thread; k < PHASES; k += THREADS) shared.tasks[k] = TASKS[block_index()][k];
   for (int k = thread; k < ADDRESSES; k += THREADS) shared.addresses[k] = launch.addresses[k];
@@ -13,7 +13,7 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
   if (thread == 0) shared.steps_done = 0;
   sync_block();
 
-  if (thread < CONSUMERS) {
+  if (warp_index() < WARPS) {
     Consumer c(shared, launch);
     for (; c.step < launch.steps && !c.stopped; c.step++) {
       run_step(c);

@@ -19,7 +19,8 @@ template <class Op, int SEQUENCES> struct Heads {
 
   DEVICE Heads(Consumer& c, int sequence, int first, int count) : c(c), sequence(sequence), first(first), count(count) {}
 
-  DEVICE int place(int h) const { return h * ABREAST + c.thread % MEMBERS / ACROSS; }  // among the `count` heads
+  DEVICE int team() const { return c.warp / (MEMBERS / 32); }
+  DEVICE int place(int h) const { return h * ABREAST + c.warp / (ACROSS / 32) % ABREAST; }  // among the `count` heads
   DEVICE int dim(int d) const { return d * ACROSS + c.thread % ACROSS; }
   DEVICE bool has_dim(int d) const { return SIZE % ACROSS == 0 || dim(d) < SIZE; }
   DEVICE bool holds(int h, int d) const { return place(h) < count && has_dim(d); }
@@ -47,7 +48,7 @@ template <class Op, int SEQUENCES> struct Heads {
     for (int k = 0; k < N * (ACROSS > 32); k++) {
       x[k] = 0;
 #pragma unroll
-      for (int w = 0; w < ACROSS / 32; w++) x[k] += shares[k][c.thread / ACROSS * (ACROSS / 32) + w];
+      for (int w = 0; w < ACROSS / 32; w++) x[k] += shares[k][c.warp - c.warp % (ACROSS / 32) + w];
     }
   }
 
@@ -57,7 +58,7 @@ template <class Op, int SEQUENCES> struct Heads {
     split_pair<typename F::T>(parts, has_dim(d) ? query : 0, 0);
 #pragma unroll
     for (int part = 0; part < F::PARTS; part++)
-      if (place(h) < Op::TOGETHER && dim(d) < 16 * Room::STEPS) room.queries[c.thread / MEMBERS][part][place(h)][dim(d)] = parts[part];
+      if (place(h) < Op::TOGETHER && dim(d) < 16 * Room::STEPS) room.queries[team()][part][place(h)][dim(d)] = parts[part];
   }
 
   DEVICE void raise_top(int h, float new_top) {
@@ -68,9 +69,9 @@ template <class Op, int SEQUENCES> struct Heads {
   }
 
   // All threads sweep a team's span, and that team takes in the warps' results.
-  DEVICE void sweep(int team, Span span) {
-    Sweep<Op>(c, room.queries[team]).run(span, room.results);
-    if (team != c.thread / MEMBERS) return;
+  DEVICE void sweep(int whose, Span span) {
+    Sweep<Op>(c, room.queries[whose]).run(span, room.results);
+    if (whose != team()) return;
 #pragma unroll
     for (int h = 0; h < HELD; h++) {
       float new_top = top[h];

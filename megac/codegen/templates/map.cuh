@@ -4,13 +4,18 @@ template <class Op> DEVICE void map_elements(Consumer& c, int start, int stop) {
 #pragma unroll 1
   for (int first = start; first < stop; first += CONSUMERS) {
     const int i = first + c.thread;
+    const bool own = i < stop;
     typename Op::Term terms[BATCH];
 #pragma unroll
     for (int sequence = 0; sequence < BATCH; sequence++)
-      if (i < stop) terms[sequence].prefetch(c, At{sequence, i});
+      if (own) terms[sequence].prefetch(c, At{sequence, i});
     if (first == start) Op::wait(c);
-    if (i >= stop) continue;
-    gather(c, terms, [&](int sequence) { return At{sequence, i}; });
+    gather(c, [&](auto action) {
+#pragma unroll
+      for (int sequence = 0; sequence < BATCH; sequence++)
+        if (own) action(terms[sequence], At{sequence, i});
+    });
+    if (!own) continue;
 #pragma unroll
     for (int sequence = 0; sequence < BATCH; sequence++)
       c.publish(Op::output(At{sequence, i}), terms[sequence].value(i, 0, nullptr, nullptr), Op::tag(c));

@@ -23,26 +23,34 @@ template <int N, bool RUN> struct Words {
   DEVICE float operator[](int j) const { return from_bits(raw[j % N] & ~3u); }
 };
 
-// Fetches a formula's words again until all carry this round's tag.
-template <class Formula> DEVICE bool refresh(const Consumer& c, Formula& formula, At at) {
-  const bool fresh = formula.fresh(c);
-  if (!fresh) formula.fetch(c, at);
-  return fresh;
+// `each` calls its argument with every formula of the thread, and its place. A whole warp calls these.
+
+// Fetches the formulas' words again until all carry this round's tag.
+template <class Each> DEVICE void settle(Consumer& c, Each each) {
+  const auto fresh = [&] {
+    bool all = true;
+    each([&](auto& formula, At) { all &= formula.fresh(c); });
+    return all;
+  };
+  c.until(TAGS, 0, fresh, [&] { each([&](auto& formula, At at) { if (!formula.fresh(c)) formula.fetch(c, at); }); });
+}
+
+template <class Each> DEVICE void gather(Consumer& c, Each each) {
+  each([&](auto& formula, At at) { formula.fetch(c, at); });
+  settle(c, each);
 }
 
 template <class Formula, int N, class Place> DEVICE void gather(Consumer& c, Formula (&formulas)[N], Place place) {
+  gather(c, [&](auto action) {
 #pragma unroll
-  for (int n = 0; n < N; n++) formulas[n].fetch(c, place(n));
-  c.until(TAGS, 0, [&] {
-    bool fresh[N], all = true;
-#pragma unroll
-    for (int n = 0; n < N; n++) all &= fresh[n] = formulas[n].fresh(c);
-    if (all) return true;
-#pragma unroll
-    for (int n = 0; n < N; n++)
-      if (!fresh[n]) formulas[n].fetch(c, place(n));
-    return false;
+    for (int n = 0; n < N; n++) action(formulas[n], place(n));
   });
+}
+
+// In a fixed order, with a short chain.
+template <int N, class Term> DEVICE float tree_sum(Term term, int first = 0) {
+  if constexpr (N == 1) return term(first);
+  else return tree_sum<N / 2>(term, first) + tree_sum<N - N / 2>(term, first + N / 2);
 }
 
 // A sequence's first `known` totals, each the sum of the warps' shares in a fixed order.
@@ -51,7 +59,7 @@ template <int N> struct Totals {
 
   DEVICE Totals(const Consumer& c, int sequence, int known = N) {
 #pragma unroll
-    for (int k = 0; k < N * WARPS; k++)
-      if (k / WARPS < known) of[k / WARPS] += c.shared.totals[k / WARPS][sequence][k % WARPS];
+    for (int k = 0; k < N; k++)
+      if (k < known) of[k] = tree_sum<WARPS>([&](int w) { return c.shared.totals[k][sequence][w]; });
   }
 };

@@ -6,7 +6,7 @@
 struct Span {
   int first, stop;
 
-  DEVICE int blocks() const { return divide_up(stop - first, KV_ROWS); }
+  DEVICE int blocks() const { return (u32)(stop - first + KV_ROWS - 1) / KV_ROWS; }
   DEVICE int start(int block) const { return stop - KV_ROWS * (blocks() - block); }  // block 0 may start before `first`
 };
 
@@ -15,16 +15,16 @@ template <class Op> struct Past {
   static constexpr int BOX_BYTES = KV_ROWS * STRIP_BYTES, TILE = SLOT_BYTES / BOX_BYTES / STRIPS;
   static constexpr int GROUP = Op::HEADS / Op::KV_HEADS;
 
-  int position, length, parts;  // with no parts, attention reads the past itself
+  u32 position, length, parts;  // with no parts, attention reads the past itself
 
   DEVICE Past(const Role& role, int sequence) : position(role.position(sequence)) {
     length = Op::window(role) ? lesser(position, Op::window(role) - 1) : position;
-    parts = length > Op::SPLIT_ABOVE ? lesser(Op::SPLITS, divide_up(length, Op::SPLIT_STEP)) : 0;
+    parts = length > Op::SPLIT_ABOVE ? lesser(Op::SPLITS, (length + Op::SPLIT_STEP - 1) / Op::SPLIT_STEP) : 0;
   }
-  DEVICE Span unsplit() const { return {parts ? position : position - length, position}; }
+  DEVICE Span unsplit() const { return {(int)(parts ? position : position - length), (int)position}; }
   DEVICE Span part(u32 k) const {
     const u32 blocks = divide_up(length, KV_ROWS);
-    return {position - lesser(length, (k + 1) * blocks / parts * KV_ROWS), position - (int)(k * blocks / parts) * KV_ROWS};
+    return {(int)position - lesser(length, (k + 1) * blocks / parts * KV_ROWS), (int)(position - k * blocks / parts * KV_ROWS)};
   }
 
   // How many query heads, from `head` on and short of `stop`, share one read.

@@ -4,6 +4,7 @@
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 #define GRID_CONSTANT const __grid_constant__
 #define DEVICE_TABLE __device__ const
+#define RARELY(condition) __builtin_expect(condition, 0)
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -20,6 +21,13 @@ DEVICE u8* shared_memory() {
   extern __shared__ __align__(1024) u8 dynamic_shared[];
   return dynamic_shared;
 }
+// The same, in a register. Otherwise each use reads a special register again.
+DEVICE u8* held_shared_memory() {
+  return (u8*)__cvta_shared_to_generic(__shfl_sync(~0u, (u32)__cvta_generic_to_shared(shared_memory()), 0));
+}
+// The compiler knows a shuffle's or a vote's result to be the same in all lanes, and makes cheaper branches on it.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+DEVICE bool warp_all(bool vote) { return __all_sync(~0u, vote); }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 template <int COUNT> DEVICE void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory"); }
@@ -70,8 +78,9 @@ DEVICE void store_relaxed(u16* p, u16 half) {
 DEVICE void store_relaxed(u64* p, u64 word) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(p), "l"(word) : "memory");
 }
-DEVICE void increment_relaxed(u32* p) { asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory"); }
-DEVICE void increment_release(u32* p) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(p) : "memory"); }
+// An `add` would first be summed over the warp. No counter reaches the limit at which these wrap.
+DEVICE void increment_relaxed(u32* p) { asm volatile("red.relaxed.gpu.global.inc.u32 [%0], 0x7fffffff;" ::"l"(p) : "memory"); }
+DEVICE void increment_release(u32* p) { asm volatile("red.release.gpu.global.inc.u32 [%0], 0x7fffffff;" ::"l"(p) : "memory"); }
 DEVICE void store_to_host(u32* p, u32 word) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(p), "r"(word) : "memory");
 }

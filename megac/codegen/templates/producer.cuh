@@ -36,6 +36,10 @@ struct Producer : Role {
     if constexpr (TIMELINE) record(ISSUED, nanoseconds()), record(BLOCKED, idle), idle = 0;
   }
 
+  template <class Done> DEVICE void until(Awaited awaited, Done done) {
+    bounded(awaited, 0, [](bool vote) { return vote; }, done, [] {});
+  }
+
   DEVICE bool finished() const { return load_flag(&shared.steps_done) == FINISHED; }
 
   // The consumers have acquired every SM's appends when they end a step. Their waits are bounded, so this one is too.
@@ -50,7 +54,7 @@ struct Producer : Role {
     const Cursor awaited = oldest;
     oldest.advance();
     in_flight--, strips_in_flight -= sizes % 16 + 1, sizes /= 16;
-    until(COPY, 0, [&] { return barrier_passed(&shared.full[awaited.slot], awaited.lap); });
+    until(COPY, [&] { return barrier_passed(&shared.full[awaited.slot], awaited.lap); });
   }
 
   // Waits until at most `most` strips are in flight, and a slot is free.
@@ -74,7 +78,7 @@ struct Producer : Role {
 
   // Once the consumers have finished, a route that the producer waits for never comes.
   template <class Done> DEVICE void until_routed(Done done) {
-    until(ROUTE, 0, [&] { return ended || done() || (ended = finished()); });
+    until(ROUTE, [&] { return ended || done() || (ended = finished()); });
   }
   template <bool ACQUIRE, class... Counts> DEVICE void wait(Counts... counts) {
     (until_routed([&] { return counts.template reached<ACQUIRE>(launch); }), ...);

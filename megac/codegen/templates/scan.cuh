@@ -5,12 +5,7 @@ template <class Op> DEVICE void scan_heads(Consumer& c, Item<Op> item, int first
   H heads(c, item.sequence, first, Past<Op>::together(first, item.end()));
   heads.each([&](int h, int d) { heads.queries[h][d].prefetch(c, heads.at(h, d)); });
   if (waits) Op::wait(c);
-  heads.each([&](int h, int d) { heads.queries[h][d].fetch(c, heads.at(h, d)); });
-  c.until(TAGS, 0, [&] {
-    bool fresh = true;
-    heads.each([&](int h, int d) { fresh &= refresh(c, heads.queries[h][d], heads.at(h, d)); });
-    return fresh;
-  });
+  gather(c, [&](auto action) { heads.each([&](int h, int d) { action(heads.queries[h][d], heads.at(h, d)); }); });
   c.mark(FED);
   float totals[H::HELD][Op::Query::TOTALS + 1] = {};
 #pragma unroll

@@ -89,14 +89,16 @@ template <class Op> struct Stager {
 
 // The early totals are those that the input, or another total, needs. Only the epilogue reads the late ones.
 
-template <class Op, class Ready> DEVICE void stage_whole(Consumer& c, float (&scales)[2], Ready ready) {
+// `staged` runs before the late totals, so that its latency hides theirs.
+template <class Op, class Ready, class Staged> DEVICE void stage_whole(Consumer& c, float (&scales)[2], Ready ready, Staged staged) {
   Stager<Op> stager(c, 0, ready);
+  c.mark(FED);
 #pragma unroll
-  for (int total = 0; total < Op::TOTALS; total++) {
-    stager.add_total(total);
-    if (total < Op::EARLY_TOTALS) c.sync();
-  }
+  for (int total = 0; total < Op::EARLY_TOTALS; total++) stager.add_total(total), c.sync();
   stager.store(scales);
+  staged();
+#pragma unroll
+  for (int total = Op::EARLY_TOTALS; total < Op::TOTALS; total++) stager.add_total(total);
 }
 
 // An input of several chunks is read once more for each early total.
