@@ -1,0 +1,119 @@
+// A warp's share of a tile of weights, times the staged input.
+
+// The tensor cores' second factor has eight columns. With one sequence they hold the parts of its
+// input. With more they hold the sequences, and each part takes an instruction of its own.
+constexpr int PASSES = BATCH == 1 ? 1 : PARTS;
+
+// A warp's strip of one slot: UNITS of its two units, in registers.
+template <class Op, bool SPLIT = Stager<Op>::SPLIT> struct Strip {
+  static constexpr int SUMS = 2, UNITS = Op::MATRICES == 1 && Op::MOST_ROWS <= UNIT_ROWS ? 1 : 2;
+  u32 squares[2 * UNITS][4] = {};  // by 16-byte piece, then by unit
+
+  DEVICE void load(const Consumer& c) {
+    const int row = c.lane % 8, unit = c.lane / 8 % UNITS;
+    const u8* from = c.shared.ring[c.cursor.slot] + unit * UNIT_BYTES + (c.warp * UNIT_ROWS + row) * STRIP_BYTES;
+#pragma unroll
+    for (int k = 0; k < 2 * UNITS; k++) load_squares<false>(squares[k], from + ((k * 4 + c.lane / 8) / UNITS ^ row) * 16);
+  }
+  DEVICE u32 square(int piece, int unit) const { return unit < UNITS ? squares[piece * UNITS / 4][piece * UNITS % 4 + unit] : 0; }
+
+  DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
+#pragma unroll
+    for (int k = 0; k < 2 * PASSES; k++) {
+      u32 x[4];
+      const int row = c.lane % 8, half = k % 2;
+      load_squares<false>(x, Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : k / 2, row % BATCH, column + half * 32 + c.lane / 8 * 8));
+#pragma unroll
+      for (int j = 0, piece = 4 * half; j < 4; j += 2, piece += 2)
+        Op::Weight::mma(sums[half], square(piece, 0), square(piece, 1), square(piece + 1, 0), square(piece + 1, 1), x[j], x[j + 1]);
+    }
+  }
+};
+
+// In fp32, lane (row, quarter) takes 32 bytes of that row in both units.
+template <class Op> struct Strip<Op, false> {
+  static constexpr int SUMS = BATCH, UNITS = 2;
+  Quad pieces[2][UNITS] = {};
+
+  DEVICE void load(const Consumer& c) {
+    const Quad* from = (const Quad*)(c.shared.ring[c.cursor.slot] + (c.warp * UNIT_ROWS + c.lane / 4) * STRIP_BYTES);
+#pragma unroll
+    for (int k = 0; k < 4; k++) pieces[k / 2][k % 2] = from[k % 2 * UNIT_BYTES / 16 + ((c.lane % 4 * 2 + k / 2) ^ c.lane / 4)];
+  }
+
+  DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
+#pragma unroll
+    for (int k = 0; k < 2 * BATCH; k++) {
+      const Quad x = ((const Quad*)Stager<Op>::staged(c, 0, k / 2, column))[c.lane % 4 * 2 + k % 2];
+#pragma unroll
+      for (int j = 0; j < 8; j++) sums[k / 2][j % 2] += from_bits(pieces[k % 2][j % 2].word[j / 2]) * from_bits(x.word[j / 2]);
+    }
+  }
+};
+
+// Adds the warp's share of a tile to the round's dot products. A tile of experts counts for the sequence that chose them alone.
+template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[Strip<Op>::SUMS][4], const float (&scales)[2], int chunk, int tile, int chooser) {
+  const int quarter = c.lane % 4;
+#pragma unroll
+  for (int unit = 0; unit < Strip<Op>::UNITS; unit++) {
+    const auto add = [&](bool holds, int sequence, float dot) {
+      if (!holds || (Op::CHOSEN > 0 && sequence != chooser)) return;
+      float& share = c.shared.dots[c.warp][sequence][(2 * tile + unit) * UNIT_ROWS + c.lane / 4];
+      share = chunk ? share + dot : dot;
+    };
+    if constexpr (Stager<Op>::SPLIT) {
+      // Quarter q holds the products with columns 2q and 2q + 1.
+      const float even = sums[0][2 * unit] + sums[1][2 * unit], odd = sums[0][2 * unit + 1] + sums[1][2 * unit + 1];
+      if constexpr (BATCH == 1) add(quarter == 0, 0, (even + (PARTS == 3 ? odd + shuffle_xor(even, 1) : odd)) * scales[0]);
+      else add(2 * quarter < BATCH, 2 * quarter, even * scales[0]), add(2 * quarter < BATCH, 2 * quarter + 1, odd * scales[1]);
+    } else {
+#pragma unroll
+      for (int sequence = 0; sequence < BATCH; sequence++) add(quarter == 0, sequence, lane_sum<1, 4>(sums[sequence][unit]));
+    }
+  }
+}
+
+// Takes one tile's slots of one chunk from the ring.
+template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const float (&scales)[2], int tile, int chooser) {
+  typedef Tiling<Op> Cut;
+  float sums[Strip<Op>::SUMS][4] = {};
+  const int columns = lesser(Op::CHUNK, Op::COLUMNS - chunk);
+#pragma unroll 1
+  for (int column = 0; column < columns; column += Cut::SLOT_COLUMNS) {
+    c.await_slot();
+    const int own = column + c.warp * Cut::STRIP;
+    Strip<Op> strip;
+    if (Op::COLUMNS % Cut::SLOT_COLUMNS == 0 || own < columns) strip.load(c), strip.multiply(c, own, sums);
+    c.free_slot();
+  }
+  add_dots<Op>(c, sums, scales, chunk, tile, chooser);
+}
+
+// A task's first tiles, taken from the ring before the wait for the input. Once that comes, little is left to do.
+template <class Op> struct HeldTiles {
+  typedef Tiling<Op> Cut;
+  static constexpr int SLOTS = divide_up(Op::COLUMNS, Cut::SLOT_COLUMNS), TILES = Op::HELD_TILES;
+  Strip<Op> strips[greater(TILES * SLOTS, 1)];
+  float sums[greater(TILES, 1)][Strip<Op>::SUMS][4] = {};
+
+  DEVICE void take(Consumer& c, int rows) {
+#pragma unroll
+    for (int k = 0; k < TILES * SLOTS; k++) {
+      if (k >= SLOTS && k / SLOTS * Cut::TILE_ROWS >= rows) break;
+      c.await_slot();
+      if (column(c, k) < Op::COLUMNS) strips[k].load(c);
+      c.free_slot();
+    }
+  }
+  static DEVICE int column(const Consumer& c, int k) { return k % SLOTS * Cut::SLOT_COLUMNS + c.warp * Cut::STRIP; }
+
+  // What was not loaded is zero, and so is the input past its last column.
+  DEVICE void multiply(const Consumer& c) {
+#pragma unroll
+    for (int k = 0; k < TILES * SLOTS; k++) strips[k].multiply(c, column(c, k), sums[k / SLOTS]);
+  }
+  DEVICE void add(const Consumer& c, const float (&scales)[2]) const {
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) add_dots<Op>(c, sums[tile], scales, 0, tile, 0);
+  }
+};
