@@ -5,15 +5,17 @@ A word stands for that word in every sequence's copy of its buffer.
 """
 
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 
 from megac.ir.expr import Load, Total
-from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample
+from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample, Scan
 from tests.oracle.failure import require
 
-ROUND_DOTS, CHUNK_STEP, MAX_CHUNK, LANES = 128, 1024, 16384, 32
+ROUND_DOTS, CHUNK_STEP, MAX_CHUNK, LANES, MAX_TOGETHER = 128, 1024, 16384, 32, 8
 
 
 class Kernel(NamedTuple):
@@ -24,22 +26,32 @@ class Kernel(NamedTuple):
     batch: int
     vocabulary: int
     sampled: bool
+    splits: tuple = ()  # (a scan's output, its split)
+
+    def split_of(self, parts):
+        return dict(self.splits).get(parts)
 
 
 def kernel_of(schedule):
     ops = [op for _, op in schedule.ops()]
     vocabulary = next((op.rows for op in ops if isinstance(op, Product) and op.picks), 0)
     sampled = any(isinstance(op, Sample) for op in ops)
-    return Kernel(schedule.sms, schedule.ring.chunk, schedule.batch, vocabulary, sampled)
+    return Kernel(schedule.sms, schedule.ring.chunk, schedule.batch, vocabulary, sampled, splits_of(ops))
+
+
+def splits_of(ops):
+    return tuple((op.output, op.split) for op in ops if isinstance(op, Scan))
 
 
 @dataclass
 class Accesses:
+    """For attention and scans, the most that they touch at any position."""
+
     waits: bool = True  # whether the kernel reaches the task's waits
     reads: dict = field(default_factory=dict)  # buffer: words
     writes: dict = field(default_factory=dict)
     fixed: dict = field(default_factory=dict)  # (space, name): the highest element loaded
-    past: int = 0  # KV heads whose earlier positions are read, before the waits
+    past: int = 0  # KV heads whose earlier positions the SM's producer copies
     appends: int = 0  # KV heads whose current position is written
     # Raw words neither carry a tag nor are checked for one. Each is a "pick", a "rank" or a "draw".
     gives: dict = field(default_factory=dict)  # buffer: the kind of raw word written
@@ -47,11 +59,15 @@ class Accesses:
     alignment: dict = field(default_factory=dict)  # buffer: the words in one vector load
     torn: bool = False  # it reads a word that it may already have overwritten
     route: dict = field(default_factory=dict)  # buffer: the words that the SM's producer reads for the task
+    parts: dict = field(default_factory=dict)  # buffer: the words that are read until their stamps are fresh
     numbers: int = 0  # the written words that hold a place among the op's scores
 
     def all_reads(self):
         """Those of the compute threads and those of the producer."""
-        return self.reads | {name: words | self.reads.get(name, 0) for name, words in self.route.items()}
+        reads = dict(self.reads)
+        for name, words in (*self.route.items(), *self.parts.items()):
+            reads[name] = reads.get(name, 0) | words
+        return reads
 
     def load(self, op, loads, places, overwritten=None):
         """`overwritten(words)` says, for each place, whether the task's own store to the word can come first."""
@@ -82,9 +98,11 @@ def span(start, stop):
 
 
 def extent(op):
-    """How many rows, heads, elements or sequences the op's tasks must compute between them."""
+    """How many rows, heads, items, elements or sequences the op's tasks must compute between them."""
     if isinstance(op, Attention):
         return op.shape.heads
+    if isinstance(op, Scan):
+        return op.split.most * op.sequences * op.shape.kv_heads
     if isinstance(op, Sample):
         return op.sequences
     if isinstance(op, Route):
@@ -101,14 +119,18 @@ def staged_columns(op, kernel):
 _known = {}  # by the op's identity, since hashing an expression costs more than a run
 
 
-def accesses(op, task, kernel):
-    key = id(op), task.sm, task.start, task.stop, kernel
+def _remembered(op, key, derive):
+    key = id(op), key
     if key not in _known:
-        require(task.start >= 0, "bounds", f"a task of {op.label} starts at {task.start}")
         if len(_known) > 50_000:
             _known.clear()
-        _known[key] = op, _DERIVE[type(op)](op, task, kernel)
+        _known[key] = op, derive()
     return _known[key][1]
+
+
+def accesses(op, task, kernel):
+    require(task.start >= 0, "bounds", f"a task of {op.label} starts at {task.start}")
+    return _remembered(op, (task.sm, task.start, task.stop, kernel), lambda: _DERIVE[type(op)](op, task, kernel))
 
 
 def _map(op, task, kernel):
@@ -160,16 +182,66 @@ def _attention(op, task, kernel):
     """A total runs over the head that holds the element, so it loads what the head's elements would."""
     size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
     found = Accesses(waits=task.start < task.stop, writes={op.output: span(task.start * size, task.stop * size)})
-    for head in range(task.start, task.stop):
+    for first, stop in head_groups(op, task.start, task.stop):
 
-        def overwritten(words, head=head):
-            return (task.start * size <= words) & (words < head * size)
+        def overwritten(words, first=first):
+            return (task.start * size <= words) & (words < first * size)
 
-        found.load(op, _find(Load, op.query), np.arange(size) + head * size, overwritten)
-        found.load(op, _find(Load, op.key, op.value), np.arange(size) + head // group * size, overwritten)
-        found.past |= 1 << head // group
-        found.appends |= (head % group == 0) << head // group
+        found.load(op, _find(Load, op.query), np.arange(first * size, stop * size), overwritten)
+        found.load(op, _find(Load, op.key, op.value), np.arange(size) + first // group * size, overwritten)
+        found.past |= 1 << first // group
+        found.appends |= (first % group == 0) << first // group
+    if op.parts is not None:
+        split = kernel.split_of(op.parts)
+        require(split, "undefined", f"no scan writes the parts of {op.label}")
+        found.parts[op.parts] = merged_words(op, task, kernel, split.most, kernel.batch)
+        found.alignment[op.parts] = 2
     return found
+
+
+def head_groups(op, start, stop):
+    """The ranges of query heads that share a read of keys and values."""
+    require(1 <= op.together <= MAX_TOGETHER, "resources", f"{op.together} heads of {op.label} cannot share a read")
+    group, ranges = op.shape.heads // op.shape.kv_heads, []
+    while start < stop:
+        ranges.append((start, min(start + op.together, stop, (start // group + 1) * group)))
+        start = ranges[-1][1]
+    return ranges
+
+
+def _part_words(op, first, stop):
+    """Each head of each sequence of each part has a top, a sum and its values, and each of those a stamp."""
+    return span(first * 2 * (op.shape.head_size + 2), stop * 2 * (op.shape.head_size + 2))
+
+
+def merged_words(op, task, kernel, parts, live):
+    firsts = ((part * kernel.batch + sequence) * op.shape.heads for part in range(parts) for sequence in range(live))
+    return reduce(or_, (_part_words(op, first + task.start, first + task.stop) for first in firsts), 0)
+
+
+def _scan(op, task, kernel):
+    """The kernel numbers the items by its own batch, whatever the op says."""
+    require(op.split.step > 0 and op.split.most >= 0, "undefined", f"{op.label} cannot count its parts")
+    stop = min(task.stop, op.split.most * kernel.batch * op.shape.kv_heads)
+    return scanned(op, tuple(range(task.start, stop)), kernel)
+
+
+def scanned(op, items, kernel):
+    """What a scan touches when these items are active."""
+
+    def derive():
+        group, size, heads = op.shape.heads // op.shape.kv_heads, op.shape.head_size, op.shape.kv_heads
+        firsts = (item // heads * op.shape.heads + item % heads * group for item in items)
+        written = reduce(or_, (_part_words(op, first, first + group) for first in firsts), 0)
+        found = Accesses(writes={op.output: written}, alignment={op.output: 2})
+        for head in {item % heads for item in items}:
+            for first, stop in head_groups(op, head * group, (head + 1) * group):
+                found.load(op, _find(Load, op.query), np.arange(first * size, stop * size))
+            found.past |= 1 << head
+        found.torn = bool(found.reads.get(op.output, 0) & written)
+        return found
+
+    return _remembered(op, (items, kernel), derive)
 
 
 def _route(op, task, kernel):
@@ -197,7 +269,15 @@ def _choose(op, task, kernel):
     return Accesses(reads={op.picks: words}, takes=((op.picks, words, kind),), alignment={op.picks: 2})
 
 
-_DERIVE = {Map: _map, Product: _product, Attention: _attention, Route: _route, Sample: _sample, Choose: _choose}
+_DERIVE = {
+    Map: _map,
+    Product: _product,
+    Attention: _attention,
+    Scan: _scan,
+    Route: _route,
+    Sample: _sample,
+    Choose: _choose,
+}
 
 
 def _find(kind, *exprs, into_totals=True):

@@ -1,16 +1,28 @@
-"""The copies that an SM's producer makes for a product, cut up as the kernel cuts them."""
+"""The copies that an SM's producer makes for a product or of a cache, cut up as the kernel cuts them."""
 
 from math import gcd, prod
 
 from tests.oracle.failure import require
 
-WARPS, UNIT_ROWS, STRIP_BYTES = 8, 8, 128
+WARPS, UNIT_ROWS, STRIP_BYTES, SLOT_BYTES, KV_ROWS = 8, 8, 128, 16384, 16
 
 
 def slots_filled(op, task, weights):
     """The fewest ring slots that a task takes: with experts, those of a batch in which one sequence is live."""
     tile_rows, slot_columns = 2 * UNIT_ROWS // len(op.matrices), WARPS * _strip(weights[op.matrices[0]])
     return len(range(task.start, task.stop, tile_rows)) * len(range(0, op.columns, slot_columns))
+
+
+def past_slots(cache, positions):
+    """The ring slots that one read of so many positions takes: each tile's keys, and then its values."""
+    strips = -(-cache.head_size // _strip(cache))
+    return 2 * len(range(0, positions, max(1, SLOT_BYTES // (KV_ROWS * STRIP_BYTES * strips)) * KV_ROWS))
+
+
+def check_cache(op, cache):
+    """Appends find a row by the op's head size, and copies by the cache's."""
+    require(op.shape.head_size == cache.head_size, "bounds", f"{op.label} misreads the map of {cache.name}")
+    require(cache.head_size * STRIP_BYTES // _strip(cache) % 16 == 0, "bounds", f"{cache.name} has misaligned rows")
 
 
 def experts_held(op, weights):
@@ -33,10 +45,15 @@ def check_copies(op, task, weights, passes):
         require(fits, "bounds", f"{op.label} multiplies outside {name}")
         # The weight's width decides how many sides its map has, and the op's how many a copy names.
         require(bool(shape[-1] % strip) == bool(op.columns % strip), "bounds", f"{op.label} misreads the map of {name}")
+        if weights[name].packed:
+            whole = len(shape) == 2 and shape[0] % UNIT_ROWS == 0 and shape[1] % strip == 0
+            require(whole, "bounds", f"{name} is not whole units by whole strips, so it cannot be packed")
+            aligned = task.start >= task.stop or (first + task.start) % UNIT_ROWS == 0
+            require(aligned and op.columns == shape[1], "bounds", f"{op.label} misses the units of packed {name}")
 
 
-def _strip(weight):
-    return STRIP_BYTES // (4 if weight.dtype == "float32" else 2)
+def _strip(stored):
+    return STRIP_BYTES // (4 if stored.dtype == "float32" else 2)
 
 
 def _reach_in_an_expert(op, task, weights):

@@ -20,25 +20,30 @@ class Verdict(NamedTuple):
 
 
 def judge(schedule, effort=None, seed=0):
-    effort, rng, sms = effort or Effort(), random.Random(seed), schedule.sms
+    effort, rng, proved = effort or Effort(), random.Random(seed), True
     try:
-        machine = Machine(unroll(schedule))
-        # Each rotation races one SM ahead and starves another.
-        rotations = [[(first + k) % sms for k in range(sms)] for first in range(sms)]
-        # A search meets about this many states if the SMs keep close together.
-        if sum(machine.ends[:sms]) * 2 ** (sms - 1) <= effort.states and search(machine, effort.states):
-            return Verdict(exhaustive=True)
-        producers, actors = machine.program.producers, len(machine.queues)
-        for priority in rotations:
-            own = [producers[sm] for sm in priority if sm in producers]
-            run(machine, own + priority, rng, 0)
-            if own:  # the producers have led as far as they can, and now they lag
-                run(machine, priority + own, rng, 0)
-        for _ in range(effort.random_runs):
-            run(machine, rng.sample(range(actors), actors), rng, rng.choice((0.02, 0.2, 1)))
+        for program in unroll(schedule):  # once one launch is too large to search, so are the rest
+            proved = _attack(Machine(program), schedule.sms, effort if proved else effort._replace(states=0), rng)
     except Failure as failure:
         return Verdict(failure.kind, failure.description)
-    return Verdict()
+    return Verdict(exhaustive=proved)
+
+
+def _attack(machine, sms, effort, rng):
+    """Look for a failure in one launch. True if every interleaving ran."""
+    # A search meets about this many states if the SMs keep close together.
+    if sum(machine.ends[:sms]) * 2 ** (sms - 1) <= effort.states and search(machine, effort.states):
+        return True
+    producers, actors = machine.program.producers, len(machine.queues)
+    for first in range(sms):  # each rotation races one SM ahead and starves another
+        priority = [(first + k) % sms for k in range(sms)]
+        own = [producers[sm] for sm in priority if sm in producers]
+        run(machine, own + priority, rng, 0)
+        if own:  # the producers have led as far as they can, and now they lag
+            run(machine, priority + own, rng, 0)
+    for _ in range(effort.random_runs):
+        run(machine, rng.sample(range(actors), actors), rng, rng.choice((0.02, 0.2, 1)))
+    return False
 
 
 def search(machine, limit):

@@ -1,18 +1,18 @@
 """Random task graphs: real ops over a few small buffers, with honest declarations."""
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from megac.ir.expr import Apply, Const, Dot, Load, Total
 from megac.ir.graph import Heads
 from megac.ir.index import IDENTITY, Index
-from megac.ir.ops import Attention, Choose, Experts, Map, Product, Route, Sample
+from megac.ir.ops import Attention, Choose, Experts, Map, Product, Route, Sample, Scan, Split
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Phase, Ring, Schedule, Signal, Stage, Task, Wait, Weight
 from megac.ir.target import Target
-from tests.oracle.accesses import Kernel, accesses, extent, kernel_of
-from tests.oracle.edit import declared, with_arena, with_phases
+from tests.oracle.accesses import Kernel, accesses, extent, kernel_of, splits_of
+from tests.oracle.edit import declared, silenced, with_arena, with_phases
 
-WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 16, 32
+WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 24, 32
 EXPERTS, CHOSEN, MIXED, STRIP = 4, 2, 16, 32  # a route fills a buffer, and each expert gives 8 rows or one strip
 TARGET = Target("small", 90, 8, 232448)
 _INDICES = (
@@ -25,9 +25,9 @@ _INDICES = (
 _WRAPPED = Index(0, ((1, 1), (WORDS, -WORDS)))
 
 
-def phase(sms, *placed, batch=1, sampled=False):
+def phase(sms, *placed, batch=1, sampled=False, scans=()):
     """A phase of (op, [(sm, start, stop), ...]), with no waits or signals."""
-    kernel = Kernel(sms, CHUNK, batch, 8 * sms, sampled)
+    kernel = Kernel(sms, CHUNK, batch, 8 * sms, sampled, splits_of(scans))
     tasks = (
         declared(op, Task(sm, k, start, stop, (), ()), kernel)
         for k, (op, tiles) in enumerate(placed)
@@ -63,6 +63,12 @@ def mixture(source, route="route", axis="rows", first_rows=()):
     return Product("mix", term, ("experts",), MIXED, columns, Dot(0), "mixed", False, None, first_rows, experts)
 
 
+def split_attention(query, current, shape, split, windows=(), batch=1):
+    """A scan, and the attention that merges its parts."""
+    scan = Scan("scan", query, shape, "kv", "parts", windows, 1, batch, split)
+    return scan, Attention("attend", query, current, current, shape, "kv", "attended", windows, 1, "parts")
+
+
 def assemble(sms, stages, tagged, batch=1):
     """A schedule with the storage that its tasks name."""
     stages = tuple(Stage(repeat, tuple(phases)) for repeat, phases in stages if phases)
@@ -70,14 +76,18 @@ def assemble(sms, stages, tagged, batch=1):
     special = {"picks": 2 * sms, "attended": 16, "draws": 2 * batch, "mixed": MIXED}
     sizes = {op.output: special.get(op.output, WORDS) for _, op in ops}
     sizes |= {op.ranks: 8 * sms for _, op in ops if isinstance(op, Sample)}
-    room = LINE * batch
-    buffers = tuple(Buffer(name, room * k, size, name in tagged) for k, (name, size) in enumerate(sizes.items()))
+    stamped = {op.output: extent(op) * op.item_words for _, op in ops if isinstance(op, Scan)}
+    sizes |= stamped
+    *offsets, words = accumulate((-(-size // LINE) * LINE * batch for size in sizes.values()), initial=0)
+    placed = zip(sizes.items(), offsets, strict=True)
+    buffers = tuple(Buffer(name, offset, size, name in tagged, name in stamped) for (name, size), offset in placed)
     weights = (Weight("head", ("head",), (8 * sms, WORDS), "float32"),)
     if passes := max((repeat for repeat, op in ops if getattr(op, "experts", None)), default=0):
         tensors = tuple(f"experts.{k}" for k in range(passes))
         weights += (Weight("experts", tensors, (EXPERTS, 2 * MIXED, STRIP), "float32"),)
-    caches = tuple(Cache("kv", repeat, 1, CONTEXT, 8, "float32") for repeat, op in ops if isinstance(op, Attention))
-    arena = Arena(room * len(buffers), room * len(buffers), (), buffers)
+    attending = [(repeat, op.shape.kv_heads) for repeat, op in ops if isinstance(op, Attention)]
+    caches = tuple(Cache("kv", repeat, heads, CONTEXT, 8, "float32") for repeat, heads in attending)
+    arena = Arena(words, words, (), buffers)
     return Schedule(TARGET, sms, "exact", CONTEXT, Ring(4, 2, CHUNK), arena, weights, (), caches, stages, batch)
 
 
@@ -125,21 +135,26 @@ def _common(these, those):
 
 def random_graph(rng):
     sms, names, written = rng.choice((2, 2, 2, 2, 2, 3, 3, 4)), "abc"[: rng.randint(1, 3)], []
-    mixes = rng.random() < 0.25
-    body = [_random_phase(rng, sms, names, written) for _ in range(rng.randint(1, 2 if mixes else 4))]
+    mixes, scans = rng.random() < 0.25, rng.random() < 0.15
+    batch, passes = rng.choice((1, 1, 1, 2, 4, 8)), rng.choice((1, 1, 1, 2, 2, 3, 4))
+    body = [_random_phase(rng, sms, names, written) for _ in range(rng.randint(1, 2 if mixes or scans else 4))]
     before_loop = rng.randint(1, len(body) + 1) if mixes else 1
     if mixes:
         body += _random_mixture(rng, sms, names, written)
         names = [*names, "route", "mixed"]
-    batch = rng.choice((1, 1, 1, 2, 4, 8))
+    if scans:
+        batch, passes, place = min(batch, 2), min(passes, 2), rng.randint(min(before_loop, len(body)), len(body))
+        body[place:place] = _random_scan(rng, sms, written[0], batch, passes)
+        before_loop = min(before_loop, place)
+        written += ["attended"] * (rng.random() < 0.6)
     draws = _tiles(rng, sampler(batch), rng.sample(range(sms), rng.randint(1, sms))) if rng.random() < 0.2 else ()
     tail = ending(sms, written[-1], draws)
-    if rng.random() < 0.1:
+    if not scans and rng.random() < 0.1:
         load = Load("buffer", rng.choice(written), _WRAPPED)
         query = rng.choice((load, Apply("add", (load, Total((load,))))))
         op = Attention("attend", query, load, load, Heads(2, 1, 8, 1.0, rng.choice((0, 2)), 0.0), "kv", "attended")
         tail.insert(rng.randrange(2), phase(sms, (op, _tiles(rng, op, rng.sample(range(sms), 2)))))
-    stages = [(1, body[:before_loop]), (rng.choice((1, 1, 1, 2, 2, 3, 4)), body[before_loop:]), (1, tail)]
+    stages = [(1, body[:before_loop]), (passes, body[before_loop:]), (1, tail)]
     tagged = {name for name in names if rng.random() < 0.7} if rng.random() < 0.6 else set()
     style, always = rng.choice(("conflicts", "conflicts", "previous", "previous", "random")), rng.random() < 0.4
 
@@ -149,7 +164,19 @@ def random_graph(rng):
     schedule = assemble(sms, stages, tagged, batch)
     if mixes:  # the producer's room runs from one task to several steps
         schedule = replace(schedule, ring=Ring(rng.choice((2, 2, 4, 8)), 2, CHUNK))
-    return connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
+    schedule = connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
+    return silenced(schedule) if scans and rng.random() < 0.7 else schedule
+
+
+def _random_scan(rng, sms, source, batch, passes):
+    """A scan and its attention. A window may keep one pass idle while another is split."""
+    load, shape = Load("buffer", source, _WRAPPED), Heads(2, rng.choice((1, 2)), 8, 1.0, rng.choice((0, 0, 0, 4)), 0.0)
+    windows = tuple(rng.choice((0, 0, 2, 4)) for _ in range(passes)) if rng.random() < 0.4 else ()
+    split = Split(rng.choice((0, 2, 2)), 16, rng.choice((1, 2, 2)))
+    ops = split_attention(rng.choice((load, load, Const(1.0))), load, shape, split, windows, batch)
+    ops = [replace(op, together=rng.randint(1, 2 // shape.kv_heads)) for op in ops]
+    placed = [(op, _tiles(rng, op, rng.sample(range(sms), rng.choice((1, 2, 2, sms))))) for op in ops]
+    return [phase(sms, one, batch=batch, scans=ops) for one in placed]
 
 
 def _random_mixture(rng, sms, names, written):

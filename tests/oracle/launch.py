@@ -3,12 +3,12 @@
 from collections import defaultdict
 from math import prod
 
-from megac.ir.ops import Attention, Choose, Product, Route, Sample
+from megac.ir.ops import Attention, Choose, Product, Route, Sample, Scan
 from tests.oracle.accesses import CHUNK_STEP, accesses, extent, kernel_of, span, staged_columns, stride
-from tests.oracle.copies import WARPS, check_copies
+from tests.oracle.copies import SLOT_BYTES, WARPS, check_cache, check_copies
 from tests.oracle.failure import require
 
-SLOT_BYTES, DOTS_BYTES, SAMPLER_BYTES = 16384, 4096, 13312
+DOTS_BYTES, SAMPLER_BYTES = 4096, 13312
 
 
 def launch(schedule):
@@ -45,6 +45,8 @@ def _check_block(schedule, kernel):
             require(columns % CHUNK_STEP == 0, "ring", "a chunk leaves columns unstaged")
             split = schedule.precision == "exact" and op.matrices[0] not in wide
             staging = max(staging, batch * columns * (6 if split else 4))
+        elif isinstance(op, Attention | Scan):
+            staging = max(staging, 4 * WARPS * op.together * op.shape.head_size)
     needed = ring.slots * (SLOT_BYTES + 16) + staging + batch * DOTS_BYTES + 16 * len(schedule.phases())
     require(needed <= target.shared_bytes, "resources", f"a block needs over {needed} bytes of shared memory")
 
@@ -88,14 +90,15 @@ def _check_fixed(schedule, passes, task, op, found, weights):
         require(highest < size, "bounds", f"{op.label} loads past the end of {name}")
     if isinstance(op, Product):
         check_copies(op, task, weights, passes)
-    if isinstance(op, Attention):
+    if isinstance(op, Attention | Scan):
         cache = next((cache for cache in schedule.caches if cache.name == op.cache), None)
         require(cache, "undefined", f"there is no cache {op.cache}")
         require(not 0 < len(op.windows) < passes, "undefined", f"a pass of {op.label} has no window")
         require(schedule.max_context <= cache.positions, "bounds", f"{op.label} appends past the last position")
         used = passes * op.shape.kv_heads * op.shape.head_size
         fits = used <= cache.layers * cache.heads * cache.head_size and found.past >> op.shape.kv_heads == 0
-        require(fits, "bounds", f"{op.label} appends outside {cache.name}")
+        require(fits, "bounds", f"{op.label} reaches outside {cache.name}")
+        check_cache(op, cache)
 
 
 def _check_cover(phase, running):

@@ -14,7 +14,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from tests.oracle.failure import Failure
-from tests.oracle.program import Await, Increment, Store
+from tests.oracle.program import CACHE_COPIES, Await, Increment, Store
 
 
 class State(NamedTuple):
@@ -35,6 +35,8 @@ _IN_A_PRODUCER = {
 
 
 def _misread(kind, read, what):
+    if read.where.label == CACHE_COPIES:
+        return Failure("stale-cache", f"{read.where} can {what}")
     return Failure(_IN_A_PRODUCER.get(kind, kind) if read.where.producer else kind, f"{read.where} can {what}")
 
 

@@ -3,17 +3,30 @@
 from dataclasses import replace
 
 from megac.ir.expr import Const
-from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample
-from megac.ir.schedule import Signal, Wait
+from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample, Scan
+from megac.ir.schedule import Counter, Signal, Wait
 from tests.oracle.accesses import kernel_of, stride
-from tests.oracle.edit import declared, routed, with_arena, with_buffer, with_op, with_phases, with_tasks, with_weight
+from tests.oracle.edit import (
+    declared,
+    ops_of,
+    routed,
+    silenced,
+    with_arena,
+    with_buffer,
+    with_op,
+    with_phases,
+    with_tasks,
+    with_weight,
+)
 from tests.oracle.failure import Failure
 
 
 def mutate(schedule, rng, count, form_share):
-    """Apply `count` mutations. Those of ORDER keep the declarations honest. Experts, if any, get most of them."""
+    """Apply `count` mutations. Those of ORDER keep the declarations honest. Experts and scans get most of them."""
     for _ in range(count):
-        if routed(schedule) and rng.random() < 0.6:
+        if ops_of(schedule, Scan) and rng.random() < 0.4:
+            choices = SCAN_FORM if rng.random() < 0.4 else SCAN_ORDER
+        elif routed(schedule) and rng.random() < 0.6:
             choices = EXPERT_FORM if rng.random() < 0.35 else EXPERT_ORDER
         else:
             choices = FORM if rng.random() < form_share else ORDER
@@ -78,9 +91,38 @@ def drop_signal(schedule, rng):
 
 def flip_release(schedule, rng):
     def flip(task):
-        return replace(task, signal=Signal(task.signal.counter, not task.signal.release))
+        return replace(task, signal=replace(task.signal, release=not task.signal.release))
 
     return _some_tasks(schedule, rng, flip, lambda task: task.signal)
+
+
+def signal_early(schedule, rng):
+    """A signal of any op goes early, mostly without its release."""
+    early, fenced = rng.choice((1, 2, 3, 9)), rng.random() < 0.4
+
+    def change(task):
+        return replace(task, signal=replace(task.signal, early=early, release=fenced and task.signal.release))
+
+    return _some_tasks(schedule, rng, change, lambda task: task.signal)
+
+
+def acquire_late(schedule, rng):
+    """The next step acquires attention's appends, and the choice may no longer. That is too late for a producer."""
+    phases = schedule.phases()
+    places = [k for k, _ in ops_of(schedule, Attention)]
+    late = {task.signal.counter for k in places for task in phases[k].tasks if task.signal}
+
+    def release(task):
+        return replace(task, signal=Signal(task.signal.counter, True)) if task.signal else task
+
+    for place in places:
+        schedule = with_tasks(schedule, place, release)
+    if rng.random() < 0.7:
+        schedule = with_tasks(
+            schedule, len(phases) - 1, lambda t: replace(t, waits=tuple(w for w in t.waits if w.counter not in late))
+        )
+    waits = tuple(Wait(name, True) for name in sorted(late))
+    return with_tasks(schedule, rng.choice((0, *places)), lambda task: replace(task, waits=task.waits + waits))
 
 
 def retarget_signal(schedule, rng):
@@ -303,10 +345,6 @@ def change_counts(schedule, rng):
     )
 
 
-def _ops(schedule, kind):
-    return [(k, op) for k, phase in enumerate(schedule.phases()) for op in phase.ops if isinstance(op, kind)]
-
-
 def _shift_first_rows(schedule, rng, place, op):
     firsts = list(op.first_rows or (0,) * len(op.matrices))
     firsts[rng.randrange(len(firsts))] += rng.choice((-8, -1, 1, 1, 8, 8, 16, 24))
@@ -315,7 +353,7 @@ def _shift_first_rows(schedule, rng, place, op):
 
 def change_first_rows(schedule, rng):
     """A matrix starts at another row, and its weight may grow by a few."""
-    place, op = rng.choice(_ops(schedule, Product))
+    place, op = rng.choice(ops_of(schedule, Product))
     for weight in schedule.weights if rng.random() < 0.5 else ():
         if weight.name in op.matrices:
             *experts, rows, columns = weight.shape
@@ -325,11 +363,167 @@ def change_first_rows(schedule, rng):
 
 def drop_pass(schedule, rng):
     """A table, or an attention's windows, lose their last pass."""
-    windowed = [(place, op) for place, op in _ops(schedule, Attention) if op.windows]
+    windowed = [(place, op) for place, op in ops_of(schedule, Attention) if op.windows]
     if windowed and rng.random() < 0.5:
         place, op = rng.choice(windowed)
         return with_op(schedule, place, op, windows=op.windows[:-1])
     return replace(schedule, tables=tuple(replace(table, passes=table.passes[:-1]) for table in schedule.tables))
+
+
+def pack_weight(schedule, rng):
+    """A matrix is packed, and may then start at another row."""
+    _, op = rng.choice(ops_of(schedule, Product))
+    schedule = with_weight(schedule, rng.choice(op.matrices), packed=True)
+    return rng.choice((change_first_rows, move_edge, lambda same, _: same))(schedule, rng)
+
+
+def change_together(schedule, rng):
+    if not (found := ops_of(schedule, Attention | Scan)):
+        return schedule
+    return with_op(schedule, *rng.choice(found), together=rng.choice((0, 1, 2, 3, 8, 9)))
+
+
+def empty_task(schedule, rng):
+    """An SM that had no task in a phase gets one with no range, which may signal early."""
+    phases, early = schedule.phases(), rng.choice((0, 1))
+    free = [(k, sm) for k, p in enumerate(phases) for sm in range(schedule.sms) if sm not in {t.sm for t in p.tasks}]
+    if not (free := [(k, sm) for k, sm in free if phases[k].tasks]):
+        return schedule
+    place, sm = rng.choice(free)
+    task = rng.choice(phases[place].tasks)
+    signal = task.signal and replace(task.signal, early=early * (not task.signal.release))
+    empty = replace(task, sm=sm, stop=task.start, reads=(), writes=(), signal=signal)
+    phases[place] = replace(phases[place], tasks=(*phases[place].tasks, empty))
+    return with_phases(schedule, phases)
+
+
+# These need a scan.
+
+
+def _scan(schedule, rng):
+    return rng.choice(ops_of(schedule, Scan))
+
+
+def silence_scans(schedule, rng):
+    return silenced(schedule)
+
+
+def rely_on_scan(schedule, rng):
+    """A later task leaves its waits to the scan on its SM, which skips them while idle unless it signals."""
+    (place, _), phases = _scan(schedule, rng), schedule.phases()
+    later = (place + rng.choice((1, 1, 1, 2, 3))) % len(phases)
+    sms = {task.sm for task in phases[place].tasks}
+    moved = {task.sm: task.waits for task in phases[later].tasks if task.sm in sms}
+    own = {task.signal.counter for phase in phases[place:later] for task in phase.tasks if task.signal}
+
+    def take(task):
+        waits = task.waits + tuple(wait for wait in moved.get(task.sm, ()) if wait.counter not in own)
+        return replace(task, waits=tuple(dict.fromkeys(waits)))
+
+    def leave(task):
+        return replace(task, waits=tuple(w for w in task.waits if w.counter in own)) if task.sm in sms else task
+
+    return with_tasks(with_tasks(schedule, place, take), later, leave)
+
+
+def voice_scan(schedule, rng):
+    """A scan signals on a counter of its own, and the next phase may wait for that alone."""
+    (place, _), arena, release = _scan(schedule, rng), schedule.arena, rng.random() < 0.5
+    name, kept = f"scan{len(arena.counters)}", rng.choice((slice(0), slice(None)))
+    counters, words = (*arena.counters, Counter(name, arena.words)), arena.words + 32
+    schedule = with_arena(schedule, counters=counters, words=words, cleared=words)
+    schedule = with_tasks(schedule, place, lambda task: replace(task, signal=task.signal or Signal(name, release)))
+    following = (place + 1) % len(schedule.phases())
+    return with_tasks(schedule, following, lambda task: replace(task, waits=(*task.waits[kept], Wait(name, release))))
+
+
+def hurry_scan(schedule, rng):
+    """A scan waits for less, so that it may read an old query or overwrite parts that are not yet merged."""
+    (place, _), kept = _scan(schedule, rng), rng.choice((slice(0), slice(1, None), slice(-1)))
+    return with_tasks(schedule, place, lambda task: replace(task, waits=task.waits[kept]))
+
+
+def move_scan(schedule, rng):
+    """A scan goes after its attention, or further ahead of it."""
+    (place, _), phases = _scan(schedule, rng), schedule.phases()
+    phases.insert(max(0, place + rng.choice((-2, -1, -1, 1, 1, 2))), phases.pop(place))
+    return with_phases(schedule, phases)
+
+
+def rehome_scan(schedule, rng):
+    """A scan's tasks, or its attention's, move to other SMs."""
+    place = min(_scan(schedule, rng)[0] + rng.randrange(2), len(schedule.phases()) - 1)
+    homes = dict(enumerate(rng.sample(range(schedule.sms), schedule.sms)))
+    return _redeclare(schedule, place, lambda task: replace(task, sm=homes.get(task.sm, task.sm)))
+
+
+def repeat_scan(schedule, rng):
+    """A scan, or the phase after it, runs once more somewhere in its stage."""
+    phases = schedule.phases()
+    again = phases[min(_scan(schedule, rng)[0] + rng.randrange(2), len(phases) - 1)]
+
+    def extend(stage):
+        k = rng.randint(0, len(stage.phases))
+        return replace(stage, phases=(*stage.phases[:k], again, *stage.phases[k:]))
+
+    return replace(schedule, stages=tuple(extend(s) if again in s.phases else s for s in schedule.stages))
+
+
+def change_stamps(schedule, rng):
+    """The parts lose their stamps or gain tags, or another buffer gains stamps."""
+    name = _scan(schedule, rng)[1].output
+    if rng.random() < 0.2:
+        return with_buffer(schedule, rng.choice(schedule.arena.buffers).name, stamped=True)
+    schedule = with_buffer(schedule, name, stamped=rng.random() < 0.3, tagged=rng.random() < 0.5)
+    return _move_parts(schedule, rng, name) if rng.random() < 0.5 else schedule
+
+
+def unclear_stamps(schedule, rng):
+    return _move_parts(schedule, rng, _scan(schedule, rng)[1].output)
+
+
+def _move_parts(schedule, rng, name):
+    """To the end of the arena, where the launch may clear only some of them, and perhaps to an odd word."""
+    buffer = next(buffer for buffer in schedule.arena.buffers if buffer.name == name)
+    offset = schedule.arena.words + rng.choice((0, 0, 0, 1, 2))
+    end = offset + (schedule.batch - 1) * stride(buffer) + buffer.size
+    cleared = rng.choice((offset, offset + buffer.size, end - 1, end))
+    return with_arena(with_buffer(schedule, name, offset=offset), words=max(end, cleared), cleared=cleared)
+
+
+def mismatch_scan(schedule, rng):
+    """A scan, or an attention, gets other windows or another shape."""
+    place, op = rng.choice(ops_of(schedule, Scan) + ops_of(schedule, Attention))
+    shape, window, passes = op.shape, rng.choice((0, 1, 2, 4, 18)), max(stage.repeat for stage in schedule.stages)
+    changes = (
+        {"shape": replace(shape, window=window)},
+        {"windows": tuple(rng.choice((window, shape.window)) for _ in op.windows or range(passes))},
+        {"windows": op.windows[::-1] if rng.random() < 0.5 else ()},
+        {"shape": replace(shape, kv_heads=1 if shape.kv_heads > 1 else shape.heads)},
+        {"shape": replace(shape, head_size=shape.head_size // 2)},
+    )
+    return _change_op(schedule, rng, place, op, **rng.choice(changes))
+
+
+def change_split(schedule, rng):
+    """A scan cuts the past elsewhere, or counts another number of sequences."""
+    (place, op), step = _scan(schedule, rng), rng.choice((-1, 1))
+    cuts = (
+        {"above": rng.choice((-1, 0, 1, 3, 17, 99))},
+        {"step": rng.choice((0, 1, 8, 32))},
+        {"most": op.split.most + step},
+    )
+    changes = *({"split": replace(op.split, **cut)} for cut in cuts), {"sequences": op.sequences + step}
+    return _change_op(schedule, rng, place, op, **rng.choice(changes))
+
+
+def rewire_parts(schedule, rng):
+    """Attention merges nothing or another buffer, a scan writes another, or some other op writes the parts."""
+    name = rng.choice(schedule.arena.buffers).name
+    place, op = rng.choice(ops_of(schedule, Scan | Attention) * 2 + ops_of(schedule, Map))
+    if isinstance(op, Attention):
+        return _change_op(schedule, rng, place, op, parts=rng.choice((None, name)))
+    return _change_op(schedule, rng, place, op, output=name if isinstance(op, Scan) else _scan(schedule, rng)[1].output)
 
 
 # The rest need a product with experts.
@@ -401,14 +595,14 @@ def hurry_route(schedule, rng):
 def reorder_experts(schedule, rng):
     """A route or a product with experts moves by a phase or two."""
     phases = schedule.phases()
-    place, _ = rng.choice(routed(schedule) + _ops(schedule, Route))
+    place, _ = rng.choice(routed(schedule) + ops_of(schedule, Route))
     phases.insert(max(0, place + rng.choice((-2, -1, 1, 2))), phases.pop(place))
     return with_phases(schedule, phases)
 
 
 def repeat_route(schedule, rng):
     """A route runs once more somewhere in its stage, with or without its waits and signal."""
-    if not (routes := _ops(schedule, Route)):
+    if not (routes := ops_of(schedule, Route)):
         return schedule
     (place, op), bare = rng.choice(routes), rng.random() < 0.5
     phase, sm = schedule.phases()[place], rng.randrange(max(schedule.sms, 1))
@@ -459,7 +653,7 @@ def change_experts(schedule, rng):
 
 def change_route(schedule, rng):
     """A route has more or fewer scores or choices, or writes another buffer."""
-    if not (routes := _ops(schedule, Route)):
+    if not (routes := ops_of(schedule, Route)):
         return schedule
     (place, op), step = rng.choice(routes), rng.choice((-1, 1))
     size, count, output = max(0, op.size + step), max(0, op.count + step), rng.choice(schedule.arena.buffers).name
@@ -471,7 +665,7 @@ def recount_experts(schedule, rng):
     """A route and all its products agree on another count, which cuts their matrices elsewhere."""
     experts = rng.choice(routed(schedule))[1].experts
     count = max(1, experts.count + rng.choice((-2, -1, 1, experts.count)))
-    for place, op in _ops(schedule, Route | Product):
+    for place, op in ops_of(schedule, Route | Product):
         if isinstance(op, Route) and op.output == experts.route:
             schedule = _redeclare(with_op(schedule, place, op, count=count), place, lambda task: task)
         elif isinstance(op, Product) and op.experts and op.experts.route == experts.route:
@@ -483,7 +677,7 @@ def recount_experts(schedule, rng):
 def forge_route(schedule, rng):
     """A map writes a route's words in its place, or any other op writes to its buffer."""
     name = rng.choice(routed(schedule))[1].experts.route
-    place, op = rng.choice(_ops(schedule, Route | Map) or routed(schedule))
+    place, op = rng.choice(ops_of(schedule, Route | Map) or routed(schedule))
     if not isinstance(op, Route):
         return _change_op(schedule, rng, place, op, output=name)
     phases, forged = schedule.phases(), Map(op.label, Const(1e6), 2 * op.count, 1, op.output)
@@ -509,14 +703,19 @@ def shift_experts_rows(schedule, rng):
 ORDER = (
     *(drop_wait, drop_wait, retarget_wait, flip_acquire, change_extra, change_extra, add_wait),
     *(drop_signal, flip_release, retarget_signal, merge_counters, move_task, move_edge, swap_phases, flip_tagged),
-    loosen_ending,
+    *(loosen_ending, signal_early, signal_early, acquire_late),
 )
 FORM = (
     *(shift_tile, shift_tile, misplace_task, drop_task, hide_regions, move_buffer, move_counter, resize_buffer),
     *(shrink_arena, shrink_constant, change_ring, change_counts),
     *(rewire_ending, rewire_ending, rewire_ending, change_batch, change_batch, crowd_copy, crowd_copy),
-    *(change_first_rows, drop_pass),
+    *(change_first_rows, drop_pass, pack_weight, pack_weight, change_together, empty_task),
 )
+SCAN_ORDER = (
+    *(silence_scans, rely_on_scan, rely_on_scan, voice_scan, hurry_scan, move_scan, rehome_scan, repeat_scan),
+    signal_early,
+)
+SCAN_FORM = (change_stamps, unclear_stamps, mismatch_scan, mismatch_scan, change_split, rewire_parts, change_together)
 EXPERT_ORDER = (
     *(drop_lead, retarget_lead, flip_lead_acquire, miscount_lead, add_lead, confuse_lead, change_hand_over),
     *(hurry_route, hurry_route, reorder_experts, repeat_route, idle_experts),

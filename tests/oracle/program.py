@@ -4,21 +4,28 @@ Every store to every word has a bit of its own, so a set of stores is an int. A 
 bits is what it holds at launch, and each phase that writes it adds a row. Thresholds and tags are
 counted as the kernel counts them: from the declared signals and writes.
 
-A ring's barriers become two counters that only its SM uses. One counts the tasks that have begun to empty
-slots, which gives the producer room. The other counts the routes that the producer has read and copied for.
+A ring's barriers become counters that only its SM uses. One counts the tasks that have begun to empty slots,
+which gives the producer room. One counts the routes that the producer has read and copied for, and one the steps
+that the compute threads have ended.
+
+A producer may copy from a cache as soon as its SM has ended the last step, and a later copy only sees more. So
+all of a step's copies are one read, at the head of that step in the SM's own queue.
 """
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from megac.ir.ops import Attention, Product
-from tests.oracle.accesses import span, stride
+from megac.ir.ops import Attention, Product, Scan
+from tests.oracle.accesses import kernel_of, span, stride
 from tests.oracle.copies import experts_held, slots_filled
 from tests.oracle.failure import require
 from tests.oracle.launch import launch
+from tests.oracle.past import starts, turn
 
 TAGGED_STEPS, PLAIN_STEPS = 5, 3  # a two-bit tag that is written once a step wraps in the fifth
+SCAN_STEPS = 4  # two on each side of a change in the number of parts
+CACHE_COPIES = "its copies of keys and values"
 
 
 class Where(NamedTuple):
@@ -26,11 +33,12 @@ class Where(NamedTuple):
     label: str
     step: int
     layer: int
+    position: int
     producer: bool = False
 
     def __str__(self):
         actor = f"the producer of SM {self.sm}" if self.producer else f"SM {self.sm}"
-        return f"{actor} in {self.label} at step {self.step}, pass {self.layer}"
+        return f"{actor} in {self.label} at step {self.step} (position {self.position}), pass {self.layer}"
 
 
 class Await(NamedTuple):
@@ -43,7 +51,7 @@ class Await(NamedTuple):
 class Read(NamedTuple):
     meant: int  # the stores that program order means it to see
     plain: int  # all other stores to its untagged words
-    awaited: int  # the meant stores to its tagged words; with bit 0 if one of them has the wrong tag
+    awaited: int  # the meant stores to its tagged or stamped words; with bit 0 if one of them has the wrong tag
     rivals: int  # all other stores to those words
     twins: int  # the rivals that carry the tag that it looks for
     earlier: int  # the stores that precede it in program order
@@ -77,6 +85,7 @@ class _Storage:
         self.initial = self.latest = span(base, base + size)
         self._comb, self._columns = sum(1 << start for start in range(base, self.end, size)), {}
         self.with_tag, self.raw, self.of_kind = [0] * 4, 0, defaultdict(int)
+        self.with_stamp, self.stamped, self.dirty = defaultdict(int), 0, 0
         self.below = defaultdict(int)  # n: the stores of a whole number that may be anything below n
 
     def column(self, words):
@@ -84,26 +93,44 @@ class _Storage:
             self._columns[words] = words * self._comb
         return self._columns[words]
 
+    def marked(self, mark):
+        """The stores that carry a ("tag" or "stamp", count), and those that may look as if they did."""
+        kind, count = mark
+        if kind == "tag":
+            return self.with_tag[count % 4], self.raw | self.stamped
+        return self.with_stamp[count], ~(self.stamped | self.initial) | self.dirty
+
 
 class _Ring:
     """The state of an SM's producer, at the task that is being unrolled."""
 
-    def __init__(self, emptied, filled):
-        self.queue, self.emptied, self.filled = [], emptied, filled  # the last two are counters
+    def __init__(self, first_counter):
+        self.queue = []
+        self.emptied, self.filled, self.ended = range(first_counter, first_counter + 3)
         self.firsts, self.copies = [], 0  # the first slot-load of each task that has any; how many there are in all
-        self.room = self.routes = self.routes_awaited = 0
+        self.room = self.routes = self.routes_awaited = self.steps_seen = 0
 
 
 def unroll(schedule):
-    return _Unroller(schedule).program()
+    """A program for each position at which the launch must be tried."""
+    running, kernel = launch(schedule), kernel_of(schedule)
+    tagged = any(buffer.tagged for buffer in schedule.arena.buffers)
+    steps = min(schedule.max_context, TAGGED_STEPS if tagged else SCAN_STEPS if kernel.splits else PLAIN_STEPS)
+    for start in starts(schedule, kernel, steps):
+        yield _Unroller(schedule, running, kernel, steps, start).program()
 
 
 class _Unroller:
-    def __init__(self, schedule):
-        self.phases, self.running = schedule.phases(), launch(schedule)
-        self.batch = schedule.batch
+    def __init__(self, schedule, running, kernel, steps, start):
+        self.phases, self.running, self.kernel, self.steps, self.start = (
+            schedule.phases(),
+            running,
+            kernel,
+            steps,
+            start,
+        )
+        self.batch, self.caches = schedule.batch, {cache.name: cache for cache in schedule.caches}
         self.tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}
-        self.steps = min(schedule.max_context, TAGGED_STEPS if self.tagged else PLAIN_STEPS)
         self.order, first = [], 0
         for stage in schedule.stages:
             self.order += [(first + k, layer) for layer in range(stage.repeat) for k in range(len(stage.phases))]
@@ -111,9 +138,9 @@ class _Unroller:
         self.layers = max(stage.repeat for stage in schedule.stages)
         waited = dict.fromkeys(w.counter for phase in self.phases for t in phase.tasks for w in t.waits + t.lead)
         self.counters = {name: number for number, name in enumerate(waited)}
-        # A producer that reads no route waits only for room, so it holds nothing up.
+        # A producer that reads no route waits only for its own SM, so it holds nothing up.
         routed = sorted({task.sm for phase in self.running for task, _, found in phase if found.route})
-        self.rings = {sm: _Ring(len(waited) + 2 * k, len(waited) + 2 * k + 1) for k, sm in enumerate(routed)}
+        self.rings = {sm: _Ring(len(waited) + 3 * k) for k, sm in enumerate(routed)}
         self.slots, self.weights = schedule.ring.slots, {weight.name: weight for weight in schedule.weights}
         self.signals, self.rounds = Counter(), Counter()
         self.queues = [[] for _ in range(schedule.sms)]
@@ -125,7 +152,7 @@ class _Unroller:
         sizes = {buffer.name: max(buffer.size, 1) for buffer in schedule.arena.buffers}
         self.written = []
         for phase in self.running:
-            caches = {("cache", op.cache): op.shape.kv_heads for _, op, _ in phase if isinstance(op, Attention)}
+            caches = {("cache", op.cache): op.shape.kv_heads for _, op, _ in phase if isinstance(op, Attention | Scan)}
             sizes |= {key: max(sizes.get(key, 0), self.steps * self.layers * heads) for key, heads in caches.items()}
             self.written.append({*caches, *(name for _, _, found in phase for name in found.writes)})
         rounds = Counter(name for place, _ in self.order for name in self.written[place])
@@ -134,59 +161,92 @@ class _Unroller:
             self.storage[name] = _Storage(self.bits, size, rounds[name] * self.steps)
             self.bits = self.storage[name].end
         self.initial = sum(storage.initial for storage in self.storage.values())
-        for buffer in (buffer for buffer in schedule.arena.buffers if buffer.tagged):
+        marked = self.tagged | {name for name, _ in self.kernel.splits}
+        for buffer in (buffer for buffer in schedule.arena.buffers if buffer.name in marked):
             storage = self.storage[buffer.name]
             last_copy = buffer.offset + (self.batch - 1) * stride(buffer)  # the first to lie past the cleared words
-            dirty = span(max(0, schedule.arena.cleared - last_copy), buffer.size) << storage.row
-            storage.with_tag = [storage.initial, dirty, dirty, dirty]
-            self.garbage |= dirty
+            storage.dirty = span(max(0, schedule.arena.cleared - last_copy), buffer.size) << storage.row
+            storage.with_tag = [storage.initial, *[storage.dirty] * 3]
+            self.garbage |= storage.dirty
 
     def program(self):
         declared = [{region.buffer for task in phase.tasks for region in task.writes} for phase in self.phases]
         signalled = [[task.signal.counter for task in phase.tasks if task.signal] for phase in self.phases]
         for step in range(self.steps):
-            for place, layer in self.order:
-                for task, op, found in self.running[place]:
-                    self._begin(task, op, found, step, layer)
+            position = self.start.position + step
+            turns = [self._turns(place, layer, position) for place, layer in self.order]
+            self._copy_caches(turns, step, position)
+            for (place, layer), own in zip(self.order, turns, strict=True):
+                for task, op, now in own:
+                    self._begin(task, op, now, Where(task.sm, op.label, step, layer, position))
                 for name in self.written[place]:
                     self.storage[name].row += self.storage[name].size
-                for task, op, found in self.running[place]:
-                    self._finish(task, op, found, step, layer)
+                for task, op, now in own:
+                    self._finish(task, op, now, step, layer)
                 for name in signalled[place]:
                     self.signals[name] += 1
                 for name in declared[place]:
                     self.rounds[name] += 1
+            for sm, ring in self.rings.items():
+                self.queues[sm].append(Increment(ring.ended, True))
         for queue, place, *rest in self.reads:
             queue[place] = _read(*rest)
         queues = self.queues + [ring.queue for ring in self.rings.values()]
         producers = {sm: len(self.queues) + k for k, sm in enumerate(self.rings)}
-        counters = len(self.counters) + 2 * len(self.rings)
+        counters = len(self.counters) + 3 * len(self.rings)
         return Program(queues, producers, counters, self.bits, self.initial, self.garbage)
 
-    def _cached(self, op, heads, position, layer):
-        return heads << (position * self.layers + layer) * op.shape.kv_heads
+    def _turns(self, place, layer, position):
+        rest = self.kernel, self.caches, layer, position, self.start.live
+        return [(task, op, turn(task, op, found, *rest)) for task, op, found in self.running[place]]
 
-    def _begin(self, task, op, found, step, layer):
-        queue, where = self.queues[task.sm], Where(task.sm, op.label, step, layer)
-        if found.past:
-            window = op.windows[layer] if op.windows else op.shape.window
-            first = max(0, step - window + 1) if window else 0
-            past = sum(self._cached(op, found.past, position, layer) for position in range(first, step))
-            self._add_read(queue, {("cache", op.cache): past} if past else {}, (), where)
+    def _cached(self, op, heads, step, layer):
+        return heads << (step * self.layers + layer) * op.shape.kv_heads
+
+    def _copy_caches(self, turns, step, position):
+        """Positions from before the launch have landed, and have no bits."""
+        copied = defaultdict(lambda: defaultdict(int))
+        for (_, layer), own in zip(self.order, turns, strict=True):
+            for task, op, now in own:
+                for heads, first, stop in now.cached:
+                    for earlier in range(max(0, first - self.start.position), stop - self.start.position):
+                        copied[task.sm]["cache", op.cache] |= self._cached(op, heads, earlier, layer)
+        for sm, reads in copied.items():
+            self._add_read(self.queues[sm], reads, (), Where(sm, CACHE_COPIES, step, 0, position, True))
+
+    def _begin(self, task, op, now, where):
+        queue, ring, found = self.queues[task.sm], self.rings.get(task.sm), now.found
         if found.waits:
             self._add_wait(queue, task.waits, where)
-        ring = self.rings.get(task.sm)
-        copies = slots_filled(op, task, self.weights) if ring and isinstance(op, Product) else 0
+        copies = 0 if not ring else slots_filled(op, task, self.weights) if isinstance(op, Product) else now.slots
         if found.route:
             self._produce(ring, task, op, found, where._replace(producer=True))
+        if copies and now.cached and ring.steps_seen < where.step:
+            ring.steps_seen = where.step
+            ring.queue.append(Await(((ring.ended, where.step),), True, where._replace(producer=True), on_ring=True))
         if copies:
             ring.firsts.append(ring.copies)
             ring.copies += copies
             queue.append(Increment(ring.emptied, True))
-        self._add_read(queue, found.reads, found.takes, where)
+        self._add_read(queue, found.reads, found.takes, where, stamped=self._stamped(op, now))
+        if _signals(task, op) == "before its copies":
+            self._add_signal(task)
         if copies and ring.routes_awaited < ring.routes:  # the route may be that of an earlier task with no rows
             ring.routes_awaited = ring.routes
             queue.append(Await(((ring.filled, ring.routes),), True, where, on_ring=True))
+
+    def _stamped(self, op, now):
+        """The parts that attention merges. One with the right stamp must stand for the past that it attends to."""
+        parts = []
+        for name, words in now.found.parts.items():
+            storage = self.storage[name]
+            column = storage.column(words)
+            meant = column & storage.latest
+            require(not meant & storage.initial, "unwritten", f"{op.label} merges a part that no scan has written")
+            strays = meant & storage.with_stamp[self.rounds[name]] & ~storage.of_kind[now.about]
+            require(not strays, "coverage", f"{op.label} merges parts of another past than its own")
+            parts.append((storage, column, meant, ("stamp", self.rounds[name])))
+        return parts
 
     def _produce(self, ring, task, op, found, where):
         """The producer reaches a route once it has issued every earlier copy, the last of which needed a slot."""
@@ -210,8 +270,12 @@ class _Unroller:
             thresholds = tuple((self.counters[w.counter], self.signals[w.counter] + w.extra) for w in waits)
             queue.append(Await(thresholds, any(wait.acquire for wait in waits), where))
 
-    def _add_read(self, queue, reads, takes, where, used=True):
-        parts = []
+    def _add_signal(self, task):
+        if task.signal.counter in self.counters:
+            self.queues[task.sm].append(Increment(self.counters[task.signal.counter], task.signal.release))
+
+    def _add_read(self, queue, reads, takes, where, used=True, stamped=()):
+        parts = list(stamped)
         for name, words in reads.items():
             storage = self.storage[name]
             column = storage.column(words)
@@ -219,7 +283,8 @@ class _Unroller:
             require(not meant & storage.initial, "unwritten", "a task reads a word that nothing has written")
             # A draw is stored only in its own sequence's copy.
             require(takes or self.batch == 1 or not meant & storage.of_kind["draw"], "unwritten", "a copy lacks a draw")
-            parts.append((storage, column, meant, self.rounds[name] % 4 if name in self.tagged and not takes else None))
+            mark = ("tag", self.rounds[name]) if name in self.tagged and not takes else None
+            parts.append((storage, column, meant, mark))
         for name, words, kind in takes:
             storage = self.storage[name]
             strays = storage.column(words) & storage.latest & ~storage.of_kind[kind]
@@ -228,15 +293,28 @@ class _Unroller:
             self.reads.append((queue, len(queue), parts, self.earlier, where, used))
             queue.append(None)
 
-    def _finish(self, task, op, found, step, layer):
-        writes, stores, columns = list(found.writes.items()), 0, 0
-        if found.appends:
-            writes.append((("cache", op.cache), self._cached(op, found.appends, step, layer)))
-        for name, words in writes:
+    def _finish(self, task, op, now, step, layer):
+        """Attention appends before an early signal. All other stores of a task count as following it."""
+        signals = _signals(task, op)
+        if now.found.appends:
+            self._store(task, op, now, {("cache", op.cache): self._cached(op, now.found.appends, step, layer)})
+        if signals == "before its stores":
+            self._add_signal(task)
+        self._store(task, op, now, now.found.writes)
+        if signals == "last":
+            self._add_signal(task)
+
+    def _store(self, task, op, now, writes):
+        found, stores, columns = now.found, 0, 0
+        for name, words in writes.items():
             storage = self.storage[name]
             new, column = words << storage.row, storage.column(words)
             storage.latest = storage.latest & ~column | new
-            if name in found.gives:
+            if isinstance(op, Scan):  # the kernel stamps these whatever the buffer says
+                storage.stamped |= new
+                storage.with_stamp[self.rounds[name] + 1] |= new
+                storage.of_kind[now.about] |= new
+            elif name in found.gives:
                 storage.raw |= new
                 storage.of_kind[found.gives[name]] |= new
             elif name in self.tagged:
@@ -247,19 +325,31 @@ class _Unroller:
         self.earlier |= stores
         if stores:
             self.queues[task.sm].append(Store(stores, columns))
-        if task.signal and task.signal.counter in self.counters:
-            self.queues[task.sm].append(Increment(self.counters[task.signal.counter], task.signal.release))
+
+
+def _signals(task, op):
+    """When a task signals, or None if it never does. Only products and attention heed `early`."""
+    if not task.signal:
+        return None
+    if not (task.signal.early and isinstance(op, Product | Attention)):
+        return "last"
+    if task.start >= task.stop:  # an early signal lies inside the loop over the range
+        return "last" if isinstance(op, Product) and task.start == task.stop else None
+    if isinstance(op, Product):
+        return "before its copies" if task.signal.early > 1 and not op.experts else "before its stores"
+    return "before its copies" if task.signal.early > 2 and not task.signal.release else "before its stores"
 
 
 def _read(parts, earlier, where, used):
     """A read whose values are not used can go wrong only by waiting for ever."""
     all_meant = plain = awaited = rivals = twins = 0
-    for storage, column, meant, tag in parts:
+    for storage, column, meant, mark in parts:
         all_meant, others = all_meant | meant, column ^ meant
-        if tag is None:
+        if mark is None:
             plain |= others
         else:
-            awaited |= meant | bool(meant & ~storage.with_tag[tag])
+            carriers, lookalikes = storage.marked(mark)
+            awaited |= meant | bool(meant & ~carriers)
             rivals |= others
-            twins |= others & (storage.with_tag[tag] | storage.raw)
+            twins |= others & (carriers | lookalikes)
     return Read(all_meant, plain if used else 0, awaited, rivals, twins if used else 0, earlier, where)

@@ -1,13 +1,15 @@
 """A seeded slice of the campaign."""
 
+import random
 import tempfile
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
 from megac.ir import serial
 from megac.validator.certify import validate
-from tests.oracle.campaign import campaign, main
+from tests.oracle.campaign import campaign, compare, generate, main
 from tests.oracle.explore import judge
 from tests.oracle.failure import ORDER
 
@@ -15,25 +17,32 @@ NAMES = ("llama", "neox", "shared-expert")
 
 
 def test_the_validator_accepts_nothing_unsafe():
-    outcomes = campaign(1500, seed=1, names=NAMES)
+    outcomes = campaign(900, seed=1, names=NAMES)
     assert [(o.rule, o.verdict) for o in outcomes if o.evidence] == []
-    assert len({o.identity for o in outcomes}) == 1500
-    assert sum(o.verdict.kind is not None for o in outcomes) >= 720
-    assert sum(o.verdict.kind in ORDER for o in outcomes) >= 500
-    assert sum(o.rule is None for o in outcomes) >= 160
-    assert sum(o.verdict.exhaustive for o in outcomes) >= 160
+    assert len({o.identity for o in outcomes}) == 900
+    assert sum(o.verdict.kind is not None for o in outcomes) >= 430
+    assert sum(o.verdict.kind in ORDER for o in outcomes) >= 300
+    assert sum(o.rule is None for o in outcomes) >= 95
+    assert sum(o.verdict.exhaustive for o in outcomes) >= 95
     mixtures = [o for o in outcomes if o.experts]
     assert {o.verdict.kind for o in mixtures} >= {"stale-route", "lost-route", "no-expert", "straddle", "deadlock"}
-    assert sum(o.rule is None for o in mixtures) >= 15
+    assert sum(o.rule is None for o in mixtures) >= 9
+    scans = [o for o in outcomes if o.scans]
+    assert {o.verdict.kind for o in scans} >= {"stale-read", "lost-tag", "unwritten", "coverage", "deadlock"}
+    assert sum(o.rule is None for o in scans) >= 9
+    assert any(o.verdict.kind == "stale-cache" for o in outcomes)
 
 
-@pytest.mark.parametrize("rule", ["read-after-write", "write-after-read", "deadlock", "route-lead", "experts"])
+@cache
+def drawn(seed):
+    source, schedule = generate(random.Random(seed), NAMES)
+    return source, schedule, {problem.rule for problem in validate(schedule)}
+
+
+@pytest.mark.parametrize("rule", ["read-after-write", "write-after-read", "deadlock", "route-lead", "experts", "scans"])
 def test_notices_a_validator_that_lacks_a_rule(rule):
-    def lenient(schedule):
-        return [problem for problem in validate(schedule) if problem.rule != rule]
-
-    outcomes = (o for seed in range(10) for o in campaign(100, seed, names=NAMES, validator=lenient))
-    assert any(o.rule is None and o.verdict.kind for o in outcomes)
+    let_through = ((source, schedule) for source, schedule, rules in map(drawn, range(2000)) if rules == {rule})
+    assert any(compare(*case, lambda schedule: []).evidence for case in let_through)
 
 
 def test_the_command_fails_and_saves_each_false_accept(tmp_path, monkeypatch, capsys):

@@ -10,18 +10,31 @@ import pytest
 from megac.ir.expr import Const, Load, Total
 from megac.ir.graph import Heads
 from megac.ir.index import IDENTITY, Index
-from megac.ir.ops import Attention, Experts, Map
-from megac.ir.schedule import Ring, Signal, Wait
+from megac.ir.ops import Attention, Experts, Map, Split
+from megac.ir.schedule import Ring, Signal, Wait, Weight
 from megac.schedule.knobs import Variant
 from tests.oracle.accesses import kernel_of
-from tests.oracle.edit import declared, with_arena, with_buffer, with_op, with_tasks, with_weight
+from tests.oracle.edit import declared, silenced, with_arena, with_buffer, with_op, with_tasks, with_weight
 from tests.oracle.explore import Effort, judge
 from tests.oracle.failure import FORM, ORDER
-from tests.oracle.graphs import EXPERTS, MIXED, WORDS, assemble, connect, ending, mixture, phase, random_graph, router
-from tests.oracle.lowerings import MIXTURES, MODELS, PLAIN, lowering
+from tests.oracle.graphs import (
+    EXPERTS,
+    MIXED,
+    WORDS,
+    assemble,
+    connect,
+    ending,
+    mixture,
+    phase,
+    random_graph,
+    router,
+    split_attention,
+)
+from tests.oracle.lowerings import MIXTURES, MODELS, PLAIN, TURNED, lowering
 from tests.oracle.mutations import mutate
+from tests.oracle.past import starts
 
-SIMULATOR = ("failure", "accesses", "copies", "launch", "program", "machine", "explore")
+SIMULATOR = ("failure", "accesses", "copies", "launch", "past", "program", "machine", "explore")
 
 
 def fill(output, sm, size=WORDS):
@@ -66,7 +79,7 @@ def edited(schedule, place, **changes):
 
 
 def attention_after_the_head():
-    """SM 0 appends after it has released its pick, and SM 1 reads the cache before its next wait for SM 0."""
+    """SM 0 appends after it has released its pick, and SM 1 acquires that only once the next step has begun."""
     one = Const(1.0)
     op = Attention("attend", one, one, one, Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "attended")
     head, choose = ending(2, "b")
@@ -150,13 +163,115 @@ def normed_head(size):
     return chain(fill("b", 0), fill("mixed", 0, size), phase(2, (op, [(0, 0, 1), (1, 1, 2)])))
 
 
+def scanning(*scan_tiles, above=2, batch=1, windows=(), order=(0, 1)):
+    """SM 0 fills a, SM 1 scans in phase 1, and SM 1 attends in phase 2. The scan is silent, and both wait for a."""
+    load, shape = Load("buffer", "a", Index(0)), Heads(2, 1, 8, 1.0, 0, 0.0)
+    ops = split_attention(load, load, shape, Split(above, 16, 2), windows, batch)
+    tiles = scan_tiles or [(1, 0, 2 * batch)], [(1, 0, 2)]
+    body = [phase(2, (ops[k], tiles[k]), batch=batch, scans=ops) for k in order]
+    stages = [(1, [fill("a", 0)]), (len(windows) or 1, body), (1, [fill("b", 0), *ending(2, "b")])]
+    schedule = silenced(connect(assemble(2, stages, set(), batch), None, "previous", lambda buffers: True, True))
+    schedule = edited(schedule, 0, signal=Signal("c0", True))
+    return edited(edited(schedule, 1, waits=(Wait("c0", True),)), 2, waits=(Wait("c0", True),))
+
+
+def relying(*scan_tiles, signal=None, **options):
+    """Attention leaves the wait for its input to the scan on its SM."""
+    return edited(edited(scanning(*scan_tiles, **options), 2, waits=()), 1, signal=signal)
+
+
+def overrun(windows):
+    """SM 0 scans the second pass without waiting for SM 1 to merge the first."""
+    return scanning((0, 0, 2), windows=windows)
+
+
+def second_part_unfenced(**options):
+    """Only the task that has the last item lacks its wait, so the failure needs that item to be active."""
+    last = 2 * options.get("batch", 1) - 1
+    schedule = scanning((0, 0, last), (1, last, last + 1), **options)
+    return with_tasks(schedule, 1, lambda task: replace(task, waits=()) if task.sm else task)
+
+
+def uncleared_parts(short):
+    schedule = with_buffer(scanning((0, 0, 2)), "parts", offset=1024)
+    return with_arena(schedule, words=1024 + 80, cleared=1024 + 80 - short)
+
+
+def late_scan_copies():
+    """SM 0 scans what SM 1 appended after its pick, and acquires that only once the next step has begun."""
+    one = Const(1.0)
+    ops = split_attention(one, one, Heads(2, 1, 8, 1.0, 0, 0.0), Split(0, 16, 1))
+    scan, attend = phase(2, (ops[0], [(0, 0, 1)])), phase(2, (ops[1], [(1, 0, 2)]), scans=ops)
+    head, choose = ending(2, "b")
+    schedule = assemble(2, [(1, [fill("b", 0), scan, head, attend, choose])], set())
+    schedule = connect(schedule, None, "conflicts", lambda buffers: True, shared=True)
+    return edited(edited(schedule, 3, signal=Signal("c3", True)), 0, waits=(Wait("c3", True),))
+
+
+def early_product(release, tagged, early=1):
+    """SM 1 multiplies in phase 1, and SM 0 copies the result."""
+    product = phase(2, (replace(mixture("b"), experts=None, matrices=("head",), columns=WORDS), [(1, 0, MIXED)]))
+    schedule = chain(fill("b", 0), product, copy("mixed", "c", 0), tagged=["mixed"] * tagged)
+    return edited(schedule, 1, signal=Signal("c1", release, early))
+
+
+def early_attention(*tiles):
+    one = Const(1.0)
+    op = Attention("attend", one, one, one, Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "attended")
+    schedule = chain(phase(2, (op, tiles)), copy("attended", "b", 1), tagged=["attended"])
+    return edited(schedule, 0, signal=Signal("c0", False, 1))
+
+
+def early_past_a_route(early):
+    """SM 1 has no rows of the mixture. Only the tiles of its next product show that its producer has read the route."""
+    plain = phase(2, (replace(mixture("b"), experts=None, output="other", rows=WORDS), [(1, 0, WORDS)]))
+    schedule = chain(fill("b", 0), route(), mix((0, 0, MIXED), (1, 0, 0)), plain, route(), tagged=["route"])
+    schedule = edited(edited(schedule, 3, signal=Signal("c3", False, early)), 5, waits=(Wait("c4", True),))
+    return with_tasks(schedule, 2, lambda task: replace(task, lead=(Wait("c1", True),)))
+
+
+def packed(*tiles, shape=(32, 32), **changes):
+    op = replace(mixture("b"), experts=None, **changes)
+    schedule = chain(fill("b", 0), phase(2, (op, tiles or [(1, 0, MIXED)])))
+    return replace(schedule, weights=(*schedule.weights, Weight("experts", ("experts",), shape, "float32", True)))
+
+
 BROKEN = [
+    ("stale-cache", late_scan_copies),
+    ("stale-read", relying),
+    ("stale-read", lambda: relying((0, 0, 1), (1, 1, 2), above=0)),
+    ("stale-read", lambda: relying((0, 0, 1), (1, 1, 2), above=0, windows=(2,))),
+    ("stale-read", second_part_unfenced),
+    ("stale-read", lambda: second_part_unfenced(batch=2)),
+    ("lost-tag", lambda: overrun((0, 0))),
+    ("lost-tag", lambda: overrun((0, 2, 0))),
+    ("unwritten", lambda: scanning(order=(1, 0))),
+    ("unwritten", lambda: changed(scanning(), 1, windows=(2,))),
+    ("deadlock", lambda: changed(scanning(windows=(0, 0)), 1, windows=(0, 2))),
+    ("coverage", lambda: changed(scanning(), 1, windows=(4,))),
+    ("unwritten", lambda: edited(changed(scanning(batch=2), 1, sequences=1), 1, stop=2)),
+    ("deadlock", lambda: edited(scanning(), 1, writes=())),
+    ("garbage", lambda: uncleared_parts(1)),
+    ("bounds", lambda: with_arena(with_buffer(scanning(), "parts", offset=1025), words=2048, cleared=2048)),
+    ("bounds", lambda: with_buffer(scanning(), "parts", size=79)),
+    ("undefined", lambda: changed(scanning(), 2, parts="a")),
+    ("undefined", lambda: changed(scanning(), 1, split=Split(2, 0, 2))),
+    ("resources", lambda: changed(scanning(), 1, together=9)),
+    ("resources", lambda: changed(scanning(), 2, together=0)),
+    ("stale-read", lambda: early_product(True, False)),
+    ("deadlock", lambda: early_attention((0, 0, 2), (1, 2, 2))),
+    ("lost-route", lambda: early_past_a_route(2)),
+    ("bounds", lambda: packed((0, 0, 4), (1, 4, MIXED))),
+    ("bounds", lambda: packed(first_rows=(4,))),
+    ("bounds", lambda: packed(shape=(20, 32))),
+    ("bounds", lambda: packed(shape=(32, 64))),
+    ("bounds", lambda: with_weight(mixing(), "experts", packed=True)),
     ("deadlock", lambda: edited(hand_over(), 1, waits=(Wait("c0", True, 1),))),
     ("deadlock", lambda: chain(fill("a", 0), fill("a", 0, 2), copy("a", "b", 1), tagged="a")),
     ("stale-read", lambda: edited(hand_over(), 1, waits=())),
     ("stale-read", lambda: edited(hand_over(), 1, waits=(Wait("c0", False),))),
     ("stale-read", lambda: edited(hand_over(), 0, signal=Signal("c0", False))),
-    ("stale-read", attention_after_the_head),
+    ("stale-cache", attention_after_the_head),
     ("stale-read", overtaken),
     ("too-new-read", lambda: overwritten("")),
     ("lost-tag", lambda: overwritten("a")),
@@ -271,6 +386,41 @@ SAFE_MIXTURES = {
 @pytest.mark.parametrize("name", SAFE_MIXTURES)
 def test_proves_a_safe_mixture(name):
     assert judge(SAFE_MIXTURES[name]()).exhaustive
+
+
+SAFE_PASTS = {
+    "own-parts": scanning,
+    "stamps-alone": lambda: scanning((0, 0, 1), (1, 1, 2)),
+    "batch": lambda: scanning((0, 0, 3), (1, 3, 4), batch=2),
+    "signalling-scan": lambda: relying(signal=Signal("c1", False)),
+    "never-active": lambda: second_part_unfenced(windows=(17,)),
+    "one-split-pass": lambda: overrun((2, 0)),
+    "cleared": lambda: uncleared_parts(0),
+    "acquired-in-time": lambda: edited(late_scan_copies(), 4, waits=(Wait("c2", True), Wait("c3", True))),
+    "late-signal": lambda: early_product(True, False, 0),
+    "early-product": lambda: early_product(False, True),
+    "early-attention": lambda: early_attention((0, 0, 2)),
+    "early-after-tiles": lambda: early_past_a_route(1),
+    "early-map": lambda: edited(hand_over(), 0, signal=Signal("c0", True, 1)),
+    "packed": lambda: packed((0, 0, 8), (1, 8, MIXED), first_rows=(8,)),
+}
+
+
+@pytest.mark.parametrize("name", SAFE_PASTS)
+def test_proves_a_safe_scan_early_signal_or_packing(name):
+    assert judge(SAFE_PASTS[name]()).exhaustive
+
+
+def test_launches_cross_each_change_in_the_number_of_parts():
+    schedule = scanning(batch=2)
+    assert starts(schedule, kernel_of(schedule), 4) == [(1, 2), (15, 2), (15, 1)]
+
+
+@pytest.mark.parametrize("knobs", TURNED, ids=["early", "unfused"])
+@pytest.mark.parametrize("name", ["llama", "mixed-windows", "shared-expert"])
+def test_passes_a_real_lowering_with_scans(name, knobs):
+    schedule = lowering(name, 3, True, **knobs)
+    assert schedule.scans() and judge(schedule).kind is None
 
 
 @pytest.mark.parametrize("name", MIXTURES)
