@@ -22,7 +22,8 @@ from megac.runtime.cuda import CudaBackend
 from megac.runtime.driver import device_target
 from megac.runtime.memory import room_for
 from megac.schedule.knobs import Variant
-from megac.tuning.winners import best_schedule
+from megac.tuning.job import Job
+from megac.tuning.winners import Winners
 from megac.validator.certify import Certified, certify
 
 log = logging.getLogger("megac")
@@ -47,8 +48,8 @@ def compile(
         max_context: The most tokens in a sequence, prompt included. By default the cache grows as needed.
         device: "cuda", "cuda:N" or "cpu". By default the loaded model's, or else the GPU if there is one.
         dtype: The weights' dtype. By default the checkpoint's or the loaded model's.
-        schedule: A `schedule.json`, or the folder that holds one, to run in place of a fresh schedule.
-            It sets the precision and `max_context`.
+        schedule: A `schedule.json`, or the folder that holds one, to run in place of the one that `megac tune`
+            stored or of the default. It sets the precision and `max_context`.
     """
     asked = None if precision is None else options.parse_precision(precision)
     weight_dtype, context = options.parse_dtype(dtype), options.parse_context(max_context)
@@ -82,12 +83,13 @@ def _engine(
         stored.check_computes(given.schedule, traced.graph)
     max_context = options.fit_context(given.schedule.max_context if given else max_context, traced.tables.positions)
     if given:
-        planner = partial(stored.variant_of, given.schedule, traced.graph)
+        planner = stored.planner(given, traced.graph)
     else:
-        planner = partial(best_schedule, traced.graph, target, precision, max_context)
+        roomy = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] > 2 * model.get_memory_footprint()
+        planner = Winners(Job(traced.graph, target, precision, max_context), may_pack=roomy)
     if device.type == "cpu":
         _announce_cpu()
-    certified = given or planner(Variant())
+    certified = given or planner(Variant(), 1)
     return Engine(traced, certified, CudaBackend(device) if device.type == "cuda" else CpuBackend(), planner)
 
 

@@ -1,5 +1,8 @@
 """Check that a stored schedule belongs to the model, the device and the options at hand."""
 
+from collections.abc import Callable
+from functools import cache
+
 from megac import fingerprint
 from megac.errors import InputError
 from megac.ir.graph import Graph, Parameter
@@ -20,11 +23,20 @@ def check_fits(schedule: Schedule, target: Target) -> None:
         )
 
 
-def variant_of(schedule: Schedule, graph: Graph, variant: Variant) -> Certified:
-    """A fresh schedule for another batch size or for sampling, on the same SMs and with the same kind of hand-over."""
-    tagged = any(buffer.tagged for buffer in schedule.arena.buffers)
-    knobs = Knobs(tagged=tagged, sms=schedule.sms, in_flight=schedule.ring.in_flight)
-    return certify(plan(graph, schedule.target, schedule.precision, schedule.max_context, knobs, variant))
+def planner(given: Certified, graph: Graph) -> Callable[[Variant, int], Certified]:
+    """Another batch size, or sampling, gets a fresh schedule on the same SMs and with the same kind of hand-over."""
+    base = given.schedule
+    knobs = Knobs(
+        tagged=any(buffer.tagged for buffer in base.arena.buffers), sms=base.sms, in_flight=base.ring.in_flight
+    )
+
+    @cache
+    def schedule_for(variant: Variant) -> Certified:
+        if variant == Variant(base.batch, base.samples()):
+            return given
+        return certify(plan(graph, base.target, base.precision, base.max_context, knobs, variant))
+
+    return lambda variant, _: schedule_for(variant)
 
 
 def check_computes(schedule: Schedule, graph: Graph) -> None:

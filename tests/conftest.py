@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 def own_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()  # a run's workers share its parent
     os.environ["MEGAC_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    os.environ["MEGAC_TUNING_DIR"] = str(base / "tuning")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

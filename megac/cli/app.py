@@ -6,11 +6,23 @@ import sys
 import typer
 
 from megac import __version__
-from megac.cli import build, doctor, measure, talk
+from megac.cli import build, doctor, measure, profile, talk, tune
 from megac.errors import MegacError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (build.compile, talk.generate, talk.chat, measure.verify, build.validate, measure.bench, doctor.doctor):
+for command in (
+    build.compile,
+    talk.generate,
+    talk.chat,
+    measure.verify,
+    build.validate,
+    measure.bench,
+    profile.profile,
+    tune.tune,
+    tune.space,
+    tune.evaluate,
+    doctor.doctor,
+):
     app.command()(command)
 
 

@@ -12,6 +12,9 @@ from megac.errors import InputError
 from megac.ir import block, cost, serial
 from megac.ir.schedule import Schedule
 from megac.ir.target import READ_RATES, TARGETS, target_named
+from megac.schedule.knobs import Variant
+from megac.tuning.job import Job
+from megac.tuning.winners import Winners
 from megac.validator import certify
 
 
@@ -31,7 +34,6 @@ def compile(
     from megac.codegen import cache, source
     from megac.models import load
     from megac.models.trace import trace
-    from megac.schedule.plan import plan
 
     shared.quiet_transformers()
     promise, weight_dtype = options.parse_precision(precision or "fast"), options.parse_dtype(dtype)
@@ -39,24 +41,21 @@ def compile(
     context = options.parse_context(max_context)
     traced = trace(load.load_shell(config, weight_dtype))
     context = options.fit_context(context, traced.tables.positions)
-    schedule = plan(traced.graph, gpu, promise, context)
-    text = source.render(certify.certify(schedule))
+    winners = Winners(Job(traced.graph, gpu, promise, context))
+    certified, (_, tuned) = winners(Variant(), 1), winners.nearest(1, 1)
+    schedule, text = certified.schedule, source.render(certified)
     compiled = cache.build(text, gpu.arch)
     files = {
         "kernel.cu": text.encode(),
         "kernel.cubin": compiled.cubin,
         serial.FILE_NAME: serial.dumps(schedule).encode(),
     }
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            cache.write_whole(output / name, data)
-    except OSError as error:
-        raise InputError(f"Cannot write to {output}: {error.strerror}.") from None
+    shared.write_files(output, files)
     size, rate = cost.weight_bytes(schedule), READ_RATES[gpu.name]
     for name, value in {
         "model": model,
         "target": f"{gpu.name} (sm_{gpu.arch}, {gpu.sms} SMs), precision {promise}, max_context {context}",
+        "schedule": f"the winner in {tuned}" if tuned else "the defaults",
         "phases": f"{cost.phase_count(schedule)} a token",
         "tasks": f"{cost.task_count(schedule)} a token",
         "bytes a token": f"{size} ({size / 1e9:.3f} GB of weights)",

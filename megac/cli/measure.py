@@ -52,8 +52,8 @@ def verify(
 def bench(
     model: shared.Model,
     random_weights: shared.RandomWeights = False,
-    context: Annotated[int, typer.Option(min=2, help="The first of the 128 positions that are timed.")] = 128,
-    batch: Annotated[int, typer.Option(min=1, help="Sequences that are decoded together.")] = 1,
+    context: shared.Context = 128,
+    batch: shared.Batch = 1,
     compiled: Annotated[bool, typer.Option("--compiled", help="Also time transformers under torch.compile.")] = False,
     precision: shared.Precision = None,
     device: shared.Device = None,
@@ -68,8 +68,7 @@ def bench(
     shared.quiet_transformers()
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac bench` needs a GPU. `megac generate` prints the CPU executor's speed.")
-    max_context = None if schedule else context + measure.SPAN
-    built = shared.compiled(model, random_weights, precision, max_context, device, dtype, schedule)
+    built = shared.compiled(model, random_weights, precision, None, device, dtype, schedule)
     result = measure.bench(built, context, batch, compiled, shared.progress)
     if as_json:
         shared.print_json({"model": model, "random_weights": random_weights, **asdict(result)})

@@ -8,6 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import megac
+from megac.codegen.cache import write_whole
+from megac.errors import InputError
+from megac.ir.block import BATCHES
 
 JSON_VERSION = 1
 
@@ -19,6 +22,23 @@ DType = Annotated[str | None, Option(help="bfloat16, float16 or float32. By defa
 Schedule = Annotated[Path | None, Option(help="A schedule.json, or its folder, to run in place of a fresh schedule.")]
 RandomWeights = Annotated[bool, Option("--random-weights", help="Use seeded random weights: only the config is read.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+AlwaysJson = Annotated[bool, Option("--json", hidden=True)]  # scripts pass it to every command
+Context = Annotated[int, Option(min=2, help="The first of the 128 positions that are timed.")]
+Batch = Annotated[int, Option(min=1, help="Sequences that are decoded together.")]
+
+
+def kernel_batch(batch: int) -> int:
+    """The batch size of the kernel that serves this many sequences."""
+    return next((size for size in BATCHES if size >= batch), BATCHES[-1])
+
+
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, data in files.items():
+            write_whole(folder / name, data)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
 def progress(text: str) -> None:

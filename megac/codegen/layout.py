@@ -32,14 +32,15 @@ def box_strips(shape: tuple[int, ...], item_bytes: int) -> int:
 
 
 def held_tiles(schedule: Schedule, op: Product, rows: int, item_bytes: int) -> int:
-    """How many tiles of a task of up to `rows` rows fit the registers that the ring's `held` grants."""
+    """How many tiles of a task of up to `rows` rows fit the ring, and the registers that its `held` grants."""
     if op.experts or op.picks or block.chunk_columns(schedule, op) < op.columns:
         return 0
-    units = -(-rows // block.UNIT_ROWS) * len(op.matrices)
-    halves = -(-op.columns * item_bytes // (block.WARPS * block.STRIP_BYTES)) * (
-        1 if (units, item_bytes) == (1, 2) else 2
+    units, slots = (
+        -(-rows // block.UNIT_ROWS) * len(op.matrices),
+        -(-op.columns * item_bytes // (block.WARPS * block.STRIP_BYTES)),
     )
-    return min(-(-units // 2), 2 * schedule.ring.held // halves)
+    halves = slots * (1 if (units, item_bytes) == (1, 2) else 2)
+    return min(-(-units // 2), 2 * schedule.ring.held // halves, schedule.ring.slots // slots)
 
 
 def _slots(weights: list[Weight]) -> tuple[dict[str, int], int]:

@@ -18,17 +18,17 @@ from megac.schedule.fuse import fuse
 from megac.schedule.knobs import Variant
 from megac.validator.certify import Certified
 
+Planner = Callable[[Variant, int], Certified]  # for a call with prompts this long; it keeps what it returns
+
 GROUP = max(block.BATCHES)
 
 _RESERVED = 4096  # new positions that a cache makes room for at a time
 
 
 class Engine:
-    def __init__(
-        self, traced: Traced, certified: Certified, backend: Backend, planner: Callable[[Variant], Certified]
-    ) -> None:
+    def __init__(self, traced: Traced, certified: Certified, backend: Backend, planner: Planner) -> None:
         self.traced, self.schedule, self.backend, self.planner = traced, certified.schedule, backend, planner
-        self.executors = {Variant(self.schedule.batch, self.schedule.samples()): backend.executor(certified)}
+        self.executors = {id(self.schedule): backend.executor(certified)}
         ops = [op for phase in fuse(traced.graph, self.schedule.sms, decoding=False) for op in phase]
         self.prefill = Prefill(ops, backend, narrow=self.schedule.precision == "fast" and backend.device.type == "cuda")
         self.pool = Pool(self.schedule, backend.device)
@@ -39,11 +39,12 @@ class Engine:
         self._weights_seen: object = None
         self._lock, self._busy = threading.RLock(), False
 
-    def executor(self, variant: Variant) -> Executor:
-        """The kernel for a batch size or for sampling is scheduled, certified and compiled when it is first needed."""
-        if variant not in self.executors:
-            self.executors[variant] = self.backend.executor(self.planner(variant))
-        return self.executors[variant]
+    def executor(self, variant: Variant, length: int) -> Executor:
+        """The kernel for a batch size, for sampling or for a tuned context is made when it is first needed."""
+        certified = self.planner(variant, length)
+        if id(certified.schedule) not in self.executors:
+            self.executors[id(certified.schedule)] = self.backend.executor(certified)
+        return self.executors[id(certified.schedule)]
 
     def extend_tables(self, positions: int, weights: Tensors) -> None:
         if positions > self.positions:
@@ -109,6 +110,7 @@ class Session:
         self.unchanged: Callable[[], bool] = lambda: False  # the weights, since the last call
         self.current = False  # whether the sequences are known to hold nothing from older weights
         self._bound: dict[Variant, Tensors] = {}
+        self._length = 0  # of the longest row at the first launch: a call keeps to the kernels that this chooses
 
     def open(self, rows: list[list[int]], new_tokens: int) -> None:
         for row in rows:
@@ -156,7 +158,8 @@ class Session:
 
     def launch(self, request: Request) -> AbstractContextManager[Flight]:
         variant = Variant(next(n for n in block.BATCHES if n >= len(request.members)), request.sampling is not None)
-        executor = self.engine.executor(variant)
+        self._length = self._length or max(len(m.sequence.tokens) + len(m.given) for m in request.members)
+        executor = self.engine.executor(variant, self._length)
         if self._bound.get(variant) is not self.engine.tables:
             self.bind(executor)
             self._bound[variant] = self.engine.tables

@@ -47,8 +47,15 @@ def loads(text: str | bytes, origin: str = "The schedule") -> Schedule:
 
 def load(path: str | Path) -> Schedule:
     """Read a schedule from its file, or from the folder that `megac compile` wrote."""
-    path = Path(path)
-    path = path / FILE_NAME if os.path.isdir(path) else path
+    return loads(read(path), str(_file(path)))
+
+
+def _file(path: str | Path) -> Path:
+    return Path(path, FILE_NAME) if os.path.isdir(path) else Path(path)
+
+
+def read(path: str | Path) -> bytes:
+    path = _file(path)
     try:
         with path.open("rb") as file:
             text = file.read(MAX_FILE_BYTES + 1)
@@ -56,7 +63,7 @@ def load(path: str | Path) -> Schedule:
         raise InputError(f"Cannot read the schedule {path}: {error.strerror}.") from None
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a schedule may take.")
-    return loads(text, str(path))
+    return text
 
 
 def _encode(value: Any) -> Any:

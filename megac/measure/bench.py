@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from megac.errors import MegacError
+from megac.errors import InputError, MegacError
 from megac.generation.adapter import engine_of, uncompiled_model
 from megac.ir import cost
 from megac.ir.ops import Product
@@ -54,6 +54,10 @@ def bench(
 ) -> Benchmark:
     """Time positions `context` to `context + SPAN`. A model that breaks its promise gets no time."""
     schedule, original = engine_of(model).schedule, uncompiled_model(model)
+    if context + SPAN > schedule.max_context:
+        raise InputError(
+            f"This takes {context + SPAN} tokens, and the model has room for {schedule.max_context}. Lower --context."
+        )
     prompts = random_prompts(model, [context - 1] * batch)
     size = cost.weight_bytes(schedule) + batch * cost.attended_bytes(schedule, context + SPAN // 2)
     variants: dict[str, dict[str, Any]] = {

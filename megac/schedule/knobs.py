@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Knobs:
-    """None leaves a choice to the scheduler's rule for the model, the batch and the target."""
+    """None leaves a choice to the scheduler's rules. megac/tuning/space.py says what each does."""
 
     # Fusion, tiling and placement
-    fuse: bool = True  # repeat and reorder work where that saves a wait
-    chunk: int | None = None  # columns that are staged at a time
-    rows: int = 8  # of a matrix, that are worth an SM
+    fuse: bool = True
+    chunk: int | None = None
+    rows: int | None = None
     sms: int | None = None
-    balance: bool = True  # left-over rows go to the SMs that have streamed least, and are not spread evenly
+    balance: bool = True
     # The ring
     slots: int | None = None
     in_flight: int | None = None
@@ -20,9 +20,9 @@ class Knobs:
     held: int | None = None
     packed: bool = False
     # Hand-overs
-    tagged: bool = True  # else every hand-over is fenced
-    early: int = 0
-    early_attention: int = 0
+    tagged: bool = True
+    early: int | None = None
+    early_attention: int | None = None
     # Attention
     together: int | None = None
     split_above: int | None = None

@@ -60,7 +60,7 @@ class Placer:
     def _grain(self, op: Op) -> int:
         """The least work that is worth an SM."""
         if isinstance(op, Product):
-            return self.knobs.rows
+            return self.knobs.rows or block.UNIT_ROWS
         if isinstance(op, Attention):
             return op.together
         return 32 * block.WARPS if isinstance(op, Map) and op.width == 1 else 1

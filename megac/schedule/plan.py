@@ -8,11 +8,12 @@ from megac.ir.ops import Choose, Product, Sample, Scan
 from megac.ir.schedule import Precision, Ring, Schedule, Stage
 from megac.ir.target import Target
 from megac.schedule import memory
+from megac.schedule.defaults import with_defaults
 from megac.schedule.fuse import fuse
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.place import Placer
 from megac.schedule.roll import Phases, roll
-from megac.schedule.split import split_attention
+from megac.schedule.split import Splitter
 from megac.schedule.waits import add_waits
 
 
@@ -31,11 +32,11 @@ def plan(
     program = roll(phases, graph)
     sampler = _add_sampler(program.stages[-1][1], variant.batch) if variant.samples else None
 
+    knobs = with_defaults(knobs, program, sms, variant)
+    splitter = Splitter(knobs, sms, variant.batch, max_context, cached)
+
     def stage(repeat: int, body: Phases) -> Stage:
-        placer = Placer(sms, knobs, sampler, head.rows)
-        return Stage(
-            repeat, tuple(map(placer.place, split_attention(body, knobs, sms, variant.batch, max_context, cached)))
-        )
+        return Stage(repeat, tuple(map(Placer(sms, knobs, sampler, head.rows).place, splitter.split(body))))
 
     stages = tuple(stage(repeat, body) for repeat, body in program.stages)
     sizes = memory.buffer_sizes(stages)
@@ -43,18 +44,13 @@ def plan(
     tagged = memory.taggable(stages, sizes) - stamped if knobs.tagged else set()
     stages = add_waits(stages, tagged, sizes.keys() - tagged - stamped, knobs)
     chunk = knobs.chunk or memory.least_chunk(stages, block.CHUNK_STEP * max(1, 4 // variant.batch))
+    slots = knobs.slots or target.shared_bytes // block.SLOT_BYTES
     schedule = Schedule(
         target=target,
         sms=sms,
         precision=precision,
         max_context=max_context,
-        ring=Ring(
-            knobs.slots or target.shared_bytes // block.SLOT_BYTES,
-            knobs.in_flight or 3,
-            chunk,
-            knobs.boost,
-            (6 if variant.batch == 1 else 0) if knobs.held is None else knobs.held,
-        ),
+        ring=Ring(slots, knobs.in_flight or 1, chunk, knobs.boost, knobs.held or 0),
         arena=memory.plan_arena(stages, sizes, tagged, stamped, variant.batch),
         weights=memory.packed(program.weights, stages) if knobs.packed else program.weights,
         tables=program.tables,

@@ -49,7 +49,7 @@ def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str], knob
         for task in phases[place].tasks:
             early = {Product: knobs.early, Attention: knobs.early_attention}.get(type(phases[place].ops[task.op]), 0)
             release = released.get(place)
-            signal = None if release is None else Signal(counter_name(place), release, 0 if release else early)
+            signal = None if release is None else Signal(counter_name(place), release, 0 if release else early or 0)
             own, lead = (
                 tuple(Wait(counter_name(earlier), fenced) for earlier, fenced in sorted(found[place, task.op].items()))
                 for found in (waits, leads)

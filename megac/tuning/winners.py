@@ -1,12 +1,55 @@
-"""The schedule that `compile` takes."""
+"""The schedules that a compiled model runs: the stored winners, or else the defaults."""
 
-from megac.ir.graph import Graph
-from megac.ir.schedule import Precision
-from megac.ir.target import Target
+import logging
+from dataclasses import replace
+from math import log
+from pathlib import Path
+
+from megac import stored
+from megac.errors import MegacError
+from megac.ir import serial
 from megac.schedule.knobs import Variant
-from megac.schedule.plan import plan
-from megac.validator.certify import Certified, certify
+from megac.tuning.job import Job
+from megac.tuning.records import Winner, stored_winners, untuned
+from megac.tuning.space import changed
+from megac.validator.certify import Certified
+
+logger = logging.getLogger("megac")
 
 
-def best_schedule(graph: Graph, target: Target, precision: Precision, max_context: int, variant: Variant) -> Certified:
-    return certify(plan(graph, target, precision, max_context, variant=variant))
+class Winners:
+    """A planner. Of the winners for a batch size, it takes the one whose context is nearest to the call's."""
+
+    def __init__(self, job: Job, may_pack: bool = True) -> None:
+        self.job, self.may_pack = job, may_pack
+        model = untuned(job.graph, job.target, job.precision, 1, 1).model
+        self.stored = [
+            (w, at) for w, at in stored_winners(model) if w.runs_on(job.target) and w.precision == job.precision
+        ]
+        self.made: dict[tuple[Variant, Path | None], Certified] = {}
+
+    def nearest(self, batch: int, length: int) -> tuple[Winner, Path] | tuple[None, None]:
+        fitting = (found for found in self.stored if found[0].batch == batch)
+        return min(fitting, key=lambda found: abs(log(found[0].context / max(1, length))), default=(None, None))
+
+    def __call__(self, variant: Variant, length: int) -> Certified:
+        winner, folder = self.nearest(variant.batch, length)
+        if (variant, folder) not in self.made:
+            job, certified = replace(self.job, variant=variant), None
+            try:
+                certified = schedule_of(job, winner, folder, self.may_pack) if winner and folder else None
+            except MegacError as error:
+                logger.warning("megac: the winner in %s cannot be used, so the defaults are. %s", folder, error)
+            self.made[variant, folder] = certified or job.planned({})
+        return self.made[variant, folder]
+
+
+def schedule_of(job: Job, winner: Winner, folder: Path, may_pack: bool = True) -> Certified:
+    """A whole schedule serves only what it was made for. The rest takes the last settings that won."""
+    if winner.schedule and not job.variant.samples:
+        schedule = serial.load(folder / winner.schedule)
+        if schedule.max_context >= job.max_context and (may_pack or not any(w.packed for w in schedule.weights)):
+            certified = job.adopted(schedule)
+            stored.check_computes(certified.schedule, job.graph)
+            return certified
+    return job.planned(changed(winner.settings, {} if may_pack else {"packed": None}))

@@ -6,28 +6,8 @@ import time
 import pytest
 
 from megac.cli import talk
-from megac.cli.app import main
 from megac.cli.text import read_prompt
-from tests import real, tiny
-
-
-@pytest.fixture
-def megac(monkeypatch, capsys):
-    """Runs a command, and returns its exit status or message, and what it printed."""
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["megac", *map(str, args)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, capsys.readouterr().out
-
-    return run
-
-
-@pytest.fixture
-def folder(tmp_path):
-    tiny.model("llama").save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
+from tests import real
 
 
 def test_the_8b_shape_compiles_from_its_config_in_little_memory(tmp_path):
@@ -38,7 +18,7 @@ def test_the_8b_shape_compiles_from_its_config_in_little_memory(tmp_path):
     printed = subprocess.run(command, cwd=real.ROOT, capture_output=True, text=True, check=True).stdout
     print(printed, f"{time.perf_counter() - start:.1f} s")
     assert {path.name for path in tmp_path.iterdir()} == {"kernel.cu", "kernel.cubin", "schedule.json"}
-    for expected in "163 a token", "15.010 GB", "0 bytes spilled", "safe:", "4.795 ms":
+    for expected in "195 a token", "15.010 GB", "0 bytes spilled", "safe:", "4.795 ms":
         assert expected in printed
     assert int(printed.split()[-2]) < 2e6  # kB
 

@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+import megac
+from megac.generation.adapter import engine_of
 from megac.ir.ops import Attention
 from megac.runtime.cpu import CpuExecutor
 from megac.runtime.executor import Member, Request
 from megac.runtime.sequence import Sequence
+from megac.schedule.knobs import Variant
 from tests import tiny
 from tests.twin.executor import TwinExecutor
 
@@ -50,7 +53,12 @@ def test_the_query_heads_of_a_kv_head_share_one_read():
     schedule = tiny.lowered("odd-group", max_context=4096, sms=8).schedule
     (phase,) = (phase for phase in schedule.phases() if isinstance(phase.ops[0], Attention))
     (scan,) = schedule.scans().values()
-    assert (len(phase.tasks), phase.ops[0].together, scan.together, scan.split.most) == (1, 7, 7, 8)
+    assert (len(phase.tasks), phase.ops[0].together, scan.together, scan.split.most) == (
+        1,
+        7,
+        7,
+        7,
+    )  # all the other SMs
 
 
 @pytest.mark.parametrize("knobs", [dict(), SPLIT], ids=["unsplit", "split"])
@@ -74,3 +82,18 @@ def test_packed_weights_and_early_signals_change_no_bit():
         assert any(weight.packed for weight in lowered.schedule.weights) == bool(knobs)
         runs.append(lowered.check(TwinExecutor(lowered.certified), [1, 2], 5).logits)
     assert torch.equal(*runs)
+
+
+@pytest.mark.parametrize("knobs", [dict(sms=5), dict(sms=2, split_above=18, together=2)], ids=str)
+def test_a_batch_whose_sequences_split_differently(knobs):
+    lowered = tiny.lower(one_layer(), variant=Variant(4), split_step=16, splits=2, **knobs)
+    rows = [list(range(1, length)) for length in (40, 2, 18)]
+    expected = [tiny.reference(lowered.model)(torch.tensor([row])).logits[0, -1] for row in rows]
+    compiled = megac.compile(lowered.model, precision="exact", max_context=64)
+    with engine_of(compiled).session(dict(lowered.model.named_parameters())) as session:
+        session.open(rows, 1), session.catch_up(rows, 1)
+        members = [Member(sequence, row[-1:]) for sequence, row in zip(session.sequences, rows, strict=True)]
+        for executor in (CpuExecutor(lowered.certified), TwinExecutor(lowered.certified)):
+            session.bind(executor)
+            with executor.launch(Request(members, 1, keep_logits=True)) as flight:
+                torch.testing.assert_close(flight.logits()[0], torch.stack(expected), atol=1e-4, rtol=0)

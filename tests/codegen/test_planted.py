@@ -15,7 +15,7 @@ FAULTS = {
     "no release": (False, "RELEASE ? increment_release", "false ? increment_release"),
     "no wait for the copy": (
         True,
-        "return barrier_passed(&c.shared.full[c.cursor.slot], c.cursor.lap);",
+        "return barrier_passed(&shared.full[at.slot], at.lap);",
         "return true;",
     ),
     "no wait for a free slot": (
@@ -23,27 +23,34 @@ FAULTS = {
         "while (!ended && !barrier_passed(&shared.empty",
         "while (false && !barrier_passed(&shared.empty",
     ),
-    "no barrier before the epilogue": (True, "c.sync();\n    finisher.finish(round);", "finisher.finish(round);"),
-    "wrong swizzle": (True, "a = weights[piece ^ row]", "a = weights[piece]"),
-    "wrong KV head": (True, "head / GROUP_HEADS * SIZE + d", "head % Op::KV_HEADS * SIZE + d"),
+    "no barrier before the epilogue": (True, "finisher.settle(round);\n      c.sync();", "finisher.settle(round);"),
+    "wrong swizzle": (True, "/ UNITS ^ row) * 16", "/ UNITS) * 16"),
+    "wrong KV head": (True, "Op::KV_HEADS + head / Cut::GROUP", "Op::KV_HEADS + head % Op::KV_HEADS"),
     "wrong position in the cache": (
         True,
-        "store_relaxed(keys + position * SIZE",
-        "store_relaxed(keys + (position + 1) * SIZE",
+        "+ past.position * SIZE",
+        "+ (past.position + 1) * SIZE",
     ),
+    "no wait for the stamps": (True, "differences |= x >> 32 ^ Op::stamp(c);", ""),
+    "no wait for the last step's appends": (True, "if (span.blocks()) p.see_appends();", ""),
 }
 
 
-@pytest.mark.parametrize("tagged", [True, False])
-def test_with_no_fault_the_same_check_passes(tagged):
-    lowered = tiny.lowered("llama", sms=3, tagged=tagged, slots=2)
+def lower(tagged, slots):
+    model = tiny.build("llama", num_key_value_heads=2, num_hidden_layers=1)
+    return tiny.lower(model, sms=3, tagged=tagged, slots=slots, split_above=12, split_step=16, splits=2)
+
+
+@pytest.mark.parametrize(("tagged", "slots"), [(True, 2), (False, 2), (True, None)])
+def test_with_no_fault_the_same_check_passes(tagged, slots):
+    lowered = lower(tagged, slots)
     lowered.check(TwinExecutor(lowered.certified), [1, 2, 3], 24)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_shows(fault):
     tagged, old, new = FAULTS[fault]
-    lowered = tiny.lowered("llama", sms=3, tagged=tagged, slots=2)
+    lowered = lower(tagged, None if "appends" in fault else 2)  # only a long ring runs a step ahead
 
     def plant(kernel):
         if kernel.count(old) != 1:

@@ -16,6 +16,7 @@ DEVICE void maybe_delay() {
 _DELAYED = (
     "DEVICE void store_relaxed(u32* p, u32 word) {",
     "DEVICE void store_relaxed(u16* p, u16 half) {",
+    "DEVICE void store_relaxed(u64* p, u64 word) {",
     "DEVICE void increment_relaxed(u32* p) {",
     "DEVICE void barrier_expect(u64* barrier, u32 bytes) {",
     "DEVICE void sync_threads() {",
@@ -35,8 +36,8 @@ def with_delays(kernel):
 
 
 def with_unbounded_waits(kernel):
-    opening = "DEVICE void until(Awaited awaited, u32 detail, Done done) {"
-    return replace_once(kernel, opening, opening + " while (!done()) {} return;")
+    opening = "u32 detail, All all, Done done, Retry retry) {"
+    return replace_once(kernel, opening, opening + " while (!all(done())) retry(); return;")
 
 
 def executor(lowered, edit=None, certified=None):

@@ -22,6 +22,13 @@ def test_exact_matches_the_reference_over_several_batches_of_keys(name):
     lowered.check(executor, [1, 2, 3], 600, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("name", ["llama", "neox", "wide", "odd-group", "head-norms", "window-softcap"])
+def test_exact_matches_the_reference_at_every_split_boundary(name):
+    lowered, executor = on_gpu(tiny.model(name), split_above=3, split_step=16, splits=36, packed=True)
+    assert lowered.schedule.scans() or name == "window-softcap"
+    lowered.check(executor, [1, 2, 3], 600, tolerance=1e-4)
+
+
 @pytest.mark.parametrize("knobs", [dict(sms=1), dict(sms=3, chunk=1024, slots=2, in_flight=1)], ids=str)
 def test_few_sms_and_a_short_ring(knobs):
     lowered, executor = on_gpu(tiny.model("wide"), **knobs)

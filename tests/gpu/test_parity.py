@@ -32,6 +32,16 @@ def test_promise(case, precision):
             assert continuation(compiled, prompt, 64) == continuation(reference, prompt, 64)
 
 
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize(("name", "changes"), [("llama", {}), ("mistral", dict(sliding_window=3000, head_dim=256))])
+def test_long_contexts(name, changes, precision):
+    """A tiny model's attention is sharp, so a part that went missing would show."""
+    model = tiny.build(name, num_key_value_heads=2, max_position_embeddings=1 << 15, **changes)
+    compiled = megac.compile(model.cuda(), precision=precision)
+    parity = verify(compiled, [random_prompts(compiled, [length]) for length in (2040, 16380)], 48)
+    assert parity.holds, parity
+
+
 @pytest.mark.parametrize(
     "name", ["llama", "neox", "wide", "wide-neox", "head-norms", "window-softcap", "experts", "gpt2"]
 )

@@ -86,7 +86,8 @@ def test_random_delays_change_no_bit(name, tokens, llama):
         model = AutoModelForCausalLM.from_pretrained(real.PYTHIA).cuda()
     else:
         model = tiny.model(name).cuda() if name in tiny.CASES else llama
-    lowered, fenced = lower(model), lower(model, tagged=False)
+    split = dict(split_above=150, split_step=32)  # so that the longer requests go on in parts
+    lowered, fenced = lower(model, **split), lower(model, tagged=False, **split)
     plain, delayed, with_fences = (
         edited.executor(lowered),
         edited.executor(lowered, edited.with_delays),

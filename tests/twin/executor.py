@@ -71,14 +71,17 @@ class TwinExecutor(KernelExecutor):
     def start(self, launch, flight):
         self.arena.fill_(-1)[: self.schedule.arena.cleared] = 0
         sequences = [member.sequence for member in flight.request.members]
-        for sequence in sequences:
-            for kv in sequence.caches.values():
-                kv[..., len(sequence.tokens) :, :] = torch.nan
+        unwritten = [kv[..., len(s.tokens) :, :] for s in sequences for kv in s.caches.values()]
+        beyond = [rows[..., launch.steps :, :].clone() for rows in unwritten]
+        for rows in unwritten:
+            rows.fill_(torch.nan)
         own = [self.arena, self.addresses, self.maps, flight.halt.zero_(), flight.tokens, flight.words]
         own += [sequence.maps for sequence in sequences] + [flight.timeline] * self.records_timeline
         self.seed += 1
         tensors = own + self.inputs + [sequence.storage for sequence in sequences]
         run(self.library, launch, self.schedule.sms, block.shared_bytes(self.schedule), tensors, self.seed)
+        for rows, before in zip(unwritten, beyond, strict=True):
+            rows[..., launch.steps :, :] = before
         return Ended()
 
 

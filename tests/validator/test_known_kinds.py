@@ -21,7 +21,8 @@ def test_unsafe_a_race_in_a_schedule_of_over_8000_tasks():
     large = tiny.lower(
         tiny.build(
             "llama", num_hidden_layers=20, intermediate_size=1056, hidden_size=1024, head_dim=16, num_key_value_heads=4
-        )
+        ),
+        rows=8,
     ).schedule
     assert cost.task_count(large) > 8000 and not validate(large)
     problem = refusal(edit(large, "stages.1.phases.4.tasks.77.waits", ()), "read-after-write")

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from megac.ir.expr import Apply, Dot, Total
+from megac.ir.expr import Apply, Const, Dot, Total
+from megac.ir.graph import Heads
 from megac.ir.index import Index
-from megac.ir.schedule import Region, Wait
+from megac.ir.ops import Attention
+from megac.ir.schedule import Cache, Phase, Region, Task, Wait
 from megac.schedule.knobs import Variant
 from megac.validator import certify, races
 from tests import tiny
@@ -20,6 +22,7 @@ from tests.validator.build import edit, phase, schedule, tiles, work
 
 QKV, ATTENTION, OUT = (f"stages.1.phases.{k}." for k in range(3))
 ROUTE, UP, DOWN = (f"stages.1.phases.{k}." for k in range(4, 7))
+SCAN, MERGE = ATTENTION, OUT
 MIXED = "stages.1.phases.4.ops.-1."  # gemma's attention
 HEAD, CHOOSE = "stages.2.phases.0.", "stages.2.phases.1."
 
@@ -37,7 +40,7 @@ def llama(*edits, variant=None, name="llama", **knobs):
 
 
 def sampling(*edits):
-    return llama(*edits, variant=Variant(2, True))
+    return llama(*edits, variant=Variant(2, True), split_above=64)
 
 
 def edited(name):
@@ -45,6 +48,22 @@ def edited(name):
 
 
 experts, gemma = edited("experts"), edited("mixed-windows")
+
+
+def split(*edits):
+    """Phase 1 of the loop is the scan, and phase 2 its attention."""
+    return llama(*edits, split_above=8, split_step=16, splits=2)
+
+
+def attention_after_the_head():
+    """Nothing shows SM 0's append to SM 1 before the next step."""
+    op = Attention("late", Const(1.0), Const(1.0), Const(1.0), Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "a")
+    kv, halves = Region("kv", 0, 1), (Region("a", 0, 8), Region("a", 8, 16))
+    tasks = Task(0, 0, 0, 1, (kv,), (halves[0], kv)), Task(1, 0, 1, 2, (kv,), halves[1:])
+    result = replace(schedule(work(0, "b")), caches=(Cache("kv", 1, 1, 64, 8, "bfloat16"),))
+    result = edit(result, "arena.buffers", lambda given: (*given, replace(given[0], name="a", offset=64, size=16)))
+    result = edit(result, "stages.1.phases", lambda phases: (phases[0], Phase((op,), tasks), phases[1]))
+    return edit(result, "arena.words", 80)
 
 
 def made(*phases, **options):
@@ -61,6 +80,24 @@ HANDED = relaxed(0, "a", signal="written"), relaxed(1, "b", ["a"], ["written"], 
 
 # (rule, part of the message, the schedule)
 CASES = [
+    ("scans", "No scan like", split(SCAN + "ops.0.shape.window", 9)),
+    ("scans", "No scan like", split("stages.1.phases", lambda p: (p[0], p[2], p[1], *p[3:]))),
+    ("scans", "No attention merges", split(MERGE + "ops.0.parts", None)),
+    ("scans", "must be stamped", split("arena.buffers.*.stamped", False)),
+    ("scans", "in steps of 16", split(SCAN + "ops.0.split.step", 8)),
+    ("scans", "only a scan's output", llama("arena.buffers.0.stamped", True)),
+    (
+        "reset",
+        "kv:parts lies past",
+        llama("arena.cleared", lambda words: words - 32, split_above=8, split_step=16, tagged=False),
+    ),
+    ("declared", "really reads", split(MERGE + "tasks.0.reads", lambda regions: regions[:-1])),
+    ("read-after-write", "self_attn:scan", split(SCAN + "tasks.0.waits", ())),
+    ("read-after-write", "self_attn (phase 3", split(MERGE + "tasks.0.waits", ())),  # an idle scan has not waited
+    ("shapes", "query heads together", llama(ATTENTION + "ops.0.together", 9)),
+    ("placement", "signals early", llama(HEAD + "tasks.0.signal.early", 1)),
+    ("packing", "whole units", llama(OUT + "tasks.0.stop", 4, OUT + "tasks.1.start", 4, packed=True)),
+    ("resources", "slots in registers", llama("ring.held", 9)),
     ("shapes", "a first row for each", experts(UP + "ops.0.first_rows", (0,))),
     ("shapes", "must choose 1 to 32", experts(ROUTE + "ops.0.count", 33)),
     ("names", "no buffer called 'nowhere'", experts(UP + "ops.0.experts.route", "nowhere")),
@@ -161,7 +198,7 @@ CASES = [
     ("write-after-read", "pass 1", made(*HANDED, tagged="a", repeat=2)),
     ("stale-tag", "goes stale", made(*HANDED, HALF, work(1, "c", ["a"], ["again"]), tagged="a")),
     ("tag-wrap", "can wrap", made(work(0, "a"), *HANDED, tagged="a")),
-    ("cache-lead", "sees the append", llama(HEAD + "tasks.*.signal.release", False)),
+    ("cache-lead", "sees the append", attention_after_the_head),
     (
         "overtaking",
         "can stand in",
@@ -208,9 +245,9 @@ def test_the_cases_reach_every_refusal_in_the_source(monkeypatch):
 
 def test_a_refusal_names_the_tasks_the_buffer_and_the_region():
     (problem, *_) = certify.validate(llama(OUT + "tasks.3.waits", ())())
-    assert problem.region == Region("model.layers.*.self_attn", 0, 16)
+    assert problem.region == Region("model.layers.*.self_attn", 0, 32)
     assert problem.tasks == (
         "model.layers.*.self_attn.o_proj (phase 3, SM 3, pass 0, step 0)",
-        "model.layers.*.self_attn (phase 2, SM 0, pass 0, step 0)",
+        "model.layers.*.self_attn (phase 2, SM 2, pass 0, step 0)",
     )
-    assert all(part in problem.message for part in (*problem.tasks, "model.layers.*.self_attn[0:16]"))
+    assert all(part in problem.message for part in (*problem.tasks, "model.layers.*.self_attn[0:32]"))

@@ -63,6 +63,7 @@ struct Cursor {
   DEVICE void advance() {
     if (++slot == SLOTS) slot = 0, lap ^= 1;
   }
+  DEVICE Cursor ahead(int slots) const { return slot + slots < SLOTS ? Cursor{slot + slots, lap} : Cursor{slot + slots - SLOTS, lap ^ 1}; }
 };
 
 // Keep in step with megac/runtime/stall.py.
@@ -180,13 +181,21 @@ struct Consumer : Role {
   }
 
   // Every warp takes every slot of the ring, in order.
-  DEVICE void await_slot() {
-    timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[cursor.slot], cursor.lap); }, [] {}); });
-  }
+  DEVICE void await_slot() { await(cursor); }
   DEVICE void free_slot() {
     sync_warp();
     if (lane == 0) barrier_arrive(&shared.empty[cursor.slot]);
     cursor.advance();
+  }
+  // The same for up to SLOTS at once, with a lane for each.
+  DEVICE void await_slots(int count) { await(cursor.ahead(lesser(lane, count - 1))), sync_warp(); }
+  DEVICE void free_slots(int count) {
+    sync_warp();
+    if (lane < count) barrier_arrive(&shared.empty[cursor.ahead(lane).slot]);
+    cursor = cursor.ahead(count);
+  }
+  DEVICE void await(Cursor at) {
+    timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[at.slot], at.lap); }, [] {}); });
   }
 
   // A sync comes before this, so all the task's reads are done and, unless it signals early, all its writes are

@@ -9,9 +9,9 @@ template <class Op, bool SPLIT = Stager<Op>::SPLIT> struct Strip {
   static constexpr int SUMS = 2, UNITS = Op::MATRICES == 1 && Op::MOST_ROWS <= UNIT_ROWS ? 1 : 2;
   u32 squares[2 * UNITS][4] = {};  // by 16-byte piece, then by unit
 
-  DEVICE void load(const Consumer& c) {
+  DEVICE void load(const Consumer& c, int slot) {
     const int row = c.lane % 8, unit = c.lane / 8 % UNITS;
-    const u8* from = c.shared.ring[c.cursor.slot] + unit * UNIT_BYTES + (c.warp * UNIT_ROWS + row) * STRIP_BYTES;
+    const u8* from = c.shared.ring[slot] + unit * UNIT_BYTES + (c.warp * UNIT_ROWS + row) * STRIP_BYTES;
 #pragma unroll
     for (int k = 0; k < 2 * UNITS; k++) load_squares<false>(squares[k], from + ((k * 4 + c.lane / 8) / UNITS ^ row) * 16);
   }
@@ -35,8 +35,8 @@ template <class Op> struct Strip<Op, false> {
   static constexpr int SUMS = BATCH, UNITS = 2;
   Quad pieces[2][UNITS] = {};
 
-  DEVICE void load(const Consumer& c) {
-    const Quad* from = (const Quad*)(c.shared.ring[c.cursor.slot] + (c.warp * UNIT_ROWS + c.lane / 4) * STRIP_BYTES);
+  DEVICE void load(const Consumer& c, int slot) {
+    const Quad* from = (const Quad*)(c.shared.ring[slot] + (c.warp * UNIT_ROWS + c.lane / 4) * STRIP_BYTES);
 #pragma unroll
     for (int k = 0; k < 4; k++) pieces[k / 2][k % 2] = from[k % 2 * UNIT_BYTES / 16 + ((c.lane % 4 * 2 + k / 2) ^ c.lane / 4)];
   }
@@ -83,7 +83,7 @@ template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const floa
     c.await_slot();
     const int own = column + c.warp * Cut::STRIP;
     Strip<Op> strip;
-    if (Op::COLUMNS % Cut::SLOT_COLUMNS == 0 || own < columns) strip.load(c), strip.multiply(c, own, sums);
+    if (Op::COLUMNS % Cut::SLOT_COLUMNS == 0 || own < columns) strip.load(c, c.cursor.slot), strip.multiply(c, own, sums);
     c.free_slot();
   }
   add_dots<Op>(c, sums, scales, chunk, tile, chooser);
@@ -97,12 +97,13 @@ template <class Op> struct HeldTiles {
   float sums[greater(TILES, 1)][Strip<Op>::SUMS][4] = {};
 
   DEVICE void take(Consumer& c, int rows) {
+    if constexpr (TILES > 0) {
+      const int count = lesser(TILES, divide_up(rows, Cut::TILE_ROWS)) * SLOTS;
+      c.await_slots(count);
 #pragma unroll
-    for (int k = 0; k < TILES * SLOTS; k++) {
-      if (k >= SLOTS && k / SLOTS * Cut::TILE_ROWS >= rows) break;
-      c.await_slot();
-      if (column(c, k) < Op::COLUMNS) strips[k].load(c);
-      c.free_slot();
+      for (int k = 0; k < TILES * SLOTS; k++)
+        if ((k < SLOTS || k < count) && column(c, k) < Op::COLUMNS) strips[k].load(c, c.cursor.ahead(k).slot);
+      c.free_slots(count);
     }
   }
   static DEVICE int column(const Consumer& c, int k) { return k % SLOTS * Cut::SLOT_COLUMNS + c.warp * Cut::STRIP; }

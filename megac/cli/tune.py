@@ -1,0 +1,177 @@
+"""The commands that search for a schedule, or let a script do so."""
+
+import json
+import os
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from megac.cli import shared
+from megac.codegen.cache import write_whole
+from megac.errors import DeviceError, InputError
+from megac.ir import serial
+from megac.ir.schedule import Schedule
+from megac.ir.target import TARGETS, Target, target_named
+from megac.schedule.knobs import Variant
+from megac.tuning import records
+from megac.tuning.job import Job
+from megac.tuning.space import DEFAULTS, KNOBS, Settings, changed, check_settings, describe, space_of
+from megac.tuning.winners import schedule_of
+
+NamedTarget = Annotated[str, typer.Option(help=f"What to schedule for without a GPU: one of {', '.join(TARGETS)}.")]
+
+
+def tune(
+    model: shared.Model,
+    minutes: Annotated[float, typer.Option(min=0, help="The longest that the search runs.")] = 5,
+    context: shared.Context = 128,
+    batch: shared.Batch = 1,
+    start: Annotated[
+        str | None, typer.Option(help="Settings, as JSON, to search from in place of the records.")
+    ] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Compilers at once. By default nearly one a core.")] = None,
+    random_weights: shared.RandomWeights = False,
+    precision: shared.Precision = None,
+    device: shared.Device = None,
+    dtype: shared.DType = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Search for the fastest schedule on this GPU, and store it for `megac.compile`. Run it again to go on."""
+    first = None if start is None else changed(check_settings(_json(start.encode(), "--start")), {})
+    from megac.options import parse_device
+    from megac.tuning.plot import plot
+    from megac.tuning.tuner import tuner
+
+    shared.quiet_transformers()
+    if parse_device(device).type != "cuda":
+        raise DeviceError("`megac tune` needs a GPU. Without one, `megac evaluate` validates and checks a proposal.")
+    built = shared.compiled(model, random_weights, precision, None, device, dtype, None)
+    job, began = _job(built, batch, "h100"), time.monotonic()
+
+    def report(trial: records.Trial) -> None:
+        outcome = f"{trial.verdict}: {trial.reason}"
+        if trial.ms and trial.incumbent_ms:
+            outcome = f"{trial.ms:.4f} ms, {trial.ms / trial.incumbent_ms - 1:+.1%}{', kept' * trial.kept}"
+        shared.progress(f"{time.monotonic() - began:4.0f} s  {outcome}  ({describe(trial.settings)})")
+
+    shared.progress("checking the model against the reference")
+    with tuner(built, job, context, report) as loop:
+        study, began = loop.study, time.monotonic()
+        shared.progress(f"the log is {study.folder / records.LOG}, with {len(study.trials())} trials so far")
+        try:
+            loop.search(began + 60 * minutes, jobs or max(1, min(_cores() - 2, 16)), first)
+        finally:
+            write_whole(study.folder / records.PLOT, plot(study.trials(), f"{model} at {context}, batch {batch}"))
+        duel = loop.judge.duel(loop.backend.executor(job.planned({})), loop.incumbent)
+        study.crown(winner := study.winner())  # the defaults too are this context's winner
+    result = {"settings": winner.settings, "schedule": winner.schedule, "ms": duel.incumbent_ms, "default_ms": duel.ms}
+    if as_json:
+        shared.print_json({"model": model, "gpu": winner.gpu, **result, "folder": str(study.folder)})
+        return
+    print(f"{'winner':10}{winner.schedule or describe(winner.settings)}")
+    print(f"{'a step':10}{duel.incumbent_ms:.4f} ms on {winner.gpu}, and {duel.ms:.4f} with the defaults")
+    print(f"{'records':10}{study.folder}: {records.WINNER}, {records.LOG}, {records.PLOT}")
+
+
+def space(
+    model: shared.Model,
+    context: shared.Context = 128,
+    batch: shared.Batch = 1,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the incumbent's schedule here.")] = None,
+    target: NamedTarget = "h100",
+    precision: shared.Precision = None,
+    device: shared.Device = None,
+    dtype: shared.DType = None,
+    _: shared.AlwaysJson = True,
+) -> None:
+    """Print the search space and the incumbent as JSON. Needs only the config."""
+    from megac import options
+    from megac.models import load
+    from megac.models.trace import trace
+
+    shared.quiet_transformers()
+    gpu, promise = _target(options.parse_device(device), target), options.parse_precision(precision or "fast")
+    traced = trace(load.load_shell(load.load_config(model), options.parse_dtype(dtype)))
+    longest = options.fit_context(options.UNLIMITED_CONTEXT, traced.tables.positions)
+    job = Job(traced.graph, gpu, promise, longest, Variant(shared.kernel_batch(batch)))
+    study = records.Study(records.untuned(job.graph, gpu, promise, job.variant.batch, context))
+    winner, values = study.winner(), space_of(job.planned({}).schedule, may_pack=True)
+    if output:
+        shared.write_files(
+            output.parent, {output.name: serial.dumps(schedule_of(job, winner, study.folder).schedule).encode()}
+        )
+    knobs = {
+        name: {"default": DEFAULTS[name], "values": values[name], "about": about}
+        | ({"min": allowed[0], "max": allowed[-1], "step": allowed.step} if allowed else {})
+        for name, (about, allowed) in KNOBS.items()
+    }
+    incumbent = {"settings": winner.settings, "schedule": winner.schedule, "ms": winner.ms}
+    study_of = {"model": model, "gpu": gpu.name, "context": context, "batch": job.variant.batch}
+    shared.print_json({**study_of, "knobs": knobs, "incumbent": incumbent, "folder": str(study.folder)})
+
+
+def evaluate(
+    model: shared.Model,
+    proposal: Annotated[str, typer.Argument(help="Settings or a schedule: JSON, its file, or - for standard input.")],
+    context: shared.Context = 128,
+    batch: shared.Batch = 1,
+    target: NamedTarget = "h100",
+    random_weights: shared.RandomWeights = False,
+    precision: shared.Precision = None,
+    device: shared.Device = None,
+    dtype: shared.DType = None,
+    _: shared.AlwaysJson = True,
+) -> None:
+    """Print one verdict on a proposal as JSON, and keep it if it wins. Exits with 1 if it is turned down."""
+    try:
+        proposed = _proposal(proposal)
+    except InputError as error:
+        trial = records.Trial("rejected", {}, reason=str(error))
+    else:
+        from megac.tuning.tuner import tuner
+
+        target_named(target)
+        shared.quiet_transformers()
+        built = shared.compiled(model, random_weights, precision, None, device, dtype, None)
+        with tuner(built, _job(built, batch, target), context, lambda _: None) as loop:
+            trial = loop.evaluate(proposed)
+    shared.print_json({name: value for name, value in asdict(trial).items() if name not in ("build", "start")})
+    raise typer.Exit(trial.verdict not in ("timed", "correct"))
+
+
+def _job(built: Any, batch: int, target: str) -> Job:
+    from megac.generation.adapter import engine_of
+
+    engine = engine_of(built)
+    base, variant = engine.schedule, Variant(shared.kernel_batch(batch))
+    return Job(engine.traced.graph, _target(engine.backend.device, target), base.precision, base.max_context, variant)
+
+
+def _target(device: Any, name: str) -> Target:
+    from megac.runtime.driver import device_target
+
+    return device_target(device) if device.type == "cuda" else target_named(name)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _json(text: bytes, origin: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid JSON ({error}).") from None
+
+
+def _proposal(given: str) -> Settings | Schedule:
+    if given == "-":
+        text = sys.stdin.buffer.read(serial.MAX_FILE_BYTES)
+    else:
+        text = given.encode() if given.lstrip().startswith(("{", "[")) else serial.read(given)
+    data = _json(text, "The proposal")
+    return serial.loads(text, "The proposal") if isinstance(data, dict) and "format" in data else check_settings(data)

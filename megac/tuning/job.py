@@ -1,0 +1,37 @@
+"""What is to be scheduled, and the way from settings or a whole schedule to a certified one."""
+
+from dataclasses import dataclass, replace
+
+from megac import stored
+from megac.errors import InputError
+from megac.ir.graph import Graph
+from megac.ir.schedule import Precision, Schedule
+from megac.ir.target import Target
+from megac.schedule.knobs import Knobs, Variant
+from megac.schedule.plan import plan
+from megac.tuning.space import Settings
+from megac.validator.certify import Certified, certify
+
+
+@dataclass(frozen=True)
+class Job:
+    graph: Graph
+    target: Target
+    precision: Precision
+    max_context: int
+    variant: Variant = Variant()  # noqa: RUF009 (it is frozen)
+
+    def planned(self, settings: Settings) -> Certified:
+        if settings.get("sms", 1) > self.target.sms:
+            raise InputError(f"sms={settings['sms']} is more than the {self.target.sms} of {self.target.name}.")
+        return certify(plan(self.graph, self.target, self.precision, self.max_context, Knobs(**settings), self.variant))
+
+    def adopted(self, schedule: Schedule) -> Certified:
+        """The schedule for no more than this job's context. Whether it computes the model is not checked here."""
+        found = schedule.precision, Variant(schedule.batch, schedule.samples())
+        if found != (self.precision, self.variant):
+            raise InputError(
+                f"The schedule must have precision {self.precision}, a batch of {self.variant.batch} and no sampler."
+            )
+        stored.check_fits(schedule, self.target)
+        return certify(replace(schedule, max_context=min(schedule.max_context, self.max_context)))

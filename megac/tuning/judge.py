@@ -1,0 +1,88 @@
+"""Whether a candidate is right, and whether it beats the incumbent."""
+
+from dataclasses import dataclass
+from math import exp, log
+from statistics import fmean, median, stdev
+
+import torch
+
+from megac.ir.ops import Attention
+from megac.ir.schedule import Schedule
+from megac.measure.rig import Rig
+from megac.runtime.executor import Executor
+
+SPAN = 128  # positions from the context on, as `megac bench` times them
+LEAST_GAIN = 0.002  # of the incumbent's time, however quiet the GPU
+PACKING_GAIN = 0.01  # since it doubles the weights' memory
+
+_LAUNCH_SECONDS, _LEAST_STEPS = 0.04, 12
+_LEAST_PAIRS, _MOST_PAIRS = 4, 8  # for a win
+_CHECKED_STEPS = 2  # from each position: the second reads what the first appended
+
+
+@dataclass(frozen=True)
+class Duel:
+    ms: float
+    incumbent_ms: float
+    noise: float
+
+    @property
+    def won(self) -> bool:
+        return self.ms < self.incumbent_ms * (1 - self.noise)
+
+
+class Judge:
+    """`anchor` has been verified against the reference. A candidate's logits must lie within `tolerance` of its."""
+
+    def __init__(self, rig: Rig, anchor: Executor, tolerance: float, context: int) -> None:
+        self.rig, self.anchor, self.tolerance, self.context = rig, anchor, tolerance, context
+        self.expected: dict[int, torch.Tensor] = {}
+        self.steps = 0
+
+    def positions(self, schedule: Schedule) -> list[int]:
+        """Two steps from each cover the start, the timed context, and both sides of splits and windows."""
+        found = {1, self.context, self.rig.length - _CHECKED_STEPS}
+        for scan in schedule.scans().values():
+            above, step, most = scan.split.above, scan.split.step, scan.split.most
+            found |= {above, (above // step + 1) * step, (most - 1) * step}
+        found |= {
+            w - 1 for _, op in schedule.ops() if isinstance(op, Attention) for w in op.windows or [op.shape.window]
+        }
+        return sorted(position for position in found if 0 <= position <= self.rig.length - _CHECKED_STEPS)
+
+    def fault(self, candidate: Executor) -> str | None:
+        for position in self.positions(candidate.schedule):
+            if position not in self.expected:
+                self.expected[position] = self.rig.logits(self.anchor, position, _CHECKED_STEPS)
+            difference = self.rig.logits(candidate, position, _CHECKED_STEPS) - self.expected[position]
+            error, step = difference.square().mean(2).sqrt().amax(1).max(0)
+            if not error <= self.tolerance:
+                return (
+                    f"At position {position + int(step)} its logits are off by {float(error):.3g} RMS, "
+                    f"and {self.tolerance:.3g} is allowed."
+                )
+        return None
+
+    def seconds(self, executor: Executor) -> float:
+        """Of a step, over the middle of the span."""
+        if not self.steps:
+            guess = self.rig.step_seconds(self.anchor, self.context, _LEAST_STEPS)
+            self.steps = min(SPAN, max(_LEAST_STEPS, round(_LAUNCH_SECONDS / guess)))
+        return self.rig.step_seconds(executor, self.context + (SPAN - self.steps) // 2, self.steps)
+
+    def duel(self, candidate: Executor, incumbent: Executor) -> Duel:
+        """Pairs of launches, each side first in turn, until the candidate has clearly lost or won."""
+        packs = [any(weight.packed for weight in side.schedule.weights) for side in (candidate, incumbent)]
+        least = PACKING_GAIN if packs == [True, False] else LEAST_GAIN
+        ratios: list[float] = []
+        times: list[float] = []
+        while True:
+            order = slice(None, None, -1 if len(ratios) % 2 else 1)
+            own, other = [self.seconds(side) for side in [candidate, incumbent][order]][order]
+            ratios.append(log(own / other))
+            times.append(other)
+            error = 3 * stdev(ratios) / len(ratios) ** 0.5 if len(ratios) > 1 else 0.02
+            mean, ms = fmean(ratios), 1000 * median(times)
+            duel = Duel(ms * exp(mean), ms, max(least, error))
+            if mean - error > -least or (duel.won and len(ratios) >= _LEAST_PAIRS) or len(ratios) == _MOST_PAIRS:
+                return duel

@@ -1,0 +1,169 @@
+"""The loop: each candidate is validated, checked, timed against the incumbent, logged, and kept if it wins."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import torch
+from transformers import PreTrainedModel
+
+from megac import stored
+from megac.codegen import cache, source
+from megac.errors import DeviceError, InputError, MegacError, UnsafeScheduleError, UnsupportedModelError
+from megac.generation.adapter import engine_of
+from megac.ir import cost
+from megac.ir.schedule import Schedule
+from megac.measure.rig import rig
+from megac.measure.verify import random_prompts, verify
+from megac.runtime.executor import Executor
+from megac.tuning import search
+from megac.tuning.builders import Builders
+from megac.tuning.job import Job
+from megac.tuning.judge import SPAN, Judge
+from megac.tuning.records import Study, Trial, digest, untuned
+from megac.tuning.space import Settings, changed, space_of
+from megac.tuning.winners import schedule_of
+from megac.validator.certify import Certified
+
+_SEEDS = 3  # nearest shapes
+_VERIFIED_PROMPT, _VERIFIED_TOKENS = 1024, 32
+_LONGEST_CHECK = 1200  # positions that a GPU checks even when tuning for fewer, so that splits are met
+_PACKABLE = 8  # weights of up to this fraction of the GPU's memory may be packed
+
+
+class Tuner:
+    def __init__(self, job: Job, study: Study, judge: Judge, report: Callable[[Trial], None]) -> None:
+        self.job, self.study, self.judge, self.report = job, study, judge, report
+        self.backend = judge.rig.session.engine.backend
+        self.on_gpu = self.backend.device.type == "cuda"
+        default = job.planned({})
+        self.build = digest(source.render(default))
+        memory = torch.cuda.get_device_properties(self.backend.device).total_memory if self.on_gpu else 0
+        self.space = space_of(default.schedule, _PACKABLE * cost.weight_bytes(default.schedule) <= memory)
+        self.start: Settings | None = None
+        self._follow_winner()
+
+    def _follow_winner(self) -> None:
+        winner = self.study.winner()
+        self.start, self.settings = None, winner.settings
+        self.incumbent = self.backend.executor(schedule_of(self.job, winner, self.study.folder))
+
+    def evaluate(self, proposal: Settings | Schedule) -> Trial:
+        """Settings are changes to the incumbent's."""
+        if isinstance(proposal, dict):
+            settings = changed(self.settings, proposal)
+            return self._settle(Trial("failed", settings), partial(self.job.planned, settings))
+        name = self.study.keep_schedule(proposal) if self.on_gpu else None
+        return self._settle(Trial("failed", self.settings, name), partial(self.job.adopted, proposal), whole=True)
+
+    def _settle(self, trial: Trial, make: Callable[[], Certified], whole: bool = False) -> Trial:
+        trial = replace(trial, build=self.build, start=self.start)
+        try:
+            trial, executor = self._try(trial, make, whole)
+        except (InputError, UnsafeScheduleError, UnsupportedModelError) as error:
+            trial, executor = replace(trial, verdict="rejected", reason=str(error)), None
+        except Exception as error:  # whatever one candidate does, the search goes on
+            trial, executor = replace(trial, reason=f"{type(error).__name__}: {error}"), None
+        if trial.kept and executor:
+            self.settings, self.incumbent = trial.settings, executor
+            if self.start is None:
+                self.study.crown(
+                    replace(self.study.blank, settings=trial.settings, schedule=trial.schedule, ms=trial.ms)
+                )
+        if self.on_gpu:
+            self.study.add(trial)
+        self.report(trial)
+        if trial.verdict == "failed" and self.on_gpu:
+            _check_alive(self.backend.device)
+        return trial
+
+    def _try(self, trial: Trial, make: Callable[[], Certified], whole: bool) -> tuple[Trial, Executor | None]:
+        certified = make()
+        if certified.schedule.max_context < self.judge.rig.length:
+            raise InputError(f"The schedule's max_context must be at least {self.judge.rig.length}.")
+        if whole:
+            try:
+                stored.check_computes(certified.schedule, self.job.graph)
+            except InputError as error:
+                return replace(trial, verdict="wrong", reason=str(error)), None
+        if not self.on_gpu:
+            cache.build(source.render(certified), self.job.target.arch)
+        executor = self.backend.executor(certified)
+        if fault := self.judge.fault(executor):
+            return replace(trial, verdict="wrong", reason=fault), None
+        if not self.on_gpu:
+            return replace(trial, verdict="correct"), None
+        duel = self.judge.duel(executor, self.incumbent)
+        kept = duel.won and executor.schedule != self.incumbent.schedule
+        return replace(trial, verdict="timed", **vars(duel), kept=kept), executor
+
+    def search(self, deadline: float, processes: int, start: Settings | None = None) -> None:
+        """Until `time.monotonic()` reaches the deadline, or nothing is left to try.
+
+        A search from `start` learns nothing from the records, and its best then meets the stored winner.
+        """
+        trials = [trial for trial in self.study.trials() if (trial.build, trial.start) == (self.build, start)]
+        if start is None:
+            first = {} if any(trial.kept for trial in trials) else self.settings
+            seeds = [{}, *(self._fitted(winner.settings) for winner in self.study.nearest(_SEEDS))]
+        else:
+            first, seeds = start, []
+            self.start, self.settings = start, next((t.settings for t in reversed(trials) if t.kept), start)
+            self.incumbent = self.backend.executor(self.job.planned(self.settings))
+        tried = {search.key(settings) for settings in (first, self.settings, *(t.settings for t in trials))}
+        schedules = {self.incumbent.schedule}
+        with closing(Builders(self.job, processes)) as builders:
+            while time.monotonic() < deadline:
+                while len(builders.pending) < processes + 1:
+                    timed, pending = search.scores(trials, first), list(builders.pending.values())
+                    proposals = chain(seeds, search.proposals(self.space, self.settings, timed, pending))
+                    if (settings := next((s for s in proposals if search.key(s) not in tried), None)) is None:
+                        break
+                    tried.add(search.key(settings))
+                    builders.submit(settings)
+                if not (taken := builders.pending and builders.take(deadline - time.monotonic())):
+                    break
+                settings, built = taken
+                if not built.exception():
+                    if built.result().schedule in schedules:  # a value that the default has already
+                        continue
+                    schedules.add(built.result().schedule)
+                trials.append(self._settle(Trial("failed", settings), built.result))
+        if start is not None:
+            best = self.settings
+            self._follow_winner()
+            self._settle(Trial("failed", best), partial(self.job.planned, best))
+
+    def _fitted(self, settings: Settings) -> Settings:
+        return {name: value for name, value in settings.items() if value in self.space[name]}
+
+
+def _check_alive(device: torch.device) -> None:
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError:
+        raise DeviceError(
+            "That candidate faulted, and this process cannot use the GPU again. It is logged: run the same command "
+            "to go on without it. Please report this with the model's name."
+        ) from None
+
+
+@contextmanager
+def tuner(model: PreTrainedModel, job: Job, context: int, report: Callable[[Trial], None]) -> Iterator[Tuner]:
+    """Verifies the model as it is compiled, which then anchors the checks. Without a GPU nothing is stored."""
+    engine, batch, on_gpu = engine_of(model), job.variant.batch, model.device.type == "cuda"
+    study = Study(untuned(job.graph, job.target, job.precision, batch, context))
+    length = max(context + SPAN, min(_LONGEST_CHECK, job.max_context - 1)) if on_gpu else context + 2
+    with study.held() if on_gpu else nullcontext():
+        prompt = min(context, _VERIFIED_PROMPT, max(1, job.max_context - _VERIFIED_TOKENS))
+        parity = verify(
+            model, [random_prompts(model, [prompt] * batch)], min(_VERIFIED_TOKENS, job.max_context - prompt)
+        )
+        if not parity.holds:
+            raise MegacError(f"{parity} A wrong result is not tuned.")
+        with rig(model, length, batch) as ready:
+            judge = Judge(ready, engine.executor(job.variant, prompt), parity.allowed_rms_error / 2, context)
+            yield Tuner(job, study, judge, report)

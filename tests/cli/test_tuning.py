@@ -1,0 +1,99 @@
+"""`space`, `evaluate`, `tune` and `profile`, as a script would drive them."""
+
+import json
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+
+from megac.ir import serial
+from megac.ir.expr import Apply, Const
+from megac.tuning.space import KNOBS
+from tests.validator.build import edit
+
+
+@pytest.fixture
+def evaluate(megac, folder, device):
+    def run(proposal):
+        status, printed = megac("evaluate", folder, proposal, "--context", 8, "--device", device)
+        verdict = json.loads(printed)
+        assert verdict["version"] == 1 and status == (verdict["verdict"] in ("rejected", "wrong"))
+        return verdict
+
+    return run
+
+
+def test_the_space_names_every_knob_and_the_incumbent(megac, folder):
+    status, printed = megac("space", folder, "--device", "cpu")
+    found = json.loads(printed)
+    assert status == 0 and list(found["knobs"]) == list(KNOBS)
+    assert all(len(knob["values"]) > 1 and knob["default"] in knob["values"] for knob in found["knobs"].values())
+    assert found["incumbent"] == {"settings": {}, "schedule": None, "ms": None}
+
+
+def test_sound_settings_are_timed_only_on_a_gpu(evaluate, device):
+    verdict = evaluate('{"sms": 4, "split_above": 4}')
+    assert (verdict["verdict"], verdict["ms"] is None) == (("correct", True) if device == "cpu" else ("timed", False))
+    assert verdict["settings"] == {"sms": 4, "split_above": 4}
+
+
+@pytest.mark.parametrize(
+    ("proposal", "reason"),
+    [
+        ('{"speed": 11}', "no knob 'speed'"),
+        ('{"chunk": 1000}', "multiple of 1024"),
+        ('{"tagged": 0}', "true or false"),
+        ('{"sms": 500}', "more than the"),
+        ("{in_flight: 2}", "not valid JSON"),
+        ("[2]", "must be a JSON object"),
+        ("nowhere.json", "Cannot read"),
+    ],
+)
+def test_bad_settings_are_rejected_with_the_reason(evaluate, proposal, reason):
+    verdict = evaluate(proposal)
+    assert verdict["verdict"] == "rejected" and reason in verdict["reason"]
+
+
+def test_an_unsafe_and_a_wrong_schedule_are_each_turned_down(megac, evaluate, folder, tmp_path, device):
+    path = tmp_path / "proposal.json"
+    assert megac("space", folder, "--context", 8, "--device", device, "-o", path)[0] == 0
+    incumbent = serial.load(path)
+
+    def verdict_on(part, change):
+        path.write_text(serial.dumps(edit(incumbent, part, change)))
+        return evaluate(path)
+
+    unsafe = verdict_on("stages.1.phases.3.tasks.0.waits", ())
+    assert (unsafe["verdict"], unsafe["ms"]) == ("rejected", None) and "[read-after-write]" in unsafe["reason"]
+    wrong = verdict_on("stages.1.phases.3.ops.0.result", lambda result: Apply("mul", (result, Const(1.001))))
+    assert (wrong["verdict"], wrong["ms"]) == ("wrong", None)
+    assert verdict_on("ring.in_flight", 1)["verdict"] == ("correct" if device == "cpu" else "timed")
+
+
+@pytest.mark.parametrize("command", ["tune", "profile"])
+def test_timing_needs_a_gpu(megac, folder, command):
+    assert "needs a GPU" in megac(command, folder, "--device", "cpu")[0]
+
+
+@pytest.mark.gpu
+def test_profile_writes_a_trace_and_a_picture(megac, folder, tmp_path):
+    status, printed = megac("profile", folder, "--context", 700, "-o", tmp_path / "out", "--json")
+    found = json.loads(printed)
+    trace, picture = (Path(name).read_bytes() for name in found["files"])
+    assert status == 0 and json.loads(trace)["traceEvents"] and struct.unpack("4x4s", picture[:8]) == (b"\r\n\x1a\n",)
+    assert next(phase for phase in found["phases"] if phase["phase"].endswith(":scan"))["ceiling"] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_tune_recovers_from_a_poor_start_and_compile_takes_the_winner(megac, folder):
+    poor = {"tagged": False, "slots": 1, "held": 0}
+    status, printed = megac("tune", folder, "--minutes", 0.25, "--start", json.dumps(poor), "--json")
+    found = json.loads(printed)
+    trials = [json.loads(line) for line in Path(found["folder"], "log.jsonl").read_text().splitlines()]
+    assert status == 0 and {trial["verdict"] for trial in trials} == {"timed"}
+    assert [trial for trial in trials if trial["kept"]][-1]["settings"].get("tagged", True)
+    assert Path(found["folder"], "progress.png").stat().st_size > 10_000
+    if "H100 80GB" in torch.cuda.get_device_name():
+        assert found["folder"] in megac("compile", folder, "-o", folder.parent / "out")[1]

@@ -1,0 +1,33 @@
+from dataclasses import fields
+
+import pytest
+
+from megac.codegen import source
+from megac.ir.target import TARGETS
+from megac.models import load
+from megac.models.trace import trace
+from megac.schedule.knobs import Knobs
+from megac.tuning.job import Job
+from megac.tuning.space import KNOBS, space_of
+from tests import real
+
+
+@pytest.fixture(scope="module")
+def job():
+    config = load.load_config(real.SHAPES / "llama-3.2-1b")
+    config.num_hidden_layers = 3
+    return Job(trace(load.load_shell(config, None)).graph, TARGETS["h100"], "fast", 1 << 15)
+
+
+def test_the_space_has_every_knob():
+    assert KNOBS.keys() == {field.name for field in fields(Knobs)}
+
+
+@pytest.mark.parametrize("knob", KNOBS)
+def test_every_knob_changes_the_schedule_and_the_kernel(job, knob):
+    """Each value is certified, and at most one of them repeats what the rule for the default gives."""
+    default = job.planned({})
+    made = [job.planned({knob: value}) for value in space_of(default.schedule, may_pack=True)[knob][1:]]
+    others = {certified.schedule: certified for certified in made if certified != default}
+    assert len(others) >= max(1, len(made) - 1)
+    assert source.render(next(iter(others.values()))) != source.render(default)
