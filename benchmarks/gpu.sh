@@ -7,6 +7,6 @@ tests=(python -m pytest -q -raP -p no:benchmark --tb=short --show-capture=stdout
 OMP_NUM_THREADS=1 timeout 400 "${tests[@]}" -m "gpu and not alone" -n auto --maxprocesses 12 || status=1
 timeout 900 "${tests[@]}" -m "gpu and alone" || status=1
 bench() { timeout 400 python -m megac bench --random-weights "$@" || status=1; }
-for shape in benchmarks/shapes/*; do bench "$shape" "$@"; done
-for option in --batch=8 --context=2048 --context=16384; do bench benchmarks/shapes/llama-3.2-1b "$option" "$@"; done
+for shape in benchmarks/shapes/*; do bench "$shape" --brief "$@"; done
+for option in --batch=1 --batch=8 --context=2048 --context=16384; do bench benchmarks/shapes/llama-3.2-1b "$option" "$@"; done
 exit $status

@@ -55,6 +55,7 @@ def bench(
     context: shared.Context = 128,
     batch: shared.Batch = 1,
     compiled: Annotated[bool, typer.Option("--compiled", help="Also time transformers under torch.compile.")] = False,
+    brief: Annotated[bool, typer.Option("--brief", help="Time only greedy decoding and its baselines.")] = False,
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
@@ -69,7 +70,7 @@ def bench(
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac bench` needs a GPU. `megac generate` prints the CPU executor's speed.")
     built = shared.compiled(model, random_weights, precision, None, device, dtype, schedule)
-    result = measure.bench(built, context, batch, compiled, shared.progress)
+    result = measure.bench(built, context, batch, compiled, shared.progress, brief)
     if as_json:
         shared.print_json({"model": model, "random_weights": random_weights, **asdict(result)})
         return
@@ -85,4 +86,4 @@ def bench(
     waits = Table(f"after {first} prompt tokens", Column("ms to the first token", justify="right"))
     for name, ms in result.ms_to_first_token.items():
         waits.add_row(name, f"{ms:.2f}")
-    Console().print(table, waits)
+    Console().print(table, *[waits] * (not brief))

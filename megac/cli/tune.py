@@ -66,14 +66,14 @@ def tune(
             loop.search(began + 60 * minutes, jobs or max(1, min(_cores() - 2, 16)), first)
         finally:
             write_whole(study.folder / records.PLOT, plot(study.trials(), f"{model} at {context}, batch {batch}"))
-        duel = loop.judge.duel(loop.backend.executor(job.planned({})), loop.incumbent)
+        default_ms, ms = loop.judge.times(loop.backend.executor(job.planned({})), loop.incumbent)
         study.crown(winner := study.winner())  # the defaults too are this context's winner
-    result = {"settings": winner.settings, "schedule": winner.schedule, "ms": duel.incumbent_ms, "default_ms": duel.ms}
+    result = {"settings": winner.settings, "schedule": winner.schedule, "ms": ms, "default_ms": default_ms}
     if as_json:
         shared.print_json({"model": model, "gpu": winner.gpu, **result, "folder": str(study.folder)})
         return
     print(f"{'winner':10}{winner.schedule or describe(winner.settings)}")
-    print(f"{'a step':10}{duel.incumbent_ms:.4f} ms on {winner.gpu}, and {duel.ms:.4f} with the defaults")
+    print(f"{'a step':10}{ms:.4f} ms on {winner.gpu}, and {default_ms:.4f} with the defaults")
     print(f"{'records':10}{study.folder}: {records.WINNER}, {records.LOG}, {records.PLOT}")
 
 

@@ -50,9 +50,17 @@ class _Sink:
 
 
 def bench(
-    model: PreTrainedModel, context: int, batch: int, compiled: bool, progress: Callable[[str], None]
+    model: PreTrainedModel,
+    context: int,
+    batch: int,
+    compiled: bool,
+    progress: Callable[[str], None],
+    brief: bool = False,
 ) -> Benchmark:
-    """Time positions `context` to `context + SPAN`. A model that breaks its promise gets no time."""
+    """Time positions `context` to `context + SPAN`. A model that breaks its promise gets no time.
+
+    `brief` times only greedy decoding and its baselines, and takes fewer repeats.
+    """
     schedule, original = engine_of(model).schedule, uncompiled_model(model)
     if context + SPAN > schedule.max_context:
         raise InputError(
@@ -66,6 +74,7 @@ def bench(
         "megac, streaming": {"streamer": _Sink()},
         "megac, a launch a token": {"logits_processor": [lambda _, scores: scores]},
     }
+    variants = {"megac": {}} if brief else variants
     fresh = partial(random_prompts, model, [context] * batch)
     cached = fresh(1)
 
@@ -80,17 +89,20 @@ def bench(
         torch.cuda.empty_cache()
         progress("timing")
         steps = {"ceiling": ceiling_seconds(size, model.device)}
-        steps |= _medians({name: partial(_step_seconds, model, prompts, s) for name, s in variants.items()}, 7)
+        steps |= _medians(
+            {name: partial(_step_seconds, model, prompts, s) for name, s in variants.items()}, 3 if brief else 7
+        )
         steps["cuBLAS products"] = _cublas_seconds(model, batch)
-        steps |= _medians({"transformers": partial(_step_seconds, original, prompts, {})}, 1)
+        steps["transformers"] = _eager_seconds(original, prompts)
         if compiled:
             static = partial(_step_seconds, original, prompts, {"cache_implementation": "static"})
             steps |= _medians({"transformers, compiled": static}, 3)
         seeds = count(2)  # each call has other prompts
         cold = {"megac": model, "transformers": original}
-        firsts = _medians({name: lambda m=m: _seconds(m, fresh(next(seeds)), 1) for name, m in cold.items()}, 7)
+        timers = {name: lambda m=m: _seconds(m, fresh(next(seeds)), 1) for name, m in cold.items()}
         warm = f"megac, {FOLLOW_UP} more after a cached prompt"
-        firsts |= _medians({warm: lambda: _seconds(model, followed_up(next(seeds)), 1)}, 7)
+        follow_up = {warm: lambda: _seconds(model, followed_up(next(seeds)), 1)}
+        firsts = {} if brief else _medians(timers, 7) | _medians(follow_up, 7)
     times, first_times = ({name: 1000 * seconds for name, seconds in found.items()} for found in (steps, firsts))
     gpu, dtype = torch.cuda.get_device_name(model.device), str(model.dtype).removeprefix("torch.")
     efficiency, span = times["ceiling"] / times["megac"], (context, context + SPAN)
@@ -117,6 +129,11 @@ def _medians(timers: Mapping[str, Callable[..., float]], repeats: int) -> dict[s
 def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any]) -> float:
     """Wall time a step: a call that makes SPAN + 1 tokens, less one that makes 1, so that the prompt cancels."""
     return (_seconds(model, prompts, SPAN + 1, **settings) - _seconds(model, prompts, 1, **settings)) / SPAN
+
+
+def _eager_seconds(model: PreTrainedModel, prompts: Rows) -> float:
+    _seconds(model, prompts, 4)  # warms up
+    return _step_seconds(model, prompts, {})
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """Run any schedule of a model from any position of one random text, below generate()."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,7 +21,7 @@ class Rig:
         self.session, self.rows, self.length = session, rows, len(rows[0]) - 1
 
     @contextmanager
-    def launch(self, executor: Executor, position: int, steps: int, keep_logits: bool = False) -> Iterator[Any]:
+    def launch(self, executor: Executor, position: int, steps: int, **options: Any) -> Iterator[Any]:
         sequences, span = self.session.sequences, slice(position, position + steps)
         appended = [cache[..., span, :] for sequence in sequences for cache in sequence.caches.values()]
         saved = [rows.clone() for rows in appended]
@@ -31,7 +30,7 @@ class Rig:
             for sequence, row in zip(sequences, self.rows, strict=True):
                 sequence.tokens = row[:position]
             self.session.bind(executor)
-            with executor.launch(Request(members, steps, keep_logits=keep_logits)) as flight:
+            with executor.launch(Request(members, steps, **options)) as flight:
                 yield flight
                 list(flight)  # a kernel that gave up says so here
         finally:
@@ -44,10 +43,9 @@ class Rig:
             return flight.logits()
 
     def step_seconds(self, executor: Executor, position: int, steps: int) -> float:
-        with self.launch(executor, position, steps):
-            start = time.perf_counter()
-            torch.cuda.synchronize(self.session.device)
-            return (time.perf_counter() - start) / steps
+        """On a GPU."""
+        with self.launch(executor, position, steps, timed=True) as flight:
+            return flight.running.seconds() / steps
 
 
 @contextmanager

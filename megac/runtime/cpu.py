@@ -83,6 +83,7 @@ class _Step:
     def __init__(self, executor: CpuExecutor, members: list[Member], tokens: list[int], positions: list[int]) -> None:
         self.executor, self.members, self.tokens, self.positions = executor, members, tokens, positions
         self.logits = executor.scratch.new_empty(len(members), executor.schedule.vocabulary())
+        self.caches = [member.sequence.view(executor.schedule).caches for member in members]
         self.layer = 0
         self.inputs: dict[int, torch.Tensor] = {}  # each product's, which all its tasks compute alike
         self.routed: dict[int, list[torch.Tensor]] = {}  # all the dot products of each product with experts
@@ -154,8 +155,8 @@ def _attention(
         f(operands).expand(len(step.members), -1).unflatten(1, (-1, op.shape.head_size)) for f in formulas
     )
     own = slice(words.start - formulas[0].start, words.stop - formulas[0].start)
-    for k, (member, position) in enumerate(zip(step.members, step.positions, strict=True)):
-        cache = member.sequence.caches[op.cache][step.layer, :, kv_heads]
+    for k, position in enumerate(step.positions):
+        cache = step.caches[k][op.cache][step.layer, :, kv_heads]
         cache[0, :, position], cache[1, :, position] = keys[k], values[k]
         shape, scan = op.shape_in(step.layer), None if op.parts is None else step.executor.scans[op.parts]
         if scan and (count := scan.split.count(shape.past(position))):
@@ -178,7 +179,7 @@ def _scan(op: Scan, items: range, query: Formula, step: _Step, operands: Operand
             blocks = -(-past // block.KV_ROWS)
             first, stop = (step.positions[k] - min(past, n * blocks // count * block.KV_ROWS) for n in (part + 1, part))
             queries = query(operands).expand(len(step.members), -1)[k].view(shape.kv_heads, -1, shape.head_size)
-            cache = step.members[k].sequence.caches[op.cache][step.layer, :, kv_head, first:stop]
+            cache = step.caches[k][op.cache][step.layer, :, kv_head, first:stop]
             step.parts(op, k)[part, kv_head] = attend_part(queries[kv_head], cache, shape)
 
 

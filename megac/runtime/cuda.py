@@ -57,8 +57,14 @@ class CudaBackend:
 
 
 class _Running:
-    def __init__(self, done: torch.cuda.Event, halt: torch.Tensor) -> None:
-        self.done, self.halt = done, halt
+    def __init__(self, done: torch.cuda.Event, halt: torch.Tensor, began: torch.cuda.Event | None = None) -> None:
+        self.done, self.halt, self.began = done, halt, began
+
+    def seconds(self) -> float:
+        """Of a timed launch."""
+        assert self.began
+        self.done.synchronize()
+        return self.began.elapsed_time(self.done) / 1000
 
     def ended(self) -> bool:
         if self.done.query():
@@ -119,9 +125,10 @@ class CudaExecutor(KernelExecutor):
             try:
                 driver.call("cuMemsetD32Async", launch.halt, 0, 2, stream.cuda_stream)
                 driver.call("cuMemsetD32Async", launch.arena, 0, self.schedule.arena.cleared, stream.cuda_stream)
+                began = stream.record_event(torch.cuda.Event(enable_timing=True)) if flight.request.timed else None
                 self.kernel.launch(self.schedule.sms, launch, together=True)
-                _LAST_LAUNCH[self.device] = stream.record_event()
+                _LAST_LAUNCH[self.device] = stream.record_event(torch.cuda.Event(enable_timing=flight.request.timed))
             except KeyboardInterrupt:
                 _Running(stream.record_event(), flight.halt).cancel()
                 raise
-            return _Running(_LAST_LAUNCH[self.device], flight.halt)
+            return _Running(_LAST_LAUNCH[self.device], flight.halt, began)

@@ -50,6 +50,7 @@ class Request:
     stops: tuple[int, ...] = ()
     sampling: Sampling | None = None
     keep_logits: bool = False
+    timed: bool = False  # by the GPU's own clock
 
 
 class Flight(Protocol):

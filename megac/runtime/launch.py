@@ -75,6 +75,7 @@ class KernelFlight:
     def __init__(self, schedule: Schedule, request: Request, device: torch.device) -> None:
         self.schedule, self.request, members = schedule, request, request.members
         self.starts = [len(member.sequence.tokens) for member in members]
+        self.views = [member.sequence.view(schedule) for member in members]
         self.halt = torch.empty(1, dtype=torch.int64, device=device)
         shape = request.steps, schedule.batch
         self.tokens = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
@@ -107,7 +108,7 @@ class KernelFlight:
         for k in range(self.schedule.batch):
             launch.sequences[k].finished = True
         for k, member in enumerate(request.members):
-            tensors = member.sequence.storage, member.sequence.maps, member.marks
+            tensors = member.sequence.storage, self.views[k].maps, member.marks
             state = member.sequence.capacity, self.starts[k], member.given[0], member.finished
             launch.sequences[k] = SequenceArgument(*(None if t is None else t.data_ptr() for t in tensors), *state)
         return launch
@@ -172,9 +173,9 @@ class KernelExecutor(ABC):
         check_request(self.schedule, request)
         with room_for("a launch's tokens and logits", None, self.device, "Free some."):
             flight = KernelFlight(self.schedule, request, self.device)
-            for sequence in (member.sequence for member in request.members):
-                if sequence.maps is None and sequence.caches:
-                    sequence.maps = self._upload([cache_map(cache) for cache in sequence.caches.values()])
+            for view in flight.views:
+                if view.maps is None and view.caches:
+                    view.maps = self._upload([cache_map(cache) for cache in view.caches.values()])
             if self.records_timeline:
                 turns = cost.phase_count(self.schedule)
                 flight.timeline = self.arena.new_zeros(request.steps, turns, self.schedule.sms, MOMENTS)

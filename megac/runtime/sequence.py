@@ -1,8 +1,11 @@
 """One sequence's KV cache, and the pool that keeps finished sequences for the prompts that continue them."""
 
+from dataclasses import dataclass
+from itertools import accumulate
+
 import torch
 
-from megac.errors import DeviceError
+from megac.errors import DeviceError, InputError
 from megac.ir import cost
 from megac.ir.ops import Attention
 from megac.ir.schedule import Schedule, program_order
@@ -16,6 +19,27 @@ _KEPT_SHARE = 0.1  # of the GPU's memory, beyond the last call's sequences
 _KEPT_CPU_BYTES = 1 << 30
 
 
+@dataclass
+class View:
+    """A sequence's storage as one schedule's caches."""
+
+    schedule: Schedule
+    caches: dict[str, torch.Tensor]
+    maps: torch.Tensor | None = None  # their tensor maps, once a kernel has needed them
+
+
+def _places(schedule: Schedule) -> list[tuple[int, int, int, str]]:
+    """Each attention's keys and values, in the model's order: their offset for one position, and their form."""
+    starts = accumulate(map(cost.position_bytes, schedule.caches), initial=0)
+    caches, phases = {c.name: (c, start) for c, start in zip(schedule.caches, starts, strict=False)}, schedule.phases()
+    ops = ((op, layer) for place, layer in program_order(schedule.stages) for op in phases[place].ops)
+    layers = ((*caches[op.cache], layer) for op, layer in ops if isinstance(op, Attention))
+    return [
+        (start + layer * cost.position_bytes(c) // c.layers, c.heads, c.head_size, c.dtype)
+        for c, start, layer in layers
+    ]
+
+
 class Sequence:
     """`tokens` are those whose keys and values the cache holds. The schedule's caches lie in order in `storage`."""
 
@@ -24,15 +48,24 @@ class Sequence:
         self.schedule, self.capacity = schedule, capacity
         self.tokens: list[int] = []
         self.prompt_length = 0
-        self.maps: torch.Tensor | None = None  # the caches' tensor maps, once a kernel has needed them
         size = cost.cache_bytes(schedule, capacity)
         with room_for(f"a KV cache of {capacity} positions", size, device, "Free some, or use a shorter context."):
             self.storage = torch.empty(size, dtype=torch.uint8, device=device)
-        parts = self.storage.split([capacity * cost.position_bytes(cache) for cache in schedule.caches])
-        self.caches = {
-            c.name: part.view(getattr(torch, c.dtype)).view(c.layers, 2, c.heads, capacity, c.head_size)
-            for c, part in zip(schedule.caches, parts, strict=True)
-        }
+        self._view: View | None = None  # the last that was asked for
+        self.caches = self.view(schedule).caches
+
+    def view(self, schedule: Schedule) -> View:
+        """Another schedule of the model may group its layers into other caches, if each layer keeps its place."""
+        if self._view is None or self._view.schedule is not schedule:
+            if schedule is not self.schedule and _places(schedule) != _places(self.schedule):
+                raise InputError("This schedule lays out the KV cache unlike the model's first. Compile it on its own.")
+            parts = self.storage.split([self.capacity * cost.position_bytes(cache) for cache in schedule.caches])
+            caches = {
+                c.name: part.view(getattr(torch, c.dtype)).view(c.layers, 2, c.heads, self.capacity, c.head_size)
+                for c, part in zip(schedule.caches, parts, strict=True)
+            }
+            self._view = View(schedule, caches)
+        return self._view
 
     def layers(self, padded: bool = True) -> list[torch.Tensor]:
         """Each attention's [2, heads, capacity, head_size], in the model's order."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import exp, log
-from statistics import fmean, median, stdev
+from statistics import median
 
 import torch
 
@@ -16,7 +16,8 @@ LEAST_GAIN = 0.002  # of the incumbent's time, however quiet the GPU
 PACKING_GAIN = 0.01  # since it doubles the weights' memory
 
 _LAUNCH_SECONDS, _LEAST_STEPS = 0.04, 12
-_LEAST_PAIRS, _MOST_PAIRS = 4, 8  # for a win
+_LEAST_PAIRS, _MOST_PAIRS = 6, 10  # for a win
+_SIGMAS = 3
 _CHECKED_STEPS = 2  # from each position: the second reads what the first appended
 
 
@@ -70,6 +71,11 @@ class Judge:
             self.steps = min(SPAN, max(_LEAST_STEPS, round(_LAUNCH_SECONDS / guess)))
         return self.rig.step_seconds(executor, self.context + (SPAN - self.steps) // 2, self.steps)
 
+    def times(self, *executors: Executor) -> list[float]:
+        """Median milliseconds a step, in alternation."""
+        rounds = [[self.seconds(executor) for executor in executors] for _ in range(_LEAST_PAIRS)]
+        return [1000 * median(seconds) for seconds in zip(*rounds, strict=True)]
+
     def duel(self, candidate: Executor, incumbent: Executor) -> Duel:
         """Pairs of launches, each side first in turn, until the candidate has clearly lost or won."""
         packs = [any(weight.packed for weight in side.schedule.weights) for side in (candidate, incumbent)]
@@ -81,8 +87,11 @@ class Judge:
             own, other = [self.seconds(side) for side in [candidate, incumbent][order]][order]
             ratios.append(log(own / other))
             times.append(other)
-            error = 3 * stdev(ratios) / len(ratios) ** 0.5 if len(ratios) > 1 else 0.02
-            mean, ms = fmean(ratios), 1000 * median(times)
-            duel = Duel(ms * exp(mean), ms, max(least, error))
-            if mean - error > -least or (duel.won and len(ratios) >= _LEAST_PAIRS) or len(ratios) == _MOST_PAIRS:
+            if len(ratios) < 2:
+                continue
+            # Medians, since a busy host now and then starts a launch late. A deviation is 1.5 median ones.
+            middle, ms = median(ratios), 1000 * median(times)
+            error = _SIGMAS * 1.5 * median(abs(ratio - middle) for ratio in ratios) / (len(ratios) - 1) ** 0.5
+            duel = Duel(ms * exp(middle), ms, max(least, error))
+            if middle - error > -least or (duel.won and len(ratios) >= _LEAST_PAIRS) or len(ratios) == _MOST_PAIRS:
                 return duel

@@ -32,7 +32,7 @@ def test_compile_then_validate_then_run(megac, folder, tmp_path):
     assert status == 0 and json.loads(printed)["promise"] == "exact"
 
     data = json.loads((out / "schedule.json").read_text())
-    data["stages"][1]["phases"][2]["tasks"][0]["waits"] = []
+    data["stages"][1]["phases"][3]["tasks"][0]["waits"] = []
     (out / "schedule.json").write_text(json.dumps(data))
     status, printed = megac("validate", out)
     assert status == 1 and "[read-after-write] model.layers.*.self_attn.o_proj" in printed

@@ -28,6 +28,12 @@ def test_every_time_comes_with_a_verdict(model):
     assert len(result.ms_to_first_token) == 3 and min(result.ms_to_first_token.values()) > 0
 
 
+def test_brief_times_only_greedy_decoding_and_its_baselines(model):
+    result = bench.bench(model, 16, 1, False, print, brief=True)
+    assert list(result.ms_per_token) == ["ceiling", "megac", "cuBLAS products", "transformers"]
+    assert result.parity.holds and not result.ms_to_first_token
+
+
 def test_a_wrong_result_is_not_timed(model, monkeypatch):
     monkeypatch.setattr("megac.runtime.cpu.CpuExecutor.multiply", lambda self, matrix, x: x @ matrix.float().T + 0.5)
     with pytest.raises(megac.MegacError, match=r"IS BROKEN.*not timed"):

@@ -76,7 +76,7 @@ class TwinExecutor(KernelExecutor):
         for rows in unwritten:
             rows.fill_(torch.nan)
         own = [self.arena, self.addresses, self.maps, flight.halt.zero_(), flight.tokens, flight.words]
-        own += [sequence.maps for sequence in sequences] + [flight.timeline] * self.records_timeline
+        own += [view.maps for view in flight.views] + [flight.timeline] * self.records_timeline
         self.seed += 1
         tensors = own + self.inputs + [sequence.storage for sequence in sequences]
         run(self.library, launch, self.schedule.sms, block.shared_bytes(self.schedule), tensors, self.seed)
