@@ -27,7 +27,7 @@ NamedTarget = Annotated[str, typer.Option(help=f"What to schedule for without a 
 
 def tune(
     model: shared.Model,
-    minutes: Annotated[float, typer.Option(min=0, help="The longest that the search runs.")] = 5,
+    minutes: Annotated[float, typer.Option(min=0, max=1e5, help="The longest that the search runs.")] = 5,
     context: shared.Context = 128,
     batch: shared.Batch = 1,
     start: Annotated[
@@ -98,9 +98,10 @@ def space(
     traced = trace(load.load_shell(load.load_config(model), options.parse_dtype(dtype)))
     longest = options.fit_context(options.UNLIMITED_CONTEXT, traced.tables.positions)
     job = Job(traced.graph, gpu, promise, longest, Variant(shared.kernel_batch(batch)))
-    study = records.Study(records.untuned(job.graph, gpu, promise, job.variant.batch, context))
+    study = records.Study.of(job, context)
     winner, values = study.winner(), space_of(job.planned({}).schedule, may_pack=True)
     if output:
+        output = output / serial.FILE_NAME if os.path.isdir(output) else output
         shared.write_files(
             output.parent, {output.name: serial.dumps(schedule_of(job, winner, study.folder).schedule).encode()}
         )

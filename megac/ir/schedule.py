@@ -113,8 +113,8 @@ class Buffer:
 
     @property
     def stride(self) -> int:
-        """Words from one sequence's copy to the next."""
-        return -(-self.size // 4) * 4
+        """Words from one sequence's copy to the next. A scan's items cover the batch, so its output has one copy."""
+        return 0 if self.stamped else -(-self.size // 4) * 4
 
     def end(self, batch: int) -> int:
         return self.offset + self.stride * (batch - 1) + self.size

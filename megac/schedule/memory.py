@@ -53,7 +53,7 @@ def plan_arena(
     buffers = []
     for name in sorted(sizes, key=lambda name: name not in tagged | stamped):
         buffers.append(Buffer(name, end, sizes[name], name in tagged, name in stamped))
-        end += -(-buffers[-1].stride * batch // _LINE_WORDS) * _LINE_WORDS
+        end = -(-buffers[-1].end(batch) // _LINE_WORDS) * _LINE_WORDS
         cleared = end if name in tagged | stamped else cleared
     return Arena(end, cleared, counters, tuple(buffers))
 

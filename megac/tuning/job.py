@@ -27,11 +27,15 @@ class Job:
         return certify(plan(self.graph, self.target, self.precision, self.max_context, Knobs(**settings), self.variant))
 
     def adopted(self, schedule: Schedule) -> Certified:
-        """The schedule for no more than this job's context. Whether it computes the model is not checked here."""
+        """The schedule for this job's context. Whether it computes the model is not checked here."""
         found = schedule.precision, Variant(schedule.batch, schedule.samples())
         if found != (self.precision, self.variant):
             raise InputError(
                 f"The schedule must have precision {self.precision}, a batch of {self.variant.batch} and no sampler."
             )
+        if schedule.max_context < self.max_context:
+            raise InputError(
+                f"The schedule must have a max_context of {self.max_context}, as `megac space -o` writes it."
+            )
         stored.check_fits(schedule, self.target)
-        return certify(replace(schedule, max_context=min(schedule.max_context, self.max_context)))
+        return certify(replace(schedule, max_context=self.max_context))

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from math import log2, prod
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +21,7 @@ from megac.ir import serial
 from megac.ir.graph import ITEM_BYTES, Graph, Heads
 from megac.ir.schedule import Schedule
 from megac.ir.target import TARGETS, Target
+from megac.tuning.job import Job
 from megac.tuning.space import Settings, check_settings
 
 FORMAT, VERSION = "megac-tuning", 1
@@ -123,6 +124,15 @@ class Study:
         )
         self.blank = blank
 
+    @staticmethod
+    def of(job: Job, context: int) -> "Study":
+        """For a named target, it is that of a live GPU of the name, if there is one."""
+        blank = untuned(job.graph, job.target, job.precision, job.variant.batch, context)
+        for winner, _ in stored_winners(blank.model) if job.target.name in TARGETS else ():
+            if winner.runs_on(job.target) and (study := Study(replace(blank, gpu=winner.gpu))).winner() == winner:
+                return study
+        return Study(blank)
+
     @contextmanager
     def held(self) -> Iterator[None]:
         lock = FileLock(self.folder / "lock", timeout=0)
@@ -145,13 +155,14 @@ class Study:
         write_whole(self.folder / WINNER, json.dumps({"format": FORMAT, "version": VERSION, **asdict(winner)}).encode())
 
     def trials(self) -> list[Trial]:
-        """A line that a kill cut short, or that another version wrote, is passed over."""
+        """A damaged line, or one that another version wrote, is passed over."""
         path, trials = self.folder / LOG, []
         for line in path.read_bytes().splitlines() if path.exists() else ():
             try:
                 data: dict[str, Any] = json.loads(line)
                 if data["version"] == VERSION and check_settings(data["settings"]) is not None:
-                    trials.append(Trial(**{known.name: data[known.name] for known in fields(Trial)}))
+                    trial = Trial(**{known.name: data[known.name] for known in fields(Trial)})
+                    trials += [trial] if all(ms is None or ms > 0 for ms in (trial.ms, trial.incumbent_ms)) else []
             except (ValueError, KeyError, TypeError):
                 continue
         return trials

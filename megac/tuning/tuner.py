@@ -23,11 +23,12 @@ from megac.tuning import search
 from megac.tuning.builders import Builders
 from megac.tuning.job import Job
 from megac.tuning.judge import SPAN, Judge
-from megac.tuning.records import Study, Trial, digest, untuned
+from megac.tuning.records import Study, Trial, digest
 from megac.tuning.space import Settings, changed, space_of
 from megac.tuning.winners import schedule_of
 from megac.validator.certify import Certified
 
+_FAULTED = "It faulted the GPU."
 _SEEDS = 3  # nearest shapes
 _VERIFIED_PROMPT, _VERIFIED_TOKENS = 1024, 32
 _LONGEST_CHECK = 1200  # positions that a GPU checks even when tuning for fewer, so that splits are met
@@ -73,17 +74,20 @@ class Tuner:
                 self.study.crown(
                     replace(self.study.blank, settings=trial.settings, schedule=trial.schedule, ms=trial.ms)
                 )
+        faulted = trial.verdict == "failed" and self.on_gpu and not _alive(self.backend.device)
+        trial = replace(trial, reason=f"{_FAULTED} {trial.reason}") if faulted else trial
         if self.on_gpu:
             self.study.add(trial)
         self.report(trial)
-        if trial.verdict == "failed" and self.on_gpu:
-            _check_alive(self.backend.device)
+        if faulted:
+            raise DeviceError(
+                "That candidate faulted, and this process cannot use the GPU again. Run the same command to go on "
+                "without it. Please report this with the model's name."
+            )
         return trial
 
     def _try(self, trial: Trial, make: Callable[[], Certified], whole: bool) -> tuple[Trial, Executor | None]:
         certified = make()
-        if certified.schedule.max_context < self.judge.rig.length:
-            raise InputError(f"The schedule's max_context must be at least {self.judge.rig.length}.")
         if whole:
             try:
                 stored.check_computes(certified.schedule, self.job.graph)
@@ -106,14 +110,17 @@ class Tuner:
         A search from `start` learns nothing from the records, and its best then meets the stored winner.
         """
         trials = [trial for trial in self.study.trials() if (trial.build, trial.start) == (self.build, start)]
+        best = next((trial.settings for trial in reversed(trials) if trial.kept), start)
         if start is None:
             first = {} if any(trial.kept for trial in trials) else self.settings
-            seeds = [{}, *(self._fitted(winner.settings) for winner in self.study.nearest(_SEEDS))]
+            seeds = [best or {}, {}, *(self._fitted(winner.settings) for winner in self.study.nearest(_SEEDS))]
         else:
             first, seeds = start, []
-            self.start, self.settings = start, next((t.settings for t in reversed(trials) if t.kept), start)
+            self.start, self.settings = start, start if best is None else best
             self.incumbent = self.backend.executor(self.job.planned(self.settings))
-        tried = {search.key(settings) for settings in (first, self.settings, *(t.settings for t in trials))}
+        # A failure may have been the machine's, and the log's best may have lost its winner's file.
+        settled = (t.settings for t in trials if t.verdict != "failed" or str(t.reason).startswith(_FAULTED))
+        tried = {*map(search.key, (first, *settled))} - {search.key(best or first)} | {search.key(self.settings)}
         schedules = {self.incumbent.schedule}
         with closing(Builders(self.job, processes)) as builders:
             while time.monotonic() < deadline:
@@ -133,29 +140,27 @@ class Tuner:
                     schedules.add(built.result().schedule)
                 trials.append(self._settle(Trial("failed", settings), built.result))
         if start is not None:
-            best = self.settings
+            found = self.settings
             self._follow_winner()
-            self._settle(Trial("failed", best), partial(self.job.planned, best))
+            self._settle(Trial("failed", found), partial(self.job.planned, found))
 
     def _fitted(self, settings: Settings) -> Settings:
         return {name: value for name, value in settings.items() if value in self.space[name]}
 
 
-def _check_alive(device: torch.device) -> None:
+def _alive(device: torch.device) -> bool:
     try:
         torch.cuda.synchronize(device)
     except RuntimeError:
-        raise DeviceError(
-            "That candidate faulted, and this process cannot use the GPU again. It is logged: run the same command "
-            "to go on without it. Please report this with the model's name."
-        ) from None
+        return False
+    return True
 
 
 @contextmanager
 def tuner(model: PreTrainedModel, job: Job, context: int, report: Callable[[Trial], None]) -> Iterator[Tuner]:
     """Verifies the model as it is compiled, which then anchors the checks. Without a GPU nothing is stored."""
     engine, batch, on_gpu = engine_of(model), job.variant.batch, model.device.type == "cuda"
-    study = Study(untuned(job.graph, job.target, job.precision, batch, context))
+    study = Study.of(job, context)
     length = max(context + SPAN, min(_LONGEST_CHECK, job.max_context - 1)) if on_gpu else context + 2
     with study.held() if on_gpu else nullcontext():
         prompt = min(context, _VERIFIED_PROMPT, max(1, job.max_context - _VERIFIED_TOKENS))

@@ -35,21 +35,27 @@ class Winners:
     def __call__(self, variant: Variant, length: int) -> Certified:
         winner, folder = self.nearest(variant.batch, length)
         if (variant, folder) not in self.made:
-            job, certified = replace(self.job, variant=variant), None
+            job = replace(self.job, variant=variant)
             try:
-                certified = schedule_of(job, winner, folder, self.may_pack) if winner and folder else None
+                certified = schedule_of(job, winner, folder, self.may_pack) if winner and folder else job.planned({})
             except MegacError as error:
+                if not winner:
+                    raise
                 logger.warning("megac: the winner in %s cannot be used, so the defaults are. %s", folder, error)
-            self.made[variant, folder] = certified or job.planned({})
+                self.stored = [found for found in self.stored if found[0].batch != variant.batch]
+                return self(variant, length)
+            self.made[variant, folder] = certified
         return self.made[variant, folder]
 
 
 def schedule_of(job: Job, winner: Winner, folder: Path, may_pack: bool = True) -> Certified:
     """A whole schedule serves only what it was made for. The rest takes the last settings that won."""
     if winner.schedule and not job.variant.samples:
-        schedule = serial.load(folder / winner.schedule)
-        if schedule.max_context >= job.max_context and (may_pack or not any(w.packed for w in schedule.weights)):
-            certified = job.adopted(schedule)
+        try:
+            certified = job.adopted(serial.load(folder / winner.schedule))
             stored.check_computes(certified.schedule, job.graph)
-            return certified
+            if may_pack or not any(weight.packed for weight in certified.schedule.weights):
+                return certified
+        except MegacError as error:
+            logger.warning("megac: the schedule in %s does not serve here, so its settings do (%s)", folder, error)
     return job.planned(changed(winner.settings, {} if may_pack else {"packed": None}))

@@ -210,6 +210,8 @@ def ending(schedule: Schedule) -> Iterator[Problem]:
 def packing(schedule: Schedule) -> Iterator[Problem]:
     """A packed matrix is whole units of rows by whole strips, and each task starts at a unit."""
     packed = {weight.name: weight for weight in schedule.weights if weight.packed}
+    for name in packed.keys() - {name for _, op in schedule.ops() if isinstance(op, Product) for name in op.matrices}:
+        yield Problem("packing", f"{name} is packed, and no product takes it.")
     for phase in schedule.phases():
         for task in phase.tasks:
             op = phase.ops[task.op]

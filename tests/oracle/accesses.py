@@ -90,7 +90,7 @@ def _filled(op):
 
 def stride(buffer):
     """Each sequence's copy starts a whole number of vector loads after the last."""
-    return (buffer.size + 3) // 4 * 4
+    return 0 if buffer.stamped else (buffer.size + 3) // 4 * 4
 
 
 def span(start, stop):

@@ -4,6 +4,7 @@ from megac import UnsupportedModelError
 from megac.ir import cost
 from megac.ir.expr import totals
 from megac.ir.ops import Product
+from megac.schedule.knobs import Variant
 from tests import tiny
 
 
@@ -63,3 +64,9 @@ def test_only_the_chosen_experts_are_read():
     idle = 2 * (40 - 3) * 3 * 192 * 64 + 255 * 64
     assert cost.weight_bytes(lowered.schedule) == 2 * (lowered.model.num_parameters() - idle)
     assert not lowered.copies
+
+
+def test_a_batchs_parts_take_no_more_room_than_one_sequences():
+    model = tiny.build("llama", num_attention_heads=64, num_key_value_heads=1, head_dim=128, num_hidden_layers=1)
+    one, eight = (tiny.lower(model, "fast", 1 << 15, variant=Variant(n), splits=128 // n).schedule for n in (1, 8))
+    assert eight.arena.words < 1.2 * one.arena.words

@@ -15,7 +15,7 @@ import megac
 from megac.codegen import source
 from megac.generation.adapter import engine_of
 from megac.ir import serial
-from megac.ir.target import Target
+from megac.ir.target import TARGETS, Target
 from megac.measure.rig import rig
 from megac.schedule.knobs import Variant
 from megac.tuning import records, tuner
@@ -65,7 +65,7 @@ class BuildersInProcess(Builders):
 def no_gpu_needed(tmp_path, monkeypatch):
     monkeypatch.setenv("MEGAC_TUNING_DIR", str(tmp_path))
     monkeypatch.setattr(tuner, "Builders", BuildersInProcess)
-    monkeypatch.setattr(tuner, "_check_alive", lambda device: None)
+    monkeypatch.setattr(tuner, "_alive", lambda device: True)
 
 
 @pytest.fixture(scope="module")
@@ -125,8 +125,28 @@ def test_it_resumes_after_a_kill_and_outlives_a_failing_candidate(loop, monkeypa
     with loop() as made:
         trials = search(made)
     assert len(before) == 6 and trials[:6] == before and made.study.winner().settings == BEST
-    assert len({json.dumps(trial.settings) for trial in trials}) == len(trials)
+    timed = [json.dumps(trial.settings) for trial in trials if trial.verdict == "timed"]
+    assert len(set(timed)) == len(timed)
     assert {trial.reason for trial in trials if trial.verdict == "failed"} == {"ZeroDivisionError: division by zero"}
+
+
+def test_a_full_disk_and_a_deleted_winner_lose_nothing(loop, monkeypatch):
+    with monkeypatch.context() as patch, loop() as made:
+        patch.setattr(BuildersInProcess, "breaks", staticmethod(lambda settings: os.write(-1, b"")))
+        assert {trial.verdict for trial in search(made)} == {"failed"}
+    for _ in range(2):
+        (made.study.folder / records.WINNER).unlink(missing_ok=True)
+        with loop() as made:
+            search(made)
+        assert made.study.winner().settings == BEST
+
+
+def test_a_named_target_finds_the_study_of_a_live_gpu(job):
+    named = replace(job, target=TARGETS["h100"])
+    live = records.Study.of(replace(job, target=replace(named.target, name="NVIDIA H100 80GB HBM3")), 128)
+    with live.held():
+        live.crown(replace(live.blank, settings=BEST))
+    assert records.Study.of(named, 128).folder == live.folder != records.Study.of(named, 256).folder
 
 
 def test_a_poor_start_is_stored_only_once_it_beats_the_winner(loop):
@@ -149,12 +169,15 @@ def test_a_new_search_starts_from_the_nearest_record_and_a_call_takes_the_neares
 
 
 def test_a_whole_schedule_that_wins_is_what_compile_takes(loop, job):
-    proposal = edit(job.planned({}).schedule, "ring.in_flight", 4)
+    proposal = edit(job.planned({"held": 4}).schedule, "ring.in_flight", 4)
     with loop() as made:
-        assert made.evaluate(proposal).kept
+        assert "must have a max_context of 64" in made.evaluate(replace(proposal, max_context=40)).reason
+        assert made.evaluate({"held": 4}).kept and made.evaluate(proposal).kept
     assert Winners(job)(Variant(), 1).schedule == proposal
     assert Winners(replace(job, max_context=32))(Variant(), 1).schedule == replace(proposal, max_context=32)
-    assert Winners(replace(job, max_context=128))(Variant(), 1) == replace(job, max_context=128).planned({})
+    (made.study.folder / made.study.winner().schedule).unlink()
+    with loop() as made:
+        assert Winners(job)(Variant(), 1).schedule == made.incumbent.schedule == job.planned({"held": 4}).schedule
 
 
 def test_a_kernel_that_is_wrong_only_past_a_split_boundary_is_turned_down(loop, monkeypatch):

@@ -96,6 +96,7 @@ CASES = [
     ("read-after-write", "self_attn (phase 3", split(MERGE + "tasks.0.waits", ())),  # an idle scan has not waited
     ("shapes", "query heads together", llama(ATTENTION + "ops.0.together", 9)),
     ("placement", "signals early", llama(HEAD + "tasks.0.signal.early", 1)),
+    ("packing", "no product takes it", llama("weights.0.packed", True)),
     ("packing", "whole units", llama(OUT + "tasks.0.stop", 4, OUT + "tasks.1.start", 4, packed=True)),
     ("resources", "slots in registers", llama("ring.held", 9)),
     ("shapes", "a first row for each", experts(UP + "ops.0.first_rows", (0,))),
