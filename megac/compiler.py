@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import AbstractContextManager
 from functools import cache, partial
 
 import torch
@@ -14,9 +15,10 @@ from megac.generation.engine import Engine
 from megac.ir import serial
 from megac.ir.schedule import Precision, Schedule
 from megac.ir.target import CPU, Target
-from megac.models import load
+from megac.models import load, prepare
+from megac.models.quantised import is_quantised
 from megac.models.trace import Traced, trace
-from megac.models.twin import twin
+from megac.quantise.coded import parts_of
 from megac.runtime.cpu import CpuBackend
 from megac.runtime.cuda import CudaBackend
 from megac.runtime.driver import device_target
@@ -37,35 +39,43 @@ def compile(
     device: str | int | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     schedule: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
 ) -> PreTrainedModel:
     """Compile a causal language model. The result works as the original does, with `generate()` on the kernel.
 
     Args:
         model: A hub id, a folder, or a loaded model. A loaded model is left as it was, and its weights
-            are shared unless `device` or `dtype` asks for others.
+            are shared unless `device`, `dtype` or `quantize` asks for others.
         precision: "fast" (the default) keeps the KV cache in the model's dtype. "exact" keeps it in fp32
             and gives the tokens of transformers in fp32.
         max_context: The most tokens in a sequence, prompt included. By default the cache grows as needed.
         device: "cuda", "cuda:N" or "cpu". By default the loaded model's, or else the GPU if there is one.
         dtype: The weights' dtype. By default the checkpoint's or the loaded model's.
         schedule: A `schedule.json`, or the folder that holds one, to run in place of the one that `megac tune`
-            stored or of the default. It sets the precision and `max_context`.
+            stored or of the default. It sets the precision, `max_context` and `quantize`.
+        quantize: "int8" or "int4" quantises the matrices, tensor by tensor on their way to the device.
     """
     asked = None if precision is None else options.parse_precision(precision)
     weight_dtype, context = options.parse_dtype(dtype), options.parse_context(max_context)
     given = None if schedule is None else certify(_read_schedule(schedule, asked, max_context))
     build = partial(_engine, precision=asked or "fast", max_context=context, given=given)
+    quantize = options.parse_quantize(quantize)
     if not isinstance(model, str | os.PathLike):
         load.check_causal(model)
-        placed = _placed(model, options.parse_device(_device_of(model) if device is None else device), weight_dtype)
+        where = options.parse_device(_device_of(model) if device is None else device)
+        quantize = quantize or (None if is_quantised(model) else _quantize_of(given))
+        with _room_for_weights(where, None if quantize or weight_dtype else model):
+            placed = prepare.placed(model, where, weight_dtype, quantize)
         return compiled_model(placed, build(placed), build)
 
     # What can be refused is refused before the weights are fetched.
     where = options.parse_device(device)
     _target(where, given)
-    traced = trace(load.load_shell(load.load_config(model), weight_dtype))
+    checkpoint = prepare.Checkpoint(model, weight_dtype, quantize, _quantize_of(given))
+    traced = checkpoint.traced
     options.fit_context(context, traced.tables.positions)
-    placed = _placed(load.load_pretrained(model, weight_dtype), where, None)
+    with _room_for_weights(where, checkpoint.shell):
+        placed = checkpoint.load(where)
     return compiled_model(placed, build(placed, None if _dtypes_differ(placed, traced.sources) else traced), build)
 
 
@@ -127,16 +137,14 @@ def _dtypes_differ(model: PreTrainedModel, traced: dict) -> bool:
     return any(str(model.get_parameter(name).dtype) != f"torch.{known.dtype}" for name, known in traced.items())
 
 
-def _placed(model: PreTrainedModel, device: torch.device, dtype: torch.dtype | None) -> PreTrainedModel:
-    """The model itself where it is already as asked; else a copy."""
-    parameters = list(model.parameters())
-    if any(parameter.is_meta for parameter in parameters):
-        raise InputError("The model has weights on the meta device, or offloaded. Load them all onto one device.")
-    if all(parameter.device == device and dtype in (None, parameter.dtype) for parameter in parameters):
-        return model
-    size = sum(parameter.numel() * (dtype or parameter.dtype).itemsize for parameter in parameters)
-    with room_for("the model's weights", size, device, "Free some, or take a smaller model or dtype."):
-        return twin(model, lambda parameter: parameter.to(device, dtype), lambda buffer: buffer.to(device))
+def _quantize_of(given: Certified | None) -> str | None:
+    codes = {weight.format.codes for weight in given.schedule.weights if weight.format} if given else set()
+    return next((name for name in ("int4", "int8") if name in codes), None)
+
+
+def _room_for_weights(device: torch.device, like: PreTrainedModel | None) -> AbstractContextManager[None]:
+    size = like and sum(part.nbytes for parameter in like.parameters() for part in parts_of(parameter))
+    return room_for("the model's weights", size, device, "Free some, take a smaller model or dtype, or quantise it.")
 
 
 @cache

@@ -19,6 +19,12 @@ def parse_precision(precision: object) -> Precision:
     return cast(Precision, precision)
 
 
+def parse_quantize(quantize: object) -> str | None:
+    if quantize not in (None, "int8", "int4"):
+        raise InputError(f'quantize must be "int8", "int4" or None, not {quantize!r}.')
+    return cast(str | None, quantize)
+
+
 def parse_dtype(dtype: object) -> torch.dtype | None:
     if dtype is None or dtype == "auto":
         return None

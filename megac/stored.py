@@ -41,7 +41,7 @@ def planner(given: Certified, graph: Graph) -> Callable[[Variant, int], Certifie
 
 def check_computes(schedule: Schedule, graph: Graph) -> None:
     """The validator proves a schedule safe, not that it is this model. So its arithmetic must be the traced one."""
-    tensors = [(name, Parameter(w.shape, w.dtype)) for w in schedule.weights for name in w.tensors]
+    tensors = [(name, Parameter(w.shape, w.dtype, w.format)) for w in schedule.weights for name in w.tensors]
     for part, alike in (
         ("weights", lambda: all(graph.parameters.get(name) == known for name, known in tensors)),
         ("tables", lambda: {t.name: t.width for t in schedule.tables if not t.passes} == graph.tables),
@@ -50,6 +50,6 @@ def check_computes(schedule: Schedule, graph: Graph) -> None:
     ):
         if not alike():
             raise InputError(
-                f"The schedule's {part} are not this model's: it was made for another model or dtype, or edited. "
-                "Write it again with `megac compile`."
+                f"The schedule's {part} are not this model's: it was made for another model, dtype or `quantize`, "
+                "or edited. Write it again with `megac compile`."
             )

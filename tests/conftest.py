@@ -4,8 +4,20 @@ import pytest
 import torch
 from hypothesis import settings
 
+from megac.ir.target import TARGETS
+from tests.gpu.limits import keep_to_limits
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--limits", choices=TARGETS, help="Keep to this GPU's SMs, shared memory and kind of copies.")
+
+
+def pytest_configure(config):
+    if name := config.getoption("--limits"):
+        keep_to_limits(name)
 
 
 @pytest.fixture(scope="session", autouse=True)

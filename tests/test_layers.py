@@ -9,11 +9,12 @@ import megac
 
 ALLOWED = {
     "ir": set(),
-    "models": {"ir", "torch", "transformers"},
+    "quantise": {"ir", "torch"},
+    "models": {"ir", "quantise", "torch", "transformers"},
     "schedule": {"ir"},
     "validator": {"ir"},
     "codegen": {"ir", "validator", "cuda"},
-    "runtime": {"ir", "validator", "codegen", "torch", "cuda"},
+    "runtime": {"ir", "quantise", "validator", "codegen", "torch", "cuda"},
 }
 
 
@@ -25,7 +26,7 @@ def test_imports(folder):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             names += [node.module] if isinstance(node, ast.ImportFrom) else []
             imported |= {name.removeprefix("megac.").split(".")[0] for name in names}
-    assert imported & {*ALLOWED, "torch", "transformers", "cuda", "generation", "measure", "cli"} <= {
+    assert imported & {*ALLOWED, "torch", "transformers", "cuda", "generation", "measure", "tuning", "cli"} <= {
         folder,
         *ALLOWED[folder],
     }

@@ -9,8 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from megac.generation.adapter import uncompiled_model
 from megac.ir.target import TARGETS
+from megac.models.prepare import placed
 from megac.models.trace import trace
-from megac.runtime.executor import Member, Request, copy_weights, pack_weights
+from megac.runtime.executor import Member, Request, copy_weights, pack_weights, stored_forms
 from megac.runtime.sequence import Sequence
 from megac.schedule.knobs import Knobs
 from megac.schedule.plan import plan
@@ -85,9 +86,9 @@ def build(model_type, dtype=torch.bfloat16, **changes):
     return model.eval()
 
 
-def model(name):
+def model(name, quantize=None):
     model_type, dtype, changes = (CASES | BATCH_CASES)[name]
-    return build(model_type, dtype, **changes)
+    return placed(build(model_type, dtype, **changes), torch.device("cpu"), None, quantize)
 
 
 def reference(model):
@@ -142,11 +143,11 @@ def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], vari
     schedule = plan(traced.graph, target, precision, max_context, Knobs(**knobs), variant)
     weights = dict(model.named_parameters(remove_duplicate=False))
     tables = traced.tables.compute(max_context, weights, model.device)
-    copies = copy_weights(traced.graph, weights)
+    copies = copy_weights(traced.graph, weights) | stored_forms(traced.graph, weights)
     return Lowered(model, certify(schedule), tables, copies | pack_weights(schedule, weights | copies))
 
 
 @cache
-def lowered(name, precision="exact", **knobs):
+def lowered(name, precision="exact", quantize=None, **knobs):
     """Shared between tests, which must leave the model as it is."""
-    return lower(model(name), precision, **knobs)
+    return lower(model(name, quantize), precision, **knobs)

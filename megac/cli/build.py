@@ -25,6 +25,7 @@ def compile(
     precision: shared.Precision = None,
     max_context: shared.MaxContext = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
 ) -> None:
     """Write a model's kernel.cu, kernel.cubin and schedule.json. Needs only its config."""
     gpu = target_named(target)
@@ -32,14 +33,12 @@ def compile(
         raise InputError(f"{output} is a file. Give a folder for the output.")
     from megac import options
     from megac.codegen import cache, source
-    from megac.models import load
-    from megac.models.trace import trace
+    from megac.models.prepare import Checkpoint
 
     shared.quiet_transformers()
     promise, weight_dtype = options.parse_precision(precision or "fast"), options.parse_dtype(dtype)
-    config = load.load_config(model)
     context = options.parse_context(max_context)
-    traced = trace(load.load_shell(config, weight_dtype))
+    traced = Checkpoint(model, weight_dtype, options.parse_quantize(quantize)).traced
     context = options.fit_context(context, traced.tables.positions)
     winners = Winners(Job(traced.graph, gpu, promise, context))
     certified, (_, tuned) = winners(Variant(), 1), winners.nearest(1, 1)

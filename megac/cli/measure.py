@@ -1,24 +1,30 @@
 """The commands that check and time a model."""
 
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from megac.cli import shared
+from megac.cli import shared, text
 from megac.errors import DeviceError, InputError
 
 
 def verify(
     model: shared.Model,
     new_tokens: Annotated[int, typer.Option(min=1, help="New tokens for each of the five prompts.")] = 64,
+    text_file: Annotated[
+        Path | None, typer.Option("--text", help="The text on which to measure what quantising cost.")
+    ] = None,
+    original: Annotated[str | None, typer.Option(help="For that, what a quantised checkpoint was made from.")] = None,
     random_weights: shared.RandomWeights = False,
     precision: shared.Precision = None,
     max_context: shared.MaxContext = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     schedule: shared.Schedule = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -28,7 +34,8 @@ def verify(
     from megac.models.load import load_tokenizer
 
     shared.quiet_transformers()
-    compiled = shared.compiled(model, random_weights, precision, max_context, device, dtype, schedule)
+    sample = None if text_file is None else text.read_prompt(None, text_file)
+    compiled = shared.compiled(model, random_weights, precision, max_context, device, dtype, schedule, quantize)
     try:
         prompts = [] if random_weights else load_tokenizer(model)(list(measure.PROMPTS)).input_ids
     except InputError:
@@ -42,11 +49,46 @@ def verify(
             f"The prompts leave room for {max(room, 0)} new tokens. Lower --new-tokens, or raise --max-context."
         )
     parity = measure.verify(compiled, [[prompt] for prompt in prompts], new_tokens)
+    loss = _loss(compiled, model, original, random_weights, sample)
     if as_json:
-        shared.print_json({"model": model, "device": str(compiled.device), **asdict(parity)})
+        cost = {"quantising": asdict(loss)} if loss else {}
+        shared.print_json({"model": model, "device": str(compiled.device), **asdict(parity), **cost})
     else:
-        print(parity)
+        print(parity, *filter(None, [loss]), sep="\n")
     raise typer.Exit(not parity.holds)
+
+
+def _loss(compiled: Any, name: str, original: str | None, random_weights: bool, sample: str | None) -> Any:
+    """What quantising cost, if there is an original to compare with."""
+    import torch
+
+    from megac.generation.adapter import engine_of, uncompiled_model
+    from megac.measure import loss
+    from megac.models import load
+    from megac.models.quantised import is_quantised
+
+    if not is_quantised(compiled):
+        if sample is not None or original:
+            raise InputError("--text and --original measure what quantising cost. Add --quantize, or leave them out.")
+        return None
+    if random_weights or getattr(load.load_config(original or name), "quantization_config", None):
+        shared.progress("what quantising cost is not measured: that takes real, unquantised weights (--original)")
+        return None
+    try:
+        tokens = load.load_tokenizer(name)(loss.sample_text() if sample is None else sample).input_ids
+    except InputError as error:
+        shared.progress(f"what quantising cost is not measured: {error}")
+        return None
+    schedule, plain = engine_of(compiled).schedule, load.load_pretrained(original or name, None)
+    if plain.config.vocab_size != compiled.config.vocab_size or max(tokens, default=0) >= schedule.vocabulary():
+        raise InputError(f"{original or name} and the tokenizer of {name} do not have this model's vocabulary.")
+    if (
+        compiled.device.type == "cuda"
+        and torch.cuda.mem_get_info(compiled.device)[0] > 2 * plain.get_memory_footprint()
+    ):
+        plain.to(compiled.device)
+    window = min(loss.WINDOW, engine_of(compiled).traced.tables.positions)
+    return loss.loss(uncompiled_model(compiled), plain, tokens, window)
 
 
 def bench(
@@ -59,6 +101,7 @@ def bench(
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     schedule: shared.Schedule = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -69,13 +112,13 @@ def bench(
     shared.quiet_transformers()
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac bench` needs a GPU. `megac generate` prints the CPU executor's speed.")
-    built = shared.compiled(model, random_weights, precision, None, device, dtype, schedule)
+    built = shared.compiled(model, random_weights, precision, None, device, dtype, schedule, quantize)
     result = measure.bench(built, context, batch, compiled, shared.progress, brief)
     if as_json:
-        shared.print_json({"model": model, "random_weights": random_weights, **asdict(result)})
+        shared.print_json({"model": model, "random_weights": random_weights, "quantize": quantize, **asdict(result)})
         return
     first, last = result.positions
-    weights = f"{'random ' * random_weights}{result.dtype} weights"
+    weights = f"{'random ' * random_weights}{quantize or result.dtype} weights"
     print(f"{model}, {weights}, on {result.gpu}, batch {batch}, positions {first} to {last}\n{result.parity}")
     table = Table("", *(Column(name, justify="right") for name in ("ms a step", "tokens/s", "GB/s", "of the ceiling")))
     for name, ms in result.ms_per_token.items():

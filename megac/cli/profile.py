@@ -25,6 +25,7 @@ def profile(
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     schedule: shared.Schedule = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -41,7 +42,7 @@ def profile(
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac profile` needs a GPU: the timeline is recorded inside the kernel.")
     shared.write_files(output, {})
-    built = shared.compiled(model, random_weights, precision, None, device, dtype, schedule)
+    built = shared.compiled(model, random_weights, precision, None, device, dtype, schedule, quantize)
     engine, where = engine_of(built), built.device
     certified = engine.planner(variant, context)
     size = cost.weight_bytes(certified.schedule) + variant.batch * cost.attended_bytes(certified.schedule, context)

@@ -19,6 +19,7 @@ Precision = Annotated[str | None, Option(help="fast (the default), or exact for 
 MaxContext = Annotated[int | None, Option(help="The most tokens in a sequence. By default the cache grows as needed.")]
 Device = Annotated[str | None, Option(help="cuda, cuda:N or cpu. By default the GPU, if there is one.")]
 DType = Annotated[str | None, Option(help="bfloat16, float16 or float32. By default the checkpoint's.")]
+Quantize = Annotated[str | None, Option(help="int8 or int4: quantise the matrices as they load.")]
 Schedule = Annotated[Path | None, Option(help="A schedule.json, or its folder, to run in place of a fresh schedule.")]
 RandomWeights = Annotated[bool, Option("--random-weights", help="Use seeded random weights: only the config is read.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -65,17 +66,25 @@ def compiled(
     device: str | None,
     dtype: str | None,
     schedule: Path | None,
+    quantize: str | None,
 ) -> Any:
     from megac import options
     from megac.models import load
     from megac.runtime.memory import room_for
 
     model = name
+    options.parse_quantize(quantize)
     if random_weights:
         config, where, weight_dtype = load.load_config(name), options.parse_device(device), options.parse_dtype(dtype)
         size = load.load_shell(config, weight_dtype).get_memory_footprint()
         with room_for("the model's weights", size, where, "Free some, or take a smaller model or dtype."):
             model = load.load_random(config, weight_dtype, where)
     return megac.compile(
-        model, precision=precision, max_context=max_context, device=device, dtype=dtype, schedule=schedule
+        model,
+        precision=precision,
+        max_context=max_context,
+        device=device,
+        dtype=dtype,
+        schedule=schedule,
+        quantize=quantize,
     )

@@ -115,6 +115,7 @@ def generate(
     max_context: shared.MaxContext = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     schedule: shared.Schedule = None,
 ) -> None:
     """Stream the continuation of a prompt, then print the speed."""
@@ -126,7 +127,7 @@ def generate(
         ids = tokenizer(prompt, return_tensors="pt").input_ids
     printer = _Printer(tokenizer)
     _reply(
-        shared.compiled(model, False, precision, max_context, device, dtype, schedule),
+        shared.compiled(model, False, precision, max_context, device, dtype, schedule, quantize),
         printer,
         ids,
         max_new_tokens,
@@ -149,6 +150,7 @@ def chat(
     max_context: shared.MaxContext = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     schedule: shared.Schedule = None,
 ) -> None:
     """Chat, a line a message. Ctrl-C cuts a reply short, /reset starts over, and /exit or Ctrl-D leaves."""
@@ -156,7 +158,7 @@ def chat(
     if not tokenizer.chat_template:
         raise InputError(f"{model} has no chat template. Use `megac generate` for plain text.")
     settings = _settings(seed, repetition_penalty, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    compiled = shared.compiled(model, False, precision, max_context, device, dtype, schedule)
+    compiled = shared.compiled(model, False, precision, max_context, device, dtype, schedule, quantize)
     messages = opening = [{"role": "system", "content": system}] if system else []
     typed = text.lines(sys.stdin.buffer, "Standard input")
     while True:

@@ -38,6 +38,7 @@ def tune(
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     as_json: shared.Json = False,
 ) -> None:
     """Search for the fastest schedule on this GPU, and store it for `megac.compile`. Run it again to go on."""
@@ -49,7 +50,7 @@ def tune(
     shared.quiet_transformers()
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac tune` needs a GPU. Without one, `megac evaluate` validates and checks a proposal.")
-    built = shared.compiled(model, random_weights, precision, None, device, dtype, None)
+    built = shared.compiled(model, random_weights, precision, None, device, dtype, None, quantize)
     job, began = _job(built, batch, "h100"), time.monotonic()
 
     def report(trial: records.Trial) -> None:
@@ -86,16 +87,16 @@ def space(
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     _: shared.AlwaysJson = True,
 ) -> None:
     """Print the search space and the incumbent as JSON. Needs only the config."""
     from megac import options
-    from megac.models import load
-    from megac.models.trace import trace
+    from megac.models.prepare import Checkpoint
 
     shared.quiet_transformers()
     gpu, promise = _target(options.parse_device(device), target), options.parse_precision(precision or "fast")
-    traced = trace(load.load_shell(load.load_config(model), options.parse_dtype(dtype)))
+    traced = Checkpoint(model, options.parse_dtype(dtype), options.parse_quantize(quantize)).traced
     longest = options.fit_context(options.UNLIMITED_CONTEXT, traced.tables.positions)
     job = Job(traced.graph, gpu, promise, longest, Variant(shared.kernel_batch(batch)))
     study = records.Study.of(job, context)
@@ -125,6 +126,7 @@ def evaluate(
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
+    quantize: shared.Quantize = None,
     _: shared.AlwaysJson = True,
 ) -> None:
     """Print one verdict on a proposal as JSON, and keep it if it wins. Exits with 1 if it is turned down."""
@@ -137,7 +139,7 @@ def evaluate(
 
         target_named(target)
         shared.quiet_transformers()
-        built = shared.compiled(model, random_weights, precision, None, device, dtype, None)
+        built = shared.compiled(model, random_weights, precision, None, device, dtype, None, quantize)
         with tuner(built, _job(built, batch, target), context, lambda _: None) as loop:
             trial = loop.evaluate(proposed)
     shared.print_json({name: value for name, value in asdict(trial).items() if name not in ("build", "start")})

@@ -4,19 +4,21 @@ from itertools import accumulate
 from math import gcd
 
 from megac.ir import block, cost
+from megac.ir.graph import Parameter
 from megac.ir.ops import Product
 from megac.ir.schedule import Schedule, Weight
 
 
 class Layout:
-    """Addresses are those of the vector weights, pass by pass, then of the tables."""
+    """Addresses are those of the vector weights, pass by pass, then of the scales, then of the tables."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.weights = {weight.name: weight for weight in schedule.weights}
         multiplied = {name for _, op in schedule.ops() if isinstance(op, Product) for name in op.matrices}
         self.vectors = [self.weights[name] for name in block.vectors(schedule)]
         self.matrices = [weight for weight in schedule.weights if weight.name in multiplied]
-        self.vector_slots, end = _slots(self.vectors)
+        self.quantised = [weight for weight in schedule.weights if weight.format]
+        self.vector_slots, end = _slots(self.vectors + self.quantised)
         self.map_slots, self.maps = _slots(self.matrices)
         *starts, self.addresses = accumulate((len(table.sources()) for table in schedule.tables), initial=end)
         self.table_slots = {table.name: start for table, start in zip(schedule.tables, starts, strict=True)}
@@ -31,16 +33,24 @@ def box_strips(shape: tuple[int, ...], item_bytes: int) -> int:
     return 1 if ragged else gcd(block.WARPS, strips) if len(shape) == 3 else min(block.WARPS, strips)
 
 
-def held_tiles(schedule: Schedule, op: Product, rows: int, item_bytes: int) -> int:
+def held_tiles(schedule: Schedule, op: Product, rows: int, weight: Weight) -> int:
     """How many tiles of a task of up to `rows` rows fit the ring, and the registers that its `held` grants."""
     if op.experts or op.picks or block.chunk_columns(schedule, op) < op.columns:
         return 0
-    units, slots = (
-        -(-rows // block.UNIT_ROWS) * len(op.matrices),
-        -(-op.columns * item_bytes // (block.WARPS * block.STRIP_BYTES)),
+    unit, item = block.unit_rows(weight), weight.column_bytes
+    units, slots = -(-rows // unit) * len(op.matrices), -(-op.columns * item // (block.WARPS * block.STRIP_BYTES))
+    registers = (1 if units == 1 and item < 4 else 2) * (8 + block.strip_groups(weight) * weight.depth)  # a slot
+    ring = schedule.ring
+    return min(
+        -(-units // 2), 16 * ring.held // (registers * slots), ring.slots // slots, ring.round_dots // (2 * unit)
     )
-    halves = slots * (1 if (units, item_bytes) == (1, 2) else 2)
-    return min(-(-units // 2), 2 * schedule.ring.held // halves, schedule.ring.slots // slots)
+
+
+def weight_type(known: Weight | Parameter) -> str:
+    if not known.format:
+        return known.dtype
+    kind = {"int4": "int4_pairs"}.get(known.format.codes, known.format.codes)
+    return f"Coded<{kind}, {known.format.group}, {str(known.format.zeros).lower()}>"
 
 
 def _slots(weights: list[Weight]) -> tuple[dict[str, int], int]:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from megac.codegen.formula import Body, Operand, body, in_aligned_runs, index_text
+from megac.codegen.layout import weight_type
 from megac.codegen.source import fill
 from megac.ir.expr import Expr, Load, loads, totals
+from megac.ir.graph import DType, Format, Parameter
 
+DENSE_NAME = "megac_dense"
 KERNEL_NAME = "megac_formula"
 THREADS = 256
 
@@ -60,3 +63,8 @@ def _operand(work: Elementwise, name: str, load: Load, size: int, count: int) ->
     row = f"(const {dtype}::Bits*)launch.operands[{number}] + (u64)block_index() * {width}"
     kind = f"Fixed<{dtype}, {count}, {str(run).lower()}>"
     return Operand(name, kind, True, row, index_text(load.index), "")
+
+
+def render_dense(format: Format, dtype: DType) -> str:
+    """The kernel that dequantises a matrix."""
+    return fill("dense.cu.j2", coded=weight_type(Parameter((), dtype, format)), dtype=dtype, threads=THREADS)

@@ -11,11 +11,10 @@ import jinja2
 
 from megac import __version__
 from megac.codegen.formula import Formula, Formulas, literal
-from megac.codegen.layout import Layout, box_strips, held_tiles
+from megac.codegen.layout import Layout, box_strips, held_tiles, weight_type
 from megac.codegen.tally import Tally, affine
 from megac.ir import block
 from megac.ir.expr import Total, totals
-from megac.ir.graph import ITEM_BYTES
 from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Scan, Split
 from megac.ir.schedule import Phase, Schedule, Task, Wait
 from megac.validator.certify import Certified
@@ -29,16 +28,17 @@ _GEOMETRY = (
     "UNIT_ROWS",
     "STRIP_BYTES",
     "SLOT_BYTES",
-    "ROUND_DOTS",
     "CHUNK_STEP",
     "SAMPLE_LIST",
     "KV_ROWS",
 )
 _HEADERS = (
     "numbers",
+    "codes",
     "fixed",
     "block",
     "operands",
+    "copies",
     "producer",
     "choose",
     "sample",
@@ -99,7 +99,13 @@ def fill(name: str, **values: Any) -> str:
 def render(certified: Certified, timeline: bool = False) -> str:
     """With `timeline`, the kernel records when each SM reaches each part of each task."""
     schedule = certified.schedule
-    return fill("kernel.cu.j2", headers=_HEADERS, arch=schedule.target.arch, **_Kernel(schedule).view(timeline))
+    return fill(
+        "kernel.cu.j2",
+        headers=_HEADERS,
+        arch=schedule.target.arch,
+        bulk_copies=schedule.target.bulk_copies,
+        **_Kernel(schedule).view(timeline),
+    )
 
 
 def _by_pass(numbers: tuple[int, ...]) -> str:
@@ -136,6 +142,7 @@ class _Kernel:
             "TURNS": turn,
             "TIMELINE": int(timeline),
             "CACHES": len(schedule.caches),
+            "ROUND_DOTS": schedule.ring.round_dots,
             "BOOST": int(schedule.ring.boost),
             "VOCABULARY": schedule.vocabulary(),
             "SLOTS": schedule.ring.slots,
@@ -146,6 +153,7 @@ class _Kernel:
             "ADDRESSES": max(self.layout.addresses, 1),
             "MAPS": self.layout.maps,
             "STAGING_BYTES": block.staging_bytes(schedule),
+            "SCALE_BYTES": block.scale_bytes(schedule),
             "SHARED_BYTES": block.shared_bytes(schedule),
             "PATIENCE_NS": PATIENCE_SECONDS * 10**9,
         }
@@ -220,10 +228,10 @@ class _Kernel:
         rows = [t.stop - t.start for t in phase.tasks if phase.ops[t.op] is op and t.stop > t.start]
         constants = {
             "COLUMNS": op.columns,
-            "BOX": box_strips(weight.shape, ITEM_BYTES[weight.dtype]),
+            "BOX": box_strips(weight.shape, weight.column_bytes),
             "USUAL_ROWS": median_high(rows),
             "MOST_ROWS": max(rows),
-            "HELD_TILES": held_tiles(self.schedule, op, max(rows), ITEM_BYTES[weight.dtype]),
+            "HELD_TILES": held_tiles(self.schedule, op, max(rows), weight),
             "FIRST_ROW": op.starts()[0][1],
             "LAST_ROW": op.starts()[-1][1],
             "CHOSEN": op.experts.count if op.experts else 0,
@@ -238,6 +246,9 @@ class _Kernel:
             "PICKS": str(op.picks).lower(),
             "RANKS": str(op.ranks is not None).lower(),
         }
+        if weight.format:
+            slots = (self.layout.vector_slots[op.matrices[k]] for k in (0, -1))
+            constants |= dict(zip(("FIRST_SCALES", "LAST_SCALES"), slots, strict=True))
         if op.experts:
             constants |= dict(zip(("PART_ROWS", "PART_COLUMNS"), op.part(), strict=True)) | {
                 "EXPERTS": weight.shape[0],
@@ -248,7 +259,7 @@ class _Kernel:
             self.formulas.build("Input", op.input, place, op.columns, ordered),
             self.formulas.build("Result", op.result, place, op.rows, ordered),
         ]
-        return {"Weight": weight.dtype}, constants, formulas
+        return {"Weight": weight_type(weight)}, constants, formulas
 
     def attention(self, place: int, op: Attention | Scan) -> tuple[dict, dict, list[Formula]]:
         shape, cache = op.shape, next(cache for cache in self.schedule.caches if cache.name == op.cache)

@@ -18,6 +18,7 @@ from megac.generation.call import Call, Result
 from megac.generation.engine import Engine
 from megac.generation.prompt import Prompt, check_input, check_length, read_prompt
 from megac.generation.settings import kernel_settings
+from megac.models.quantised import is_quantised
 from megac.models.state import has_global_hooks, structure
 from megac.options import UNLIMITED_CONTEXT
 
@@ -39,6 +40,12 @@ class _Compiled:
     def __reduce_ex__(self: Any, protocol: object) -> tuple:
         """A copy, or an unpickled model, is compiled when it first generates."""
         return compiled_model, (uncompiled_model(self), None, self._megac.build)
+
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_quantised(self):
+            raise InputError("A quantised model cannot be saved. Keep the original, and compile it again to load it.")
+        inherited: Any = super()
+        return inherited.save_pretrained(*args, **kwargs)
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs

@@ -10,7 +10,18 @@ import torch
 from megac.errors import InputError
 from megac.ir import block
 from megac.models.trace import Traced
-from megac.runtime.executor import Backend, Executor, Flight, Request, Tensors, check_tensor, copy_weights, pack_weights
+from megac.quantise.coded import parts_of
+from megac.runtime.executor import (
+    Backend,
+    Executor,
+    Flight,
+    Request,
+    Tensors,
+    check_tensor,
+    copy_weights,
+    pack_weights,
+    stored_forms,
+)
 from megac.runtime.memory import room_for
 from megac.runtime.prefill import Prefill
 from megac.runtime.sequence import UNKNOWN, Pool, Sequence
@@ -75,7 +86,7 @@ class Engine:
             unchanged()
         if self.copies is None:
             self.copies = copy_weights(self.traced.graph, weights)
-        return self.copies
+        return {**self.copies, **stored_forms(self.traced.graph, weights)}
 
     def _watch(self, weights: Tensors, before: object) -> Callable[[], bool]:
         """Start to find out whether the weights are as before. If not, asking forgets what came from them.
@@ -84,7 +95,7 @@ class Engine:
         """
         for name, known in self.traced.sources.items():
             check_tensor(name, weights.get(name), known, self.backend.device)
-        tensors = [weights[name] for name in self.traced.sources]
+        tensors = [part for name in self.traced.sources for part in parts_of(weights[name])]
         pointers = [tensor.data_ptr() for tensor in tensors]
         checksum = self.backend.checksum(list(dict(zip(pointers, tensors, strict=True)).values()))
 

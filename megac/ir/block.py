@@ -7,19 +7,20 @@ A stored schedule may have no byte to spare, so what a given schedule needs must
 from megac.ir.expr import totals
 from megac.ir.graph import ITEM_BYTES
 from megac.ir.ops import Attention, Product, Sample, Scan, operands
-from megac.ir.schedule import Schedule
+from megac.ir.schedule import Schedule, Weight
 
 WARPS = 8  # that compute; one more streams the weights
 THREADS = 32 * (WARPS + 1)
 UNIT_ROWS = 8  # rows of a matrix in one copy; a ring slot holds two such units
 STRIP_BYTES = 128  # the part of a row that one warp multiplies at a time
 SLOT_BYTES = 2 * UNIT_ROWS * WARPS * STRIP_BYTES
-ROUND_DOTS = 128  # dot products that are summed across the warps together
+ROUND_DOTS = (128, 64, 32)  # the sizes of a round
 CHUNK_STEP = 1024  # columns that the block stages with one load a thread
 MAX_CHUNK = 16384  # the staged columns pass through registers
 KV_ROWS = 16  # positions in one copy of keys or values, and in one warp's product with them
-MAX_HELD = 8  # slots of weights in registers: at most a round's tiles
+MAX_HELD = 8  # slots of weights in registers
 MAX_TOGETHER = 8  # query heads in that product
+GROUPS = (0, 16, 32, 64, 128)  # columns that share a scale: a row, or a part of a strip
 MAX_HEAD_SIZE = 32 * WARPS
 MAX_SCORES = 1024  # of a route: a warp holds them in registers
 MAX_CHOSEN = 32  # experts: a lane publishes each
@@ -53,12 +54,12 @@ def attention_bytes(op: Attention | Scan, sequences: int, wide: bool) -> int:
 def staging_bytes(schedule: Schedule) -> int:
     """Room for a product's staged input, for attention, or for the sampler's list."""
     wide_caches = {cache.name for cache in schedule.caches if ITEM_BYTES[cache.dtype] == 4}
-    dtypes = {weight.name: weight.dtype for weight in schedule.weights}
+    weights = {weight.name: weight for weight in schedule.weights}
     needs = [16]
     for _, op in schedule.ops():
         if isinstance(op, Product):
             columns = chunk_columns(schedule, op)
-            wide = ITEM_BYTES[dtypes[op.matrices[0]]] == 4
+            wide = weights[op.matrices[0]].column_bytes == 4
             rows, row = (schedule.batch, 4 * columns) if wide else (schedule.batch * parts(schedule), 2 * columns)
             needs.append(rows * (row + 16 * (rows > 1)))
         elif isinstance(op, Attention | Scan):
@@ -66,6 +67,20 @@ def staging_bytes(schedule: Schedule) -> int:
         elif isinstance(op, Sample):
             needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS))
     return max(needs)
+
+
+def unit_rows(weight: Weight) -> int:
+    return UNIT_ROWS * weight.depth
+
+
+def strip_groups(weight: Weight) -> int:
+    """The scales that each row has in one strip."""
+    return STRIP_BYTES // (weight.format.group or STRIP_BYTES) if weight.format else 0
+
+
+def scale_bytes(schedule: Schedule) -> int:
+    """Beside each slot of the ring."""
+    return max((2 * WARPS * strip_groups(weight) * unit_rows(weight) * 4 for weight in schedule.weights), default=0)
 
 
 def most_totals(schedule: Schedule) -> int:
@@ -85,10 +100,10 @@ def vectors(schedule: Schedule) -> list[str]:
 
 def shared_bytes(schedule: Schedule) -> int:
     named = set(vectors(schedule))
-    addresses = sum(len(weight.tensors) for weight in schedule.weights if weight.name in named)
+    addresses = sum(len(weight.tensors) for weight in schedule.weights if weight.name in named or weight.format)
     pointers = 8 * (addresses + sum(len(table.sources()) for table in schedule.tables))
     padding = 5 * (schedule.batch > 1)
-    sums = 4 * WARPS * (schedule.batch * (ROUND_DOTS + padding + most_totals(schedule)) + 2)
-    ring = schedule.ring.slots * (SLOT_BYTES + 16)
+    sums = 4 * WARPS * (schedule.batch * (schedule.ring.round_dots + padding + most_totals(schedule)) + 2)
+    ring = schedule.ring.slots * (SLOT_BYTES + scale_bytes(schedule) + 16)
     routes = 4 * schedule.batch * most_chosen(schedule)
     return ring + staging_bytes(schedule) + sums + pointers + routes + 16 * len(schedule.phases()) + 64

@@ -4,7 +4,17 @@ from math import prod
 
 from megac.ir.graph import ITEM_BYTES
 from megac.ir.ops import Attention, Product, Scan, operands
-from megac.ir.schedule import Cache, Phase, Schedule
+from megac.ir.schedule import Cache, Phase, Schedule, Weight
+
+
+def matrix_bytes(weight: Weight, numbers: int) -> int:
+    """Of this many of a weight's numbers, with their scales."""
+    scales = (
+        numbers // weight.shape[-1] * -(-weight.shape[-1] // (weight.format.group or weight.shape[-1]))
+        if weight.format
+        else 0
+    )
+    return numbers * weight.column_bytes // weight.depth + 4 * scales
 
 
 def weight_bytes(schedule: Schedule) -> int:
@@ -17,9 +27,7 @@ def weight_bytes(schedule: Schedule) -> int:
                 sizes[load.name, 0] = prod(weights[load.name].shape[load.space == "embedding" :])
         if isinstance(op, Product):
             sizes |= dict.fromkeys(op.starts(), op.rows * op.columns)
-    return sum(
-        size * len(set(weights[name].tensors)) * ITEM_BYTES[weights[name].dtype] for (name, _), size in sizes.items()
-    )
+    return sum(matrix_bytes(weights[name], size) * len(set(weights[name].tensors)) for (name, _), size in sizes.items())
 
 
 def attended_bytes(schedule: Schedule, position: int) -> int:
@@ -35,17 +43,17 @@ def attended_bytes(schedule: Schedule, position: int) -> int:
 
 def phase_bytes(schedule: Schedule, phase: Phase, layer: int, position: int) -> int:
     """Bytes of matrices, keys and values that one pass of a phase takes through the ring."""
-    dtypes = {thing.name: thing.dtype for thing in schedule.weights}, {c.name: c.dtype for c in schedule.caches}
+    weights, dtypes = {w.name: w for w in schedule.weights}, {c.name: c.dtype for c in schedule.caches}
     total = 0
     for op in phase.ops:
         if isinstance(op, Product):
             sequences = schedule.batch if op.experts else 1
-            total += sequences * op.rows * op.columns * sum(ITEM_BYTES[dtypes[0][name]] for name in op.matrices)
+            total += sequences * sum(matrix_bytes(weights[name], op.rows * op.columns) for name in op.matrices)
         elif isinstance(op, Attention | Scan):
             scan = op if isinstance(op, Scan) else None if op.parts is None else schedule.scans()[op.parts]
             past = op.shape_in(layer).past(position)
             if bool(scan and scan.split.count(past)) == (scan is op):
-                size = 2 * op.shape.kv_heads * op.shape.head_size * ITEM_BYTES[dtypes[1][op.cache]]
+                size = 2 * op.shape.kv_heads * op.shape.head_size * ITEM_BYTES[dtypes[op.cache]]
                 total += schedule.batch * past * size
     return total
 

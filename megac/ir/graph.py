@@ -9,6 +9,7 @@ from typing import Literal
 from megac.ir.index import Index
 
 DType = Literal["bfloat16", "float16", "float32"]
+Codes = Literal["int8", "int4", "fp8"]
 Axis = Literal["rows", "columns"]
 ITEM_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 
@@ -110,9 +111,24 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Format:
+    """How a matrix is quantised: a weight is its code, less the zero point, times its group's scale."""
+
+    codes: Codes
+    group: int  # columns; 0 for the whole row
+    zeros: bool  # whether each group has a zero point of its own
+
+    @property
+    def depth(self) -> int:
+        """The rows that share a byte."""
+        return 2 if self.codes == "int4" else 1
+
+
+@dataclass(frozen=True)
 class Parameter:
     shape: tuple[int, ...]
-    dtype: DType
+    dtype: DType  # of a quantised one: the model's, in which a prefill multiplies
+    format: Format | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from megac.ir.graph import DType
+from megac.ir.graph import ITEM_BYTES, DType, Format
 from megac.ir.ops import Op, Product, Sample, Scan
 from megac.ir.target import Target
 
@@ -84,6 +84,16 @@ class Weight:
     shape: tuple[int, ...]
     dtype: DType
     packed: bool = False  # the ring reads a copy, in which each unit of rows is contiguous
+    format: Format | None = None
+
+    @property
+    def column_bytes(self) -> int:
+        return 1 if self.format else ITEM_BYTES[self.dtype]
+
+    @property
+    def depth(self) -> int:
+        """The rows that share those bytes."""
+        return self.format.depth if self.format else 1
 
 
 @dataclass(frozen=True)
@@ -160,6 +170,7 @@ class Ring:
     chunk: int  # the most columns of an input that are staged at a time, unless it is normalised
     boost: bool = True  # a task with more rows than usual has more in flight
     held: int = 0  # how many slots' worth a product takes into registers before it waits for its input
+    round_dots: int = 128  # dot products that are summed across the warps together
 
 
 @dataclass(frozen=True)

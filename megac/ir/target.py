@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from megac.errors import InputError
 
-SUPPORTED_ARCHS = (90,)
+BULK_ARCH = 90
+SUPPORTED_ARCHS = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 
 
 @dataclass(frozen=True)
@@ -13,20 +14,27 @@ class Target:
     arch: int  # compute capability times ten
     sms: int
     shared_bytes: int  # the most that one block can have
+    bulk_copies: bool = True  # else the ring is filled by cp.async
 
 
-TARGETS = {
-    target.name: target
-    for target in (
-        Target("h100", 90, 132, 232448),
-        Target("h100-pcie", 90, 114, 232448),
-        Target("h200", 90, 132, 232448),
-    )
+# The architecture, the SMs, KiB of shared memory a block, and the data sheet's TB/s.
+_GPUS = {
+    "a100": (80, 108, 163, 2.039),
+    "a10g": (86, 80, 99, 0.6),
+    "l4": (89, 58, 99, 0.3),
+    "rtx-4090": (89, 128, 99, 1.008),
+    "l40s": (89, 142, 99, 0.864),
+    "h100": (90, 132, 227, 3.35),
+    "h100-pcie": (90, 114, 227, 2.0),
+    "h200": (90, 132, 227, 4.8),
+    "b200": (100, 148, 227, 8.0),
+    "rtx-5090": (120, 170, 99, 1.792),
 }
+TARGETS = {name: Target(name, arch, sms, kib << 10, arch >= BULK_ARCH) for name, (arch, sms, kib, _) in _GPUS.items()}
 
 # Bytes a second that a plain read reaches, for the ceiling that `megac compile` expects: measured on
 # an H100 SXM, and the same share of the data sheet's rate for the others.
-READ_RATES = {"h100": 3.13e12, "h100-pcie": 1.87e12, "h200": 4.48e12}
+READ_RATES = {name: 3.13e12 * rate / _GPUS["h100"][3] for name, (*_, rate) in _GPUS.items()}
 
 # The CPU executor runs tasks one after another, so a few large ones are quickest.
 CPU = Target("cpu", 90, 3, 232448)

@@ -17,6 +17,7 @@ from megac.ir import cost
 from megac.ir.ops import Product
 from megac.measure.ceiling import ceiling_seconds, device_seconds
 from megac.measure.verify import Parity, Rows, greedy, random_prompts, verify
+from megac.models.quantised import is_quantised
 
 SPAN = 128  # positions that are timed
 FOLLOW_UP = 32  # new prompt tokens after a cached prompt
@@ -92,13 +93,17 @@ def bench(
         steps |= _medians(
             {name: partial(_step_seconds, model, prompts, s) for name, s in variants.items()}, 3 if brief else 7
         )
-        steps["cuBLAS products"] = _cublas_seconds(model, batch)
-        steps["transformers"] = _eager_seconds(original, prompts)
-        if compiled:
+        baselines = not is_quantised(model)  # which they would dequantise for every product
+        if baselines:
+            steps |= {
+                "cuBLAS products": _cublas_seconds(model, batch),
+                "transformers": _eager_seconds(original, prompts),
+            }
+        if baselines and compiled:
             static = partial(_step_seconds, original, prompts, {"cache_implementation": "static"})
             steps |= _medians({"transformers, compiled": static}, 3)
         seeds = count(2)  # each call has other prompts
-        cold = {"megac": model, "transformers": original}
+        cold = {"megac": model} | ({"transformers": original} if baselines else {})
         timers = {name: lambda m=m: _seconds(m, fresh(next(seeds)), 1) for name, m in cold.items()}
         warm = f"megac, {FOLLOW_UP} more after a cached prompt"
         follow_up = {warm: lambda: _seconds(model, followed_up(next(seeds)), 1)}

@@ -15,6 +15,7 @@ extern "C" __global__ void __launch_bounds__(256) read_by_loads(const u8* buffer
   if (mixed == 0x9e3779b9) *sink = mixed;  // keeps the loads alive
 }
 
+#if BULK_COPIES
 extern "C" __global__ void __launch_bounds__(1) read_by_copies(const u8* buffer, u32 buffer_pieces, u32 pieces, u32 in_flight) {
   __shared__ u64 landed[MOST_IN_FLIGHT];
   for (int slot = 0; slot < in_flight; slot++) barrier_init(&landed[slot], 1);
@@ -30,3 +31,4 @@ extern "C" __global__ void __launch_bounds__(1) read_by_copies(const u8* buffer,
     if (++slot == in_flight) slot = 0, lap ^= 1;
   }
 }
+#endif

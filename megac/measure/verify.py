@@ -82,11 +82,11 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     squares = own_squares = ranges = 0.0
     follows = True
     with room_for("the fp32 reference", None, model.device, "Verify on a larger GPU."), true_fp32(model.device):
-        reference = _reference(original)
+        reference = reference_of(original)
         for prompt, tokens, logits, same_tokens in _generations(model, batches, new_tokens):
             follows &= same_tokens
-            baseline = None if exact else _logits(original, prompt, tokens)
-            for ours, expected in zip(logits.split(CHUNK), _logits(reference, prompt, tokens), strict=True):
+            baseline = None if exact else logits_of(original, prompt, tokens)
+            for ours, expected in zip(logits.split(CHUNK), logits_of(reference, prompt, tokens), strict=True):
                 chosen, spread = ours.argmax(1), expected.amax(1) - expected.amin(1)
                 same = chosen == expected.argmax(1)
                 close = expected.amax(1) - expected.gather(1, chosen[:, None])[:, 0] <= EXACT_TIE * spread
@@ -103,7 +103,7 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     return Parity("exact" if exact else "fast", holds, positions, agreeing, ties, error, allowed, follows)
 
 
-def _reference(model: PreTrainedModel) -> PreTrainedModel:
+def reference_of(model: PreTrainedModel) -> PreTrainedModel:
     """A layer's weights are fp32 only while it runs, so the reference takes little memory of its own."""
     reference = twin(model, lambda parameter: parameter, widened)
     reference.set_attn_implementation("eager")
@@ -140,7 +140,7 @@ def _squares(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return float((logits - expected).square().mean(1).sum().nan_to_num(torch.inf, torch.inf))
 
 
-def _logits(model: PreTrainedModel, prompt: list[int], tokens: list[int]) -> Iterator[torch.Tensor]:
+def logits_of(model: PreTrainedModel, prompt: list[int], tokens: list[int]) -> Iterator[torch.Tensor]:
     """The logits that lead to each token after the prompt. In chunks, or the scores would outgrow the GPU."""
     cache, ids = DynamicCache(config=model.config), torch.tensor([tokens[:-1]], device=model.device)
     for chunk in ids[:, : len(prompt) - 1].split(CHUNK, 1) if len(prompt) > 1 else ():

@@ -21,6 +21,7 @@ from transformers import (
 from transformers.utils import find_adapter_config_file
 
 from megac.errors import InputError, MegacError, UnsupportedModelError
+from megac.models import schemes
 
 Name = str | os.PathLike[str]
 
@@ -31,12 +32,12 @@ _LOADING = threading.RLock()  # transformers sets torch's default dtype and devi
 def load_config(name: Name) -> PreTrainedConfig:
     if os.path.isfile(name):
         raise InputError(f"{name} is a file. Give the model's folder, or its hub id.")
-    with _loading(name, "config"):
+    with loading(name, "config"):
         if find_adapter_config_file(os.fspath(name)):  # without peft, transformers would ignore it
             raise _unmerged(f"{name}, with its adapter_config.json,")
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise InputError(f"The folder {name} has no config.json, so it is not a HuggingFace model.")
-    with _loading(name, "config"):
+    with loading(name, "config"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise _not_causal(f"{name} ({config.model_type})")
@@ -75,7 +76,7 @@ def load_random(config: PreTrainedConfig, dtype: torch.dtype | None, device: tor
 
 
 def load_pretrained(name: Name, dtype: torch.dtype | None) -> PreTrainedModel:
-    with _loading(name, "weights"):
+    with loading(name, "weights"):
         model, report = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
         )
@@ -85,7 +86,7 @@ def load_pretrained(name: Name, dtype: torch.dtype | None) -> PreTrainedModel:
 
 
 def load_tokenizer(name: Name) -> PreTrainedTokenizerBase:
-    with _loading(name, "tokenizer"):
+    with loading(name, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where there are no files
         raise InputError(f"{name} has no tokenizer files.")
@@ -93,8 +94,10 @@ def load_tokenizer(name: Name) -> PreTrainedTokenizerBase:
 
 
 def _from_config(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrainedModel:
-    with _loading(config.name_or_path or config.model_type, "architecture"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype or config.dtype or torch.float32)
+    with loading(config.name_or_path or config.model_type, "architecture"):
+        config = copy.deepcopy(config)
+        vars(config).pop("quantization_config", None)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype or torch.float32)
     return model.eval().requires_grad_(False)
 
 
@@ -108,8 +111,8 @@ def _check_config(config: PreTrainedConfig, kind: type, name: str) -> None:
         size = getattr(config, field, None)
         if isinstance(size, int) and not 1 <= size <= most:
             raise InputError(f"{name} has {field}={size} in its config, outside 1 to {most}.")
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedModelError(f"{name} is quantised. megac takes bfloat16, float16 and float32 weights.")
+    if settings := getattr(config, "quantization_config", None):
+        schemes.check_settings(settings, name)
 
 
 def _unmerged(name: str) -> InputError:
@@ -124,7 +127,7 @@ def _not_causal(name: str) -> UnsupportedModelError:
 
 
 @contextmanager
-def _loading(name: Name, part: str) -> Iterator[None]:
+def loading(name: Name, part: str) -> Iterator[None]:
     try:
         with _LOADING:
             yield

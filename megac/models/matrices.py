@@ -7,6 +7,7 @@ import torch
 from megac.ir import block
 from megac.ir.graph import Axis, Copy, MatVec, Top
 from megac.models.builder import Builder, CannotLower, Value
+from megac.quantise.coded import Coded, Use
 
 
 class Matrices:
@@ -17,8 +18,7 @@ class Matrices:
     def multiply(self, x: Value, name: str, transposed: bool) -> Value:
         """`x` is [1, in]. The parameter is [out, in], or the reverse if `transposed`."""
         rows, columns = self._sides(name, transposed)
-        wide = self._whole(columns, name, block.ROW_ALIGNMENT)
-        weight = self._readable(name, transposed, rows, wide)
+        weight, _, wide = self._readable(name, Use(transposed), rows, self._whole(columns, name, block.ROW_ALIGNMENT))
         return self.builder.value(MatVec(weight), (self.builder.flat(x.padded(wide)),), (1, rows))
 
     def multiply_experts(self, x: Value, name: str, chosen: Value, transposed: bool) -> Value:
@@ -32,7 +32,8 @@ class Matrices:
         axis: Axis = "rows" if x.ids.dim() == 2 else "columns"
         tall = rows + -rows % block.UNIT_ROWS * (axis == "rows")
         wide = self._whole(columns, name, block.ROW_ALIGNMENT if axis == "rows" else block.STRIP_BYTES)
-        product = MatVec(self._readable(name, transposed, tall, wide), stack=axis)
+        weight, tall, wide = self._readable(name, Use(transposed, axis), tall, wide)
+        product = MatVec(weight, stack=axis)
         args, shape = (
             (self.builder.flat(x.padded(wide)), chosen.node),
             (1, count, tall) if axis == "rows" else (1, tall),
@@ -46,7 +47,8 @@ class Matrices:
         if not isinstance(node.operation, MatVec) or len(parts) != 2:
             return parts
         count = self.builder.nodes[node.args[1]].size // 2 if node.operation.stack == "rows" else 1
-        if node.size % (2 * count * block.UNIT_ROWS):
+        tensor = self.tensors.get(node.operation.weight)
+        if node.size % (2 * count * block.UNIT_ROWS * (tensor.format.depth if isinstance(tensor, Coded) else 1)):
             return parts
         ids = torch.arange(node.size).view(count, 2, -1)
         if not all(torch.equal(part.ids.flatten(), ids[:, k].flatten()) for k, part in enumerate(parts)):
@@ -62,10 +64,17 @@ class Matrices:
     def _whole(self, columns: int, name: str, step_bytes: int) -> int:
         return columns + -columns % (step_bytes // self.tensors[name].element_size())
 
-    def _readable(self, name: str, transposed: bool, rows: int, columns: int) -> str:
-        shape = *self.tensors[name].shape[:-2], rows, columns
-        if not transposed and shape == self.tensors[name].shape:
-            return name
-        copy = f"{name}{'.T' * transposed} as {rows}x{columns}"
-        self.copies[copy] = Copy(name, transposed), shape
-        return copy
+    def _readable(self, name: str, use: Use, rows: int, columns: int) -> tuple[str, int, int]:
+        """The weight to multiply by, and its sides. A quantised one is stored for its use."""
+        tensor = self.tensors[name]
+        if isinstance(tensor, Coded):
+            if tensor.use != use:
+                raise CannotLower("with a matrix that was quantised for another use")
+            *_, rows, columns = tensor.stored().shape
+            return name, rows, columns
+        shape = *tensor.shape[:-2], rows, columns
+        if not use.transposed and shape == tensor.shape:
+            return name, rows, columns
+        copy = f"{name}{'.T' * use.transposed} as {rows}x{columns}"
+        self.copies[copy] = Copy(name, use.transposed), shape
+        return copy, rows, columns

@@ -13,6 +13,7 @@ from megac.models.capture import capture
 from megac.models.sequence_axis import MANY, check_tokenwise
 from megac.models.tables import Tables
 from megac.models.translate import Translator
+from megac.quantise.coded import Coded
 
 _FEWEST_POSITIONS = 4
 
@@ -45,8 +46,9 @@ def trace(model: PreTrainedModel) -> Traced:
         )
     used = _weights(nodes)
     names = [copies[name][0].tensor if name in copies else name for name in [*used, *tables.lookups.values()]]
-    sources = {name: Parameter(tuple(tensors[name].shape), _dtype(name, tensors[name].dtype)) for name in names}
+    sources = {name: _parameter(name, tensors[name]) for name in names}
     made = {name: Parameter(shape, sources[copy.tensor].dtype) for name, (copy, shape) in copies.items()}
+    made |= {name: _parameter(name, t.stored()) for name, t in tensors.items() if isinstance(t, Coded)}
     parameters = {name: made.get(name) or sources[name] for name in used}
     graph = Graph(nodes, parameters, tables.widths, {name: copy for name, (copy, _) in copies.items()})
     return Traced(graph, tables, sources, captured.observed)
@@ -76,8 +78,8 @@ def _weights(nodes: tuple[Node, ...]) -> list[str]:
     return found
 
 
-def _dtype(name: str, dtype: torch.dtype) -> DType:
-    short = str(dtype).removeprefix("torch.")
+def _parameter(name: str, tensor: torch.Tensor) -> Parameter:
+    short = str(tensor.dtype).removeprefix("torch.")
     if short not in ITEM_BYTES:
         raise UnsupportedModelError(f"{name} is {short}. megac takes weights in {', '.join(ITEM_BYTES)}.")
-    return cast(DType, short)
+    return Parameter(tuple(tensor.shape), cast(DType, short), tensor.format if isinstance(tensor, Coded) else None)

@@ -1,10 +1,11 @@
-"""The kernels' arguments. Keep them in step with block.cuh and formula.cu.j2."""
+"""The kernels' arguments. Keep them in step with block.cuh, formula.cu.j2 and dense.cu.j2."""
 
 from ctypes import Array, Structure, c_float, c_int, c_uint, c_uint64, c_void_p
 
 import torch
 
 from megac.ir import block
+from megac.quantise.coded import Coded
 
 SEEN, BANNED = 1, 2  # the bits of a token's mark
 
@@ -33,6 +34,14 @@ class Launch(Structure):
         ("sampling", SamplingArgument),
         ("sequences", SequenceArgument * max(block.BATCHES)),
     )
+
+
+def dense_argument(matrix: Coded, dtype: torch.dtype) -> tuple[Array, torch.Tensor]:
+    """With the values that the kernel fills, of which the stored form's are the first."""
+    (_, _, columns), (units, groups, rows) = matrix.codes.shape, matrix.scales.shape
+    values = matrix.codes.new_empty(units * rows * columns, dtype=dtype)
+    words = *(t.data_ptr() for t in (matrix.codes, matrix.scales, values)), columns, groups, matrix.codes.numel() // 16
+    return (c_uint64 * len(words))(*words), values[: matrix.numel()].view(matrix.shape)
 
 
 def formula_argument(inputs: list[torch.Tensor], output: torch.Tensor) -> Array:

@@ -11,6 +11,7 @@ from megac.codegen.prefill import Elementwise
 from megac.ir import block
 from megac.ir.ops import Attention, Map, Op, Product, Route, Scan, extent
 from megac.ir.schedule import Task, program_order
+from megac.quantise.coded import Coded
 from megac.runtime.arguments import BANNED, SEEN
 from megac.runtime.attend import attend, attend_part, merge_parts, true_fp32
 from megac.runtime.executor import Evaluate, Member, Request, Sampling, Tensors, bound_weights, check_request
@@ -39,6 +40,9 @@ class CpuBackend:
             output.copy_(formula(Operands(lambda _, name: rows[int(name)])).unflatten(1, output.shape[1:]))
 
         return evaluate
+
+    def dense(self, matrix: Coded, dtype: torch.dtype) -> torch.Tensor:
+        return matrix.dense(dtype)
 
     def checksum(self, tensors: list[torch.Tensor]) -> int:
         result = 0
@@ -138,13 +142,22 @@ def _product(op: Product, input: Formula, result: Formula, step: _Step, operands
         x = step.inputs[id(op)] = input(operands).expand(len(step.members), -1).contiguous()
         if op.experts:
             route = step.source("buffer", op.experts.route)[:, : 2 * op.experts.count]
-            step.routed[id(op)] = Chosen(route, len(weights[0])).dots(op, weights, x)
+            step.routed[id(op)] = Chosen(route, len(weights[0])).dots(
+                op, [w.to(x.dtype) if isinstance(w, Coded) else w for w in weights], x
+            )
     if op.experts:
         operands.dots = [dots[:, rows] for dots in step.routed[id(op)]]
     else:
-        matrices = (weight[first:][rows] for weight, (_, first) in zip(weights, op.starts(), strict=True))
+        matrices = (
+            _rows(weight, first + rows.start, first + rows.stop)
+            for weight, (_, first) in zip(weights, op.starts(), strict=True)
+        )
         operands.dots = [step.executor.multiply(matrix, step.inputs[id(op)]) for matrix in matrices]
     (step.logits if op.picks else step.source("buffer", op.output))[:, rows] = result(operands)
+
+
+def _rows(weight: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    return weight.rows(start, stop, torch.float32) if isinstance(weight, Coded) else weight[start:stop]
 
 
 def _attention(

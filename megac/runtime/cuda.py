@@ -4,14 +4,17 @@ import ctypes
 import threading
 import time
 from contextlib import AbstractContextManager, suppress
+from typing import cast
 
 import torch
 
 from megac.codegen import cache, prefill, source
 from megac.errors import DeviceError
 from megac.ir import block
+from megac.ir.graph import DType, Format
+from megac.quantise.coded import Coded
 from megac.runtime import driver
-from megac.runtime.arguments import Launch, formula_argument
+from megac.runtime.arguments import Launch, dense_argument, formula_argument
 from megac.runtime.executor import Evaluate
 from megac.runtime.launch import KernelExecutor, KernelFlight, TensorMap
 from megac.validator.certify import Certified
@@ -35,6 +38,7 @@ class CudaBackend:
         self.device, self.target = device, driver.device_target(device)
         cubin = cache.build(checksum_source(self.target.sms), self.target.arch).cubin
         self.summer = driver.Kernel(cubin, "megac_checksum", _CHECKSUM_THREADS, 0, device)
+        self.dequantisers: dict[tuple[Format, torch.dtype], driver.Kernel] = {}
 
     def executor(self, certified: Certified) -> "CudaExecutor":
         return CudaExecutor(certified, self.device)
@@ -46,6 +50,15 @@ class CudaBackend:
         cubin = cache.build(prefill.render(work), self.target.arch).cubin
         kernel = driver.Kernel(cubin, prefill.KERNEL_NAME, prefill.THREADS, work.shared_bytes, self.device)
         return lambda inputs, output: kernel.launch(output.shape[0], formula_argument(inputs, output))
+
+    def dense(self, matrix: Coded, dtype: torch.dtype) -> torch.Tensor:
+        if (key := (matrix.format, dtype)) not in self.dequantisers:
+            text = prefill.render_dense(matrix.format, cast(DType, str(dtype).removeprefix("torch.")))
+            cubin = cache.build(text, self.target.arch).cubin
+            self.dequantisers[key] = driver.Kernel(cubin, prefill.DENSE_NAME, prefill.THREADS, 0, self.device)
+        argument, values = dense_argument(matrix, dtype)
+        self.dequantisers[key].launch(-(-argument[-1] // prefill.THREADS), argument)
+        return values
 
     def checksum(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         spans = torch.tensor([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], device=self.device)
@@ -101,9 +114,7 @@ class CudaExecutor(KernelExecutor):
         with driver.on_device(self.device):
             encoded = driver.call(
                 "cuTensorMapEncodeTiled",
-                {2: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT32}[
-                    description.item_bytes
-                ],
+                getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * description.item_bytes}"),
                 len(description.sides),
                 description.address,
                 [cu.cuuint64_t(side) for side in description.sides],

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from megac.errors import DeviceError
-from megac.ir.target import SUPPORTED_ARCHS, Target
+from megac.ir.target import BULK_ARCH, SUPPORTED_ARCHS, Target
 
 
 @cache
@@ -52,14 +52,17 @@ def side_stream(device: torch.device) -> Any:
 
 
 def device_target(device: torch.device) -> Target:
-    found: Any = torch.cuda.get_device_properties(device)
+    return _target_of(torch.cuda.get_device_properties(device))
+
+
+def _target_of(found: Any) -> Target:
     arch = 10 * found.major + found.minor
     if arch not in SUPPORTED_ARCHS:
         raise DeviceError(
-            f"{found.name} is sm_{arch}, and megac's kernel runs on sm_90 (H100, H200). "
+            f"{found.name} is sm_{arch}, and megac's kernel runs on sm_80 (A100, RTX 30) to sm_121 (RTX 50). "
             'Pass device="cpu" for the CPU executor.'
         )
-    return Target(found.name, arch, found.multi_processor_count, found.shared_memory_per_block_optin)
+    return Target(found.name, arch, found.multi_processor_count, found.shared_memory_per_block_optin, arch >= BULK_ARCH)
 
 
 class Kernel:

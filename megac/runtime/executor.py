@@ -12,6 +12,7 @@ from megac.errors import InputError
 from megac.ir import block
 from megac.ir.graph import Graph, Parameter
 from megac.ir.schedule import Schedule, Weight
+from megac.quantise.coded import Coded, parts_of
 from megac.runtime.memory import room_for
 from megac.runtime.sequence import Sequence
 from megac.validator.certify import Certified
@@ -83,6 +84,9 @@ class Backend(Protocol):
     def formula(self, work: Elementwise) -> Evaluate:
         """A function of contiguous operands that fills an output of [tokens, size] or [tokens, pieces, piece]."""
 
+    def dense(self, matrix: Coded, dtype: torch.dtype) -> torch.Tensor:
+        """Of a matrix in its stored form. Call it in the context `current`."""
+
     def checksum(self, tensors: list[torch.Tensor]) -> SupportsInt:
         """A GPU works on it until it is converted."""
 
@@ -111,7 +115,11 @@ def check_tensor(name: str, tensor: torch.Tensor | None, known: Parameter | Weig
             f"{name} was compiled as {known.shape}, {known.dtype}, on {device}, and is now {now}. "
             "Compile the model again."
         )
-    if device.type == "cuda" and (tensor.data_ptr() % block.ROW_ALIGNMENT or not tensor.is_contiguous()):
+    if getattr(tensor, "format", None) != known.format:
+        raise InputError(f"{name} is not quantised as it was when it was compiled. Compile the model again.")
+    if device.type == "cuda" and any(
+        t.data_ptr() % block.ROW_ALIGNMENT or not t.is_contiguous() for t in parts_of(tensor)
+    ):
         raise InputError(
             f"{name} is not contiguous and aligned to {block.ROW_ALIGNMENT} bytes. "
             "Replace its data with `.clone(memory_format=torch.contiguous_format)`."
@@ -137,6 +145,11 @@ def copy_weights(graph: Graph, weights: Tensors) -> dict[str, torch.Tensor]:
             copies[name] = matrix.new_zeros(graph.parameters[name].shape)
         copies[name][..., : matrix.shape[-2], : matrix.shape[-1]] = matrix
     return copies
+
+
+def stored_forms(graph: Graph, weights: Tensors) -> dict[str, torch.Tensor]:
+    """The quantised matrices as the graph knows them. Nothing is copied."""
+    return {name: matrix.stored() for name in graph.parameters if isinstance(matrix := weights.get(name), Coded)}
 
 
 def packed_name(tensor: str) -> str:

@@ -26,14 +26,15 @@ class Chosen:
         inputs = x[self.order // self.count] if stacked else x.reshape(-1, columns)[self.order]
         results = []
         for weight, (_, first) in zip(weights, op.starts(), strict=True):
-            y = self._multiply(inputs, weight[:, first : first + rows])
+            y = self._multiply(inputs, weight, slice(first, first + rows))
             y = torch.empty_like(y).index_copy_(0, self.order, y).view(len(x), self.count, rows)
             results.append(y.flatten(1) if stacked else y.sum(1, dtype=torch.float32))
         return results
 
-    def _multiply(self, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        takes_shape = len(weight) < 1024 and weight.shape[1] % 8 == 0
-        if inputs.is_cuda and inputs.dtype == weight.dtype == torch.bfloat16 and takes_shape:
-            return grouped_mm(inputs, weight.mT, offs=self.ends)
+    def _multiply(self, inputs: torch.Tensor, weight: torch.Tensor, rows: slice) -> torch.Tensor:
+        takes_shape = len(weight) < 1024 and (rows.stop - rows.start) % 8 == 0
+        groups_natively = inputs.is_cuda and torch.cuda.get_device_capability(inputs.device)[0] in (9, 10)
+        if groups_natively and inputs.dtype == weight.dtype == torch.bfloat16 and takes_shape:
+            return grouped_mm(inputs, weight[:, rows].mT, offs=self.ends)
         groups = enumerate(inputs.tensor_split(self.ends[:-1].tolist()))
-        return torch.cat([linear(group, weight[k].to(group.dtype)) for k, group in groups if len(group)])
+        return torch.cat([linear(group, weight[k][rows].to(group.dtype)) for k, group in groups if len(group)])

@@ -1,5 +1,6 @@
 """The host's side of the decode kernel: its tensor maps, its argument and its results."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 from megac.codegen.layout import Layout, box_strips
 from megac.ir import block, cost
 from megac.ir.schedule import Schedule
+from megac.quantise.coded import parts_of
 from megac.runtime.arguments import Launch, SamplingArgument, SequenceArgument
 from megac.runtime.executor import Request, Sampling, Tensors, bound_weights, check_request, packed_name
 from megac.runtime.memory import room_for
@@ -32,15 +34,21 @@ class TensorMap:
     strides: tuple[int, ...]  # in bytes, of all sides but the first
     box: tuple[int, ...]
 
+    def plain(self) -> bytes:
+        """For a kernel without bulk copies, as copies.cuh reads it."""
+        sides, strides = (*self.sides, 1)[:3], (*self.strides, 0)
+        return struct.pack("2Q4I96x", self.address, strides[1], *sides, strides[0])
+
 
 def tensor_map(matrix: torch.Tensor) -> TensorMap:
     """Experts lie one below another."""
+    shape, matrix = matrix.shape, parts_of(matrix)[0]
     columns, item = matrix.shape[-1], matrix.element_size()
     rows = matrix.numel() // columns
     strip = block.STRIP_BYTES // item
     if columns % strip:
         return TensorMap(matrix.data_ptr(), item, (columns, rows), (columns * item,), (strip, block.UNIT_ROWS))
-    sides, box = (strip, rows, columns // strip), (strip, block.UNIT_ROWS, box_strips(matrix.shape, item))
+    sides, box = (strip, rows, columns // strip), (strip, block.UNIT_ROWS, box_strips(shape, item))
     return TensorMap(matrix.data_ptr(), item, sides, (columns * item, block.STRIP_BYTES), box)
 
 
@@ -151,13 +159,14 @@ class KernelExecutor(ABC):
     def bind(self, weights: Tensors, tables: Tensors) -> None:
         bound = bound_weights(self.schedule, weights, self.device)
         addresses = [tensor.data_ptr() for weight in self.layout.vectors for tensor in bound[weight.name]]
+        addresses += [parts_of(t)[1].data_ptr() for weight in self.layout.quantised for t in bound[weight.name]]
         addresses += [tables[name].data_ptr() for table in self.schedule.tables for name in table.sources()]
         matrices = [
             (packed_map, weights[packed_name(name)]) if weight.packed else (tensor_map, weights[name])
             for weight in self.layout.matrices
             for name in weight.tensors
         ]
-        pointers = addresses + [matrix.data_ptr() for _, matrix in matrices]
+        pointers = addresses + [parts_of(matrix)[0].data_ptr() for _, matrix in matrices]
         if pointers != self.bound_to:
             self.bound_to = []
             self.addresses = torch.tensor([*addresses, 0], dtype=torch.int64, device=self.device)
@@ -165,7 +174,7 @@ class KernelExecutor(ABC):
             self.bound_to = pointers
 
     def _upload(self, descriptions: list[TensorMap]) -> torch.Tensor:
-        maps = bytearray().join(map(self.encode, descriptions))
+        maps = bytearray().join(map(self.encode if self.schedule.target.bulk_copies else TensorMap.plain, descriptions))
         return torch.frombuffer(maps, dtype=torch.uint8).to(self.device, copy=True)
 
     @contextmanager

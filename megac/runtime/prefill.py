@@ -10,6 +10,7 @@ from megac.codegen.prefill import Elementwise
 from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.index import IDENTITY
 from megac.ir.ops import Attention, Map, Op, Product, Route, Work, buffers_read
+from megac.quantise.coded import Coded
 from megac.runtime.attend import attend, true_fp32
 from megac.runtime.executor import Backend, Evaluate, Tensors
 from megac.runtime.experts import Chosen, choose
@@ -161,14 +162,16 @@ class _Pass:
             del self.values["dot", str(k)]
 
     def multiply(self, op: Product, x: torch.Tensor) -> list[torch.Tensor]:
-        weights = [self.weights[matrix] for matrix in op.matrices]
+        named = {name: self.weights[name] for name in op.matrices}
+        named |= {name: self.plan.backend.dense(w, x.dtype) for name, w in named.items() if isinstance(w, Coded)}
+        weights = [named[matrix] for matrix in op.matrices]
         if op.experts:
             route = self.values["buffer", op.experts.route]
             if not self.chosen or self.chosen[0] is not route:
                 self.chosen = route, Chosen(route, len(weights[0]))
             return self.chosen[1].dots(op, weights, x)
         if op.first_rows or len(weights[0]) != op.rows:
-            weights = [self.weights[matrix][first : first + op.rows] for matrix, first in op.starts()]
+            weights = [named[matrix][first : first + op.rows] for matrix, first in op.starts()]
         return [linear(x, weight if weight.dtype == x.dtype else weight.to(x.dtype)) for weight in weights]
 
     def attention(self, op: Attention, key: _Formula, value: _Formula, query: _Formula | None = None) -> None:

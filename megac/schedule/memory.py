@@ -11,6 +11,7 @@ from megac.ir.graph import ITEM_BYTES, DType
 from megac.ir.ops import Attention, Choose, Product, Sample
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Schedule, Stage, Weight, program_order
 
+_SHORT_RING = 4  # slots
 _LINE_WORDS = 32  # counters and buffers start on cache lines of their own
 
 
@@ -76,7 +77,12 @@ def packed(weights: tuple[Weight, ...], stages: tuple[Stage, ...]) -> tuple[Weig
 
     def whole(weight: Weight) -> bool:
         rows, row_bytes = weight.shape[0], weight.shape[-1] * ITEM_BYTES[weight.dtype]
-        return len(weight.shape) == 2 and not rows % block.UNIT_ROWS and not row_bytes % block.STRIP_BYTES
+        return (
+            len(weight.shape) == 2
+            and not weight.format
+            and not rows % block.UNIT_ROWS
+            and not row_bytes % block.STRIP_BYTES
+        )
 
     return tuple(replace(weight, packed=weight.name in aligned and whole(weight)) for weight in weights)
 
@@ -88,9 +94,10 @@ def least_chunk(stages: tuple[Stage, ...], most: int) -> int:
 
 
 def fit_ring(schedule: Schedule) -> Schedule:
-    """Shrink the ring to the shared memory that is left."""
+    """Shrink the ring to the shared memory that is left. A short ring takes room from the rounds' sums."""
     for slots in range(schedule.ring.slots, 0, -1):
-        ring = replace(schedule.ring, slots=slots, in_flight=min(slots, schedule.ring.in_flight))
-        if block.shared_bytes(replace(schedule, ring=ring)) <= schedule.target.shared_bytes:
-            return replace(schedule, ring=ring)
+        for dots in block.ROUND_DOTS[: 1 if slots > _SHORT_RING else None]:
+            ring = replace(schedule.ring, slots=slots, in_flight=min(slots, schedule.ring.in_flight), round_dots=dots)
+            if block.shared_bytes(replace(schedule, ring=ring)) <= schedule.target.shared_bytes:
+                return replace(schedule, ring=ring)
     raise UnsupportedModelError(f"This model's activations do not fit the shared memory of {schedule.target.name}.")

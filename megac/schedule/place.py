@@ -25,6 +25,7 @@ class Placer:
     knobs: Knobs
     sampler: Sample | None
     vocabulary: int
+    unit_rows: dict[str, int]  # of each weight
     streamed: Counter[int] = field(default_factory=Counter)  # the numbers that each SM has been given so far
     scans: dict[str, Scan] = field(default_factory=dict)
 
@@ -60,7 +61,8 @@ class Placer:
     def _grain(self, op: Op) -> int:
         """The least work that is worth an SM."""
         if isinstance(op, Product):
-            return self.knobs.rows or block.UNIT_ROWS
+            unit = self.unit_rows[op.matrices[0]]
+            return -(-(self.knobs.rows or unit) // unit) * unit
         if isinstance(op, Attention):
             return op.together
         return 32 * block.WARPS if isinstance(op, Map) and op.width == 1 else 1

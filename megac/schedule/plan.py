@@ -32,11 +32,12 @@ def plan(
     program = roll(phases, graph)
     sampler = _add_sampler(program.stages[-1][1], variant.batch) if variant.samples else None
 
-    knobs = with_defaults(knobs, program, sms, variant)
+    knobs = with_defaults(knobs, program, target, variant)
+    units = {weight.name: block.unit_rows(weight) for weight in program.weights}
     splitter = Splitter(knobs, sms, variant.batch, max_context, cached)
 
     def stage(repeat: int, body: Phases) -> Stage:
-        return Stage(repeat, tuple(map(Placer(sms, knobs, sampler, head.rows).place, splitter.split(body))))
+        return Stage(repeat, tuple(map(Placer(sms, knobs, sampler, head.rows, units).place, splitter.split(body))))
 
     stages = tuple(stage(repeat, body) for repeat, body in program.stages)
     sizes = memory.buffer_sizes(stages)

@@ -165,7 +165,9 @@ def _name(stages: list[list[Phases]], buffers: UnionFind, graph: Graph) -> Progr
         for kind, names in _parts(versions):
             if kind == "weight":
                 parameter = graph.parameters[names[0]]
-                weight = Weight(f"weight{len(weights)}", names, parameter.shape, parameter.dtype)
+                weight = Weight(
+                    f"weight{len(weights)}", names, parameter.shape, parameter.dtype, format=parameter.format
+                )
                 new[kind, names[0]] = weights.setdefault((stage, names), weight).name
             elif kind == "table":
                 table = Table(f"table{len(tables)}", graph.tables[names[0]], names)

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, astuple, dataclass, field, fields, replace
 from math import log2, prod
 from pathlib import Path
 from typing import Any, Literal
@@ -61,7 +61,7 @@ class Winner:
 
     def runs_on(self, target: Target) -> bool:
         """A named target stands for the live GPUs of that name."""
-        named = target.name in TARGETS and target.name.partition("-")[0] in self.gpu.lower()
+        named = target.name in TARGETS and target.name.removesuffix("-pcie").replace("-", " ") in self.gpu.lower()
         return self.sms == target.sms and (named or self.gpu == target.name)
 
     def distance(self, other: "Winner") -> float:
@@ -84,7 +84,8 @@ def untuned(graph: Graph, target: Target, precision: str, batch: int, context: i
     """The defaults, as the winner of a study that has none yet."""
     heads = [node.operation for node in graph.nodes if isinstance(node.operation, Heads)]
     weights = sorted((name, known.shape, known.dtype) for name, known in graph.parameters.items())
-    model = digest(json.dumps([weights, [(h.heads, h.kv_heads, h.head_size, h.window) for h in heads]]))
+    formats = sorted((name, *astuple(known.format)) for name, known in graph.parameters.items() if known.format)
+    model = digest(json.dumps([weights + formats, [(h.heads, h.kv_heads, h.head_size, h.window) for h in heads]]))
     size, layers = sum(prod(shape) * ITEM_BYTES[dtype] for _, shape, dtype in weights), max(1, len(heads))
     sizes = [size / layers, layers, *((heads[0].heads, heads[0].kv_heads, heads[0].head_size) if heads else (1, 1, 1))]
     return Winner(model, [round(log2(n), 2) for n in sizes], target.name, target.sms, precision, batch, context)

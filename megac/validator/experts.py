@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from megac.ir import block
-from megac.ir.graph import ITEM_BYTES
 from megac.ir.ops import Product, Route
 from megac.ir.schedule import Schedule
 from megac.validator.verdict import Problem, task_name
@@ -17,12 +16,12 @@ def experts(schedule: Schedule) -> Iterator[Problem]:
         if not isinstance(op, Product) or not op.experts:
             continue
         faults, route, count = [], op.experts.route, op.experts.count
-        shapes, item = {weights[name].shape for name in op.matrices}, ITEM_BYTES[weights[op.matrices[0]].dtype]
+        shapes, item = {weights[name].shape for name in op.matrices}, weights[op.matrices[0]].column_bytes
         if op.picks or count < 1 or len(shapes) > 1 or len(min(shapes)) != 3:
             yield Problem("experts", f"{op.label} needs matrices of one shape [experts, out, in], and may not pick.")
             continue
         if op.experts.axis == "rows":
-            left_over = op.rows % (count * block.UNIT_ROWS)
+            left_over = op.rows % (count * block.unit_rows(weights[op.matrices[0]]))
         else:
             left_over = op.columns * item % (count * block.STRIP_BYTES)
         if left_over:

@@ -6,7 +6,7 @@ from math import isfinite
 
 from megac.ir import block
 from megac.ir.expr import Apply, Dot, Expr, Load, Select, Total, walk
-from megac.ir.graph import FUNCTIONS, ITEM_BYTES
+from megac.ir.graph import FUNCTIONS
 from megac.ir.ops import (
     Attention,
     Choose,
@@ -22,7 +22,7 @@ from megac.ir.ops import (
     operands,
 )
 from megac.ir.schedule import Schedule
-from megac.ir.target import SUPPORTED_ARCHS, TARGETS
+from megac.ir.target import BULK_ARCH, SUPPORTED_ARCHS, TARGETS
 from megac.validator.verdict import Problem, task_name
 
 MAX_SMS = 1024
@@ -107,15 +107,24 @@ def names(schedule: Schedule) -> Iterator[Problem]:
 def shapes(schedule: Schedule) -> Iterator[Problem]:
     """Each op is one that the kernel can run."""
     weights = {weight.name: weight for weight in schedule.weights}
+    loaded = set(block.vectors(schedule))
+    for w in weights.values():
+        if w.format and (
+            w.format.group not in block.GROUPS
+            or w.packed
+            or w.name in loaded
+            or (w.format.zeros and w.format.codes == "fp8")
+        ):
+            yield Problem("shapes", f"{w.name} is quantised, so it must be an unpacked matrix in a known format.")
     for _, op in schedule.ops():
         faults = [fault for field, expr in formulas(op).items() for fault in _expression_faults(op, field, expr)]
         if isinstance(op, Product):
             matrices = [weights[name] for name in op.matrices]
-            if len(matrices) not in (1, 2) or len({(len(w.shape), w.dtype) for w in matrices}) > 1:
-                faults.append("needs one matrix, or two of one dtype")
+            if len(matrices) not in (1, 2) or len({(len(w.shape), w.dtype, w.format) for w in matrices}) > 1:
+                faults.append("needs one matrix, or two of one dtype and format")
             elif len(op.first_rows) not in (0, len(matrices)):
                 faults.append("needs a first row for each matrix, or none")
-            elif op.columns * ITEM_BYTES[matrices[0].dtype] % block.ROW_ALIGNMENT:
+            elif op.columns * matrices[0].column_bytes % block.ROW_ALIGNMENT:
                 faults.append(f"has rows that are not a multiple of {block.ROW_ALIGNMENT} bytes")
         elif isinstance(op, Route):
             if not 1 <= op.count <= min(op.size, block.MAX_CHOSEN) or op.size > block.MAX_SCORES:
@@ -208,21 +217,27 @@ def ending(schedule: Schedule) -> Iterator[Problem]:
 
 
 def packing(schedule: Schedule) -> Iterator[Problem]:
-    """A packed matrix is whole units of rows by whole strips, and each task starts at a unit."""
-    packed = {weight.name: weight for weight in schedule.weights if weight.packed}
-    for name in packed.keys() - {name for _, op in schedule.ops() if isinstance(op, Product) for name in op.matrices}:
-        yield Problem("packing", f"{name} is packed, and no product takes it.")
+    """Each task starts at a unit of a packed or quantised matrix. A packed one is whole units by whole strips."""
+    in_units = {weight.name: weight for weight in schedule.weights if weight.packed or weight.format}
+    for name in in_units.keys() - {name for _, op in schedule.ops() if isinstance(op, Product) for name in op.matrices}:
+        yield Problem("packing", f"{name} is packed or quantised, and no product takes it.")
     for phase in schedule.phases():
         for task in phase.tasks:
             op = phase.ops[task.op]
             for name, first in op.starts() if isinstance(op, Product) and task.start < task.stop else ():
-                if (weight := packed.get(name)) and (
-                    len(weight.shape) != 2
-                    or weight.shape[1] * ITEM_BYTES[weight.dtype] % block.STRIP_BYTES
-                    or weight.shape[0] % block.UNIT_ROWS
-                    or (first + task.start) % block.UNIT_ROWS
-                ):
-                    yield Problem("packing", f"{op.label} cannot take {name} in whole units of whole strips.")
+                if weight := in_units.get(name):
+                    shape, unit = weight.shape, block.unit_rows(weight)
+                    whole = (
+                        len(shape) == 2
+                        and not shape[0] % unit
+                        and not shape[1] * weight.column_bytes % block.STRIP_BYTES
+                    )
+                    if (
+                        (first + task.start) % unit
+                        or (weight.packed and not whole)
+                        or (len(shape) == 3 and shape[1] % unit)
+                    ):
+                        yield Problem("packing", f"{op.label} cannot take {name} in whole units.")
 
 
 def storage(schedule: Schedule) -> Iterator[Problem]:
@@ -261,10 +276,13 @@ def reset(schedule: Schedule) -> Iterator[Problem]:
 def resources(schedule: Schedule) -> Iterator[Problem]:
     """All blocks are resident at once on the target, and the ring can always advance."""
     target, ring = schedule.target, schedule.ring
-    if TARGETS.get(target.name, target) != target or target.arch not in SUPPORTED_ARCHS:
+    supported = target.arch in SUPPORTED_ARCHS and (target.arch >= BULK_ARCH or not target.bulk_copies)
+    if TARGETS.get(target.name, target) != target or not supported:
         yield Problem("resources", f"The target {target.name} is not as the schedule describes it, or not supported.")
     if schedule.sms > target.sms:
         yield Problem("resources", f"{schedule.sms} blocks cannot all be resident on {target.name}'s {target.sms} SMs.")
+    if ring.round_dots not in block.ROUND_DOTS:
+        yield Problem("resources", f"A round must have one of {block.ROUND_DOTS} dot products, not {ring.round_dots}.")
     if not 0 <= ring.held <= block.MAX_HELD:
         yield Problem("resources", f"A block can hold 0 to {block.MAX_HELD} slots in registers, not {ring.held}.")
     if not 1 <= ring.in_flight <= ring.slots <= 32:

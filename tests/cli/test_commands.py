@@ -112,3 +112,20 @@ def test_bad_input_is_one_line(megac, folder, tmp_path):
     ]:
         status, _ = megac(*args)
         assert message in status and "\n" not in status
+
+
+def test_verify_reports_what_quantising_cost(megac, tmp_path):
+    (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 3)
+    command = "verify", real.PYTHIA, "--new-tokens", 2, "--device", "cpu", "--text", tmp_path / "text", "--json"
+    reports = [json.loads(megac(*command, "--quantize", name, "--precision", "exact")[1]) for name in ("int8", "int4")]
+    fine, coarse = (report["quantising"] for report in reports)
+    assert all(report["holds"] for report in reports) and fine["original_perplexity"] == coarse["original_perplexity"]
+    assert 0 < fine["kl"] < coarse["kl"] and fine["top1_agreement"] >= coarse["top1_agreement"] and fine["tokens"] > 25
+    assert "Add --quantize" in megac(*command)[0]
+
+
+def test_a_quantised_folder_for_another_gpu_is_made_from_the_config_and_runs(megac, folder, tmp_path):
+    status, printed = megac("compile", folder, "-o", tmp_path / "out", "--target", "l4", "--quantize", "int4")
+    assert status == 0 and "sm_89, 58 SMs" in printed
+    status, printed = megac("verify", folder, "--schedule", tmp_path / "out", "--new-tokens", 2, "--device", "cpu")
+    assert "promise holds" in printed

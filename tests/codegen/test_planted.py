@@ -20,8 +20,8 @@ FAULTS = {
     ),
     "no wait for a free slot": (
         True,
-        "while (!ended && !barrier_passed(&shared.empty",
-        "while (false && !barrier_passed(&shared.empty",
+        "while (!ended && !all_copiers(barrier_passed(&shared.empty",
+        "while (false && !all_copiers(barrier_passed(&shared.empty",
     ),
     "no barrier before the epilogue": (True, "finisher.settle(round);\n      c.sync();", "finisher.settle(round);"),
     "wrong swizzle": (True, "/ UNITS ^ row) * 16", "/ UNITS) * 16"),
@@ -32,7 +32,7 @@ FAULTS = {
         "+ (past.position + 1) * SIZE",
     ),
     "no wait for the stamps": (True, "differences |= x >> 32 ^ Op::stamp(c);", ""),
-    "no wait for the last step's appends": (True, "if (span.blocks()) p.see_appends();", ""),
+    "no wait for the last step's appends": (True, "p.see_appends();", ""),
 }
 
 

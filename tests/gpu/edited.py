@@ -19,6 +19,7 @@ _DELAYED = (
     "DEVICE void store_relaxed(u64* p, u64 word) {",
     "DEVICE void increment_relaxed(u32* p) {",
     "DEVICE void barrier_expect(u64* barrier, u32 bytes) {",
+    "DEVICE void barrier_arrive_after_pieces(u64* barrier) {",
     "DEVICE void sync_threads() {",
 )
 

@@ -27,8 +27,8 @@ def check_boundaries(compiled, context=1):
         ours = torch.cat([ready.logits(executor, last, 2)[:, 0] for last in lasts])
     original, (row,), places = uncompiled_model(compiled), ready.rows, [last + k for last in lasts for k in (0, 1)]
     with true_fp32(compiled.device):
-        sides = verify._reference(original), original
-        expected, own = (torch.cat(list(verify._logits(side, row[:1], row)))[places] for side in sides)
+        sides = verify.reference_of(original), original
+        expected, own = (torch.cat(list(verify.logits_of(side, row[:1], row)))[places] for side in sides)
     errors, allowed = (
         (ours - expected).square().mean(1).sqrt(),
         (own - expected).square().mean(1).sqrt() * verify.FAST_RATIO,

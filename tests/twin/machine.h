@@ -16,6 +16,7 @@
 #include <map>
 #include <memory>
 #include <random>
+#include <utility>
 #include <vector>
 
 typedef unsigned char u8;
@@ -27,7 +28,10 @@ namespace twin {
 
 constexpr u64 NEVER = ~0ull, TICK_NS = 2000, STACK_BYTES = 48 << 10;
 
+struct Piece { void* to; u8 bytes[16]; };
+
 struct Fiber {
+  std::vector<Piece> pieces;  // copied, and not yet tied to a barrier
   jmp_buf context;
   std::unique_ptr<char[]> stack;
   int sm, thread;
@@ -114,6 +118,10 @@ inline void check_global(const void* p, u64 bytes, u64 alignment) {
   require((u64)p % alignment == 0, "a misaligned global access");
   const auto after = std::upper_bound(machine->allocations.begin(), machine->allocations.end(), std::pair{(u64)p, NEVER});
   require(after != machine->allocations.begin() && (u64)p + bytes <= after[-1].second, "a global access out of bounds");
+}
+
+inline void check_shared(const void* p, u64 bytes) {
+  require((u64)p % 16 == 0 && p >= sm().shared && (u8*)p + bytes <= sm().shared + machine->shared_bytes, "a copy outside shared memory, or misaligned");
 }
 
 inline void land(Sm& on, u8* p, u64 until) {

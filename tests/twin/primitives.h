@@ -141,6 +141,28 @@ inline void fence_copies() {}
 inline void acquire_map(const TensorMap* map) { twin::check_global(map, sizeof *map, 64); }
 inline void copy_box(void* to, const TensorMap* map, int x, int y, int z, u64* barrier, u64) { twin::copy(to, map, x, y, z, barrier); }
 inline void copy_strip(void* to, const TensorMap* map, int row, int column, u64* barrier, u64) { twin::copy(to, map, column, row, 0, barrier); }
+inline void copy_bytes(void* to, const void* from, u32 bytes, u64* barrier, u64) {
+  twin::Sm& own = twin::sm();
+  twin::check_global(from, bytes, 16), twin::check_shared(to, bytes);
+  twin::require(bytes % 16 == 0, "a bulk copy of part of a piece");
+  memset(to, 0xff, bytes), own.copies++;
+  twin::later(twin::latency(), [=, &own] { memcpy(to, from, bytes), own.copies--, twin::complete(own, (twin::Barrier*)barrier, 0, bytes); });
+}
+
+// A thread's pieces are read at once, and land together, some time after it has asked for an arrival.
+inline void copy_piece(void* to, const void* from, bool exists, u64) {
+  twin::Piece piece = {to, {}};
+  twin::check_shared(to, 16);
+  if (exists) twin::check_global(from, 16, 16), memcpy(piece.bytes, from, 16);
+  memset(to, 0xff, 16), twin::sm().copies++;
+  twin::machine->current->pieces.push_back(piece);
+}
+inline void barrier_arrive_after_pieces(u64* barrier) {
+  twin::later(twin::latency(), [barrier, &own = twin::sm(), pieces = std::exchange(twin::machine->current->pieces, {})] {
+    for (const twin::Piece& piece : pieces) memcpy(piece.to, piece.bytes, 16), own.copies--;
+    twin::complete(own, (twin::Barrier*)barrier, 1, 0);
+  });
+}
 
 // Arithmetic
 
@@ -159,6 +181,11 @@ inline u32 to_f16(float x) {
 }
 inline u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 inline u32 pack_f16(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
+inline u32 masked_or(u32 x, u32 mask, u32 others) { return (x & mask) | others; }
+inline u32 fma_f16_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) { return fmaf(from_f16(a >> shift), from_f16(b >> shift), from_f16(c >> shift)); };
+  return pack_f16(half(0), half(16));
+}
 inline float divide(float a, float b) { return a / b; }
 inline float square_root(float a) { return sqrtf(a); }
 inline float inverse_root(float a) { return 1 / sqrtf(a); }

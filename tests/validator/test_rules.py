@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from megac.ir.expr import Apply, Const, Dot, Total
-from megac.ir.graph import Heads
+from megac.ir.graph import Format, Heads
 from megac.ir.index import Index
 from megac.ir.ops import Attention
 from megac.ir.schedule import Cache, Phase, Region, Task, Wait
@@ -97,6 +97,11 @@ CASES = [
     ("shapes", "query heads together", llama(ATTENTION + "ops.0.together", 9)),
     ("placement", "signals early", llama(HEAD + "tasks.0.signal.early", 1)),
     ("packing", "no product takes it", llama("weights.0.packed", True)),
+    ("packing", "whole units", llama(OUT + "tasks.0.stop", 8, OUT + "tasks.1.start", 8, quantize="int4")),
+    ("shapes", "in a known format", llama("weights.-1.format.group", 48, quantize="int8")),
+    ("shapes", "in a known format", llama("weights.0.format", Format("int8", 0, False))),
+    ("resources", "A round must have", llama("ring.round_dots", 16)),
+    ("resources", "or not supported", llama("target.name", "old", "target.arch", 80)),
     ("packing", "whole units", llama(OUT + "tasks.0.stop", 4, OUT + "tasks.1.start", 4, packed=True)),
     ("resources", "slots in registers", llama("ring.held", 9)),
     ("shapes", "a first row for each", experts(UP + "ops.0.first_rows", (0,))),

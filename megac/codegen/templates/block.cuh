@@ -46,7 +46,7 @@ struct alignas(16) Task { int kind, start, stop, zero; };  // kind 0 is no task
 
 struct Shared {
   u8 ring[SLOTS][SLOT_BYTES];
-  alignas(16) u8 staging[STAGING_BYTES];
+  alignas(16) u8 staging[STAGING_BYTES + SLOTS * SCALE_BYTES];  // then each slot's scales, as [unit][strip][group][row]
   Task tasks[PHASES];
   u64 full[SLOTS], empty[SLOTS], addresses[ADDRESSES];
   alignas(16) float totals[TOTALS][BATCH][WARPS];
@@ -54,6 +54,8 @@ struct Shared {
   u32 best[2][WARPS], tokens[BATCH], ended[BATCH];
   u32 steps_done;  // by the consumers; FINISHED once they take no more
   int routes[BATCH * CHOSEN + 1];  // the producer's own: each sequence's experts
+
+  DEVICE u32* scales(int slot, int unit) { return (u32*)(staging + STAGING_BYTES + slot * SCALE_BYTES + unit * SCALE_BYTES / 2); }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the schedule counted too little shared memory");
 

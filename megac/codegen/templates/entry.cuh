@@ -5,10 +5,12 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
   const int thread = thread_index();
   for (int k = thread; k < PHASES; k += THREADS) shared.tasks[k] = TASKS[block_index()][k];
   for (int k = thread; k < ADDRESSES; k += THREADS) shared.addresses[k] = launch.addresses[k];
-  for (int k = thread; k < MAPS; k += THREADS) acquire_map(launch.maps + k);
-  for (int k = thread; k < BATCH * CACHES; k += THREADS)
-    if (launch.sequences[k % BATCH].capacity) acquire_map(launch.sequences[k % BATCH].maps + k / BATCH);
-  if (thread < SLOTS) barrier_init(&shared.full[thread], 1), barrier_init(&shared.empty[thread], WARPS);
+  if constexpr (BULK_COPIES) {
+    for (int k = thread; k < MAPS; k += THREADS) acquire_map(launch.maps + k);
+    for (int k = thread; k < BATCH * CACHES; k += THREADS)
+      if (launch.sequences[k % BATCH].capacity) acquire_map(launch.sequences[k % BATCH].maps + k / BATCH);
+  }
+  if (thread < SLOTS) barrier_init(&shared.full[thread], COPIERS), barrier_init(&shared.empty[thread], WARPS);
   if (thread < BATCH) shared.tokens[thread] = launch.sequences[thread].token, shared.ended[thread] = launch.sequences[thread].finished;
   if (thread == 0) shared.steps_done = 0;
   sync_block();
@@ -20,7 +22,7 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
       if (thread == CONSUMERS - 1) store_flag(&shared.steps_done, c.step + 1);
     }
     if (thread == CONSUMERS - 1) store_flag(&shared.steps_done, FINISHED);
-  } else if (thread == CONSUMERS) {
+  } else if (!BULK_COPIES || thread == CONSUMERS) {
     Producer p(shared, launch);
     for (; p.step < launch.steps && !p.ended && !p.finished(); p.step++) run_step(p);
     p.drain();

@@ -10,6 +10,7 @@ struct bfloat16 {
   static DEVICE u32 pack(float low, float high) { return pack_bf16(low, high); }
   static DEVICE Bits narrow(float x) { return pack(x, 0); }
   static DEVICE void mma(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { mma_bf16(sum, a0, a1, a2, a3, b0, b1); }
+  static constexpr int DEPTH = 1;  // rows that share a column's bits
   static constexpr bool NARROW_RANGE = false;
 };
 
@@ -20,6 +21,7 @@ struct float16 {
   static DEVICE u32 pack(float low, float high) { return pack_f16(low, high); }
   static DEVICE Bits narrow(float x) { return pack(x, 0); }
   static DEVICE void mma(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { mma_f16(sum, a0, a1, a2, a3, b0, b1); }
+  static constexpr int DEPTH = 1;
   static constexpr bool NARROW_RANGE = true;
 };
 
@@ -28,6 +30,7 @@ struct float32 {
   static DEVICE float widen(u32 bits) { return from_bits(bits); }
   static DEVICE float at(const u32* words, int j) { return from_bits(words[j]); }
   static DEVICE Bits narrow(float x) { return to_bits(x); }
+  static constexpr int DEPTH = 1;
   static constexpr bool NARROW_RANGE = false;
 };
 

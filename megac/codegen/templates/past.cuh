@@ -41,9 +41,10 @@ template <class Op> struct Item {
 
 template <class Op> DEVICE void copy_past(Producer& p, int sequence, int head, Span span, u64 policy) {
   typedef Past<Op> Cut;
-  const TensorMap* map = p.launch.sequences[sequence].maps + Op::CACHE;
+  if (!span.blocks()) return;
+  const Source<STRIP_BYTES / Cut::STRIP, 3> cache(p.launch.sequences[sequence].maps + Op::CACHE);
   const int keys = 2 * p.layer * Op::KV_HEADS + head / Cut::GROUP;
-  if (span.blocks()) p.see_appends();
+  p.see_appends();
 #pragma unroll 1
   for (int first = 0; first < span.blocks(); first += Cut::TILE) {
     const int blocks = lesser(Cut::TILE, span.blocks() - first), strips = blocks * Cut::STRIPS * KV_ROWS / UNIT_ROWS;
@@ -51,13 +52,13 @@ template <class Op> DEVICE void copy_past(Producer& p, int sequence, int head, S
     for (int side = 0; side < 2; side++) {
       if (!p.claim_slot(2 * WARPS * IN_FLIGHT - strips)) return;
       u64* full = &p.shared.full[p.cursor.slot];
-      barrier_expect(full, blocks * Cut::STRIPS * Cut::BOX_BYTES);
+      begin_copies(full, blocks * Cut::STRIPS * Cut::BOX_BYTES);
 #pragma unroll 1
       for (int block = 0; block < blocks; block++) {
 #pragma unroll
         for (int strip = 0; strip < Cut::STRIPS; strip++) {
           u8* to = p.shared.ring[p.cursor.slot] + (block * Cut::STRIPS + strip) * Cut::BOX_BYTES;
-          copy_box(to, map, strip * Cut::STRIP, span.start(first + block), keys + side * Op::KV_HEADS, full, policy);
+          cache.template copy<KV_ROWS>(to, strip * Cut::STRIP, span.start(first + block), keys + side * Op::KV_HEADS, full, policy);
         }
       }
       p.leave_slot(strips);

@@ -4,6 +4,15 @@
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 #define GRID_CONSTANT const __grid_constant__
 #define DEVICE_TABLE __device__ const
+#ifndef BULK_COPIES
+#define BULK_COPIES (__CUDA_ARCH__ >= 900)
+#endif
+// NVRTC 12.6 rejects the second for sm_90, and the first is a slow call on sm_120.
+#if __CUDA_ARCH__ < 1200
+#define OWN_SHARED ".shared::cluster"
+#else
+#define OWN_SHARED ".shared::cta"
+#endif
 #define RARELY(condition) __builtin_expect(condition, 0)
 
 typedef unsigned char u8;
@@ -105,7 +114,7 @@ DEVICE void load_constant4(u32* to, const void* p) {
   asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(p));
 }
 
-// Shared memory: a flag, sums, barriers, and the bulk copies that complete on them
+// Shared memory: a flag, sums, barriers, and the copies that complete on them
 
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 DEVICE u32 load_flag(const u32* flag) {
@@ -128,7 +137,7 @@ template <bool TRANSPOSED> DEVICE void load_squares(u32* to, const void* row) {
 DEVICE u32 add_shared(u32* p, u32 x) { return atomicAdd(p, x); }
 DEVICE void barrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  if constexpr (BULK_COPIES) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 DEVICE void barrier_arrive(u64* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
@@ -138,8 +147,12 @@ DEVICE void barrier_expect(u64* barrier, u32 bytes) {
 }
 DEVICE bool barrier_passed(u64* barrier, u32 parity) {
   u32 passed;
-  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-               : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  if constexpr (BULK_COPIES)
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  else  // this test does not block, so a short sleep leaves the scheduler to the warp that copies
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; @!p nanosleep.u32 20;}"
+                 : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
   return passed;
 }
 DEVICE u64 evict_first_policy() {
@@ -152,6 +165,17 @@ DEVICE u64 evict_normal_policy() {
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
+// 16 bytes, or zeros in their place.
+DEVICE void copy_piece(void* to, const void* from, bool exists, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+               ::"r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0), "l"(policy) : "memory");
+}
+DEVICE void barrier_arrive_after_pieces(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Bulk copies, from sm_90 on
+
 // Lets this thread's later copies see the ordinary stores that it has acquired.
 DEVICE void fence_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 // The host may have rewritten the map since the last launch.
@@ -160,17 +184,17 @@ DEVICE void acquire_map(const TensorMap* map) {
 }
 // What lies outside the tensor, on any side, lands as zeros.
 DEVICE void copy_box(void* to, const TensorMap* map, int x, int y, int z, u64* barrier, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+  asm volatile("cp.async.bulk.tensor.3d" OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                ::"r"(shared_address(to)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)), "l"(policy) : "memory");
 }
 DEVICE void copy_strip(void* to, const TensorMap* map, int row, int column, u64* barrier, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+  asm volatile("cp.async.bulk.tensor.2d" OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%2, %3}], [%4], %5;"
                ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "l"(policy) : "memory");
 }
 DEVICE void copy_bytes(void* to, const void* from, u32 bytes, u64* barrier, u64 policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+  asm volatile("cp.async.bulk" OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
 }
 
@@ -193,6 +217,14 @@ DEVICE u32 pack_f16(float low, float high) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
+}
+DEVICE u32 masked_or(u32 x, u32 mask, u32 others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(others));
+  return x;
+}
+DEVICE u32 fma_f16_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
 }
 // These four are within two units in the last place, and none calls a slow path.
 DEVICE float divide(float a, float b) {

@@ -1,12 +1,15 @@
-// One thread copies weights, keys and values into the ring, in the order in which the consumers multiply them.
+// The producer copies weights, keys and values into the ring, in the order in which the consumers multiply them.
 // It waits only for routes and for the last step's appends, so it runs ahead across phases, layers and tokens.
 
 // How a product is cut up. A task takes its rows in rounds, a round takes the columns in chunks, and
 // a chunk takes the round's rows in tiles. A tile is two units: of one matrix, or one of each.
 template <class Op> struct Tiling {
   static constexpr int STRIP = STRIP_BYTES / sizeof(typename Op::Weight::Bits);  // columns
+  static constexpr bool CODED = STRIP == STRIP_BYTES;
+  static constexpr int DEPTH = Op::Weight::DEPTH, UNIT = DEPTH * UNIT_ROWS;  // rows
+  typedef Source<STRIP_BYTES / STRIP, Op::COLUMNS % STRIP ? 2 : 3> Matrix;
   static constexpr int SLOT_COLUMNS = WARPS * STRIP;
-  static constexpr int TILE_ROWS = 2 * UNIT_ROWS / Op::MATRICES;
+  static constexpr int TILE_ROWS = 2 * UNIT / Op::MATRICES;
   static constexpr int ROUND_ROWS = ROUND_DOTS / Op::MATRICES;
   static constexpr int CHUNKS = divide_up(Op::COLUMNS, Op::CHUNK);
 
@@ -14,6 +17,15 @@ template <class Op> struct Tiling {
   static DEVICE bool has_tiles(const Role& role, int sequence) {
     return sequence == 0 || (Op::CHOSEN > 0 && sequence < BATCH && role.launch.sequences[sequence].capacity);
   }
+};
+
+// A quantised product's scales. One copy brings a unit's for RUN strips: with experts a box's, else a slot's.
+template <class Op> struct Scaling {
+  static constexpr int GROUP = Op::Weight::GROUP, GROUPS = GROUP ? STRIP_BYTES / greater(GROUP, 1) : 1;  // of a strip
+  static constexpr int RUN = Op::CHOSEN ? Op::BOX : WARPS, STRIP_WORDS = GROUPS * Tiling<Op>::UNIT;
+
+  static DEVICE int words(int strips) { return GROUP ? strips * STRIP_WORDS : STRIP_WORDS; }
+  static DEVICE int place(int strip) { return (GROUP ? strip : strip - strip % RUN) * STRIP_WORDS; }
 };
 
 struct Producer : Role {
@@ -37,16 +49,16 @@ struct Producer : Role {
   }
 
   template <class Done> DEVICE void until(Awaited awaited, Done done) {
-    bounded(awaited, 0, [](bool vote) { return vote; }, done, [] {});
+    bounded(awaited, 0, [](bool vote) { return all_copiers(vote); }, done, [] {});
   }
 
-  DEVICE bool finished() const { return load_flag(&shared.steps_done) == FINISHED; }
+  DEVICE bool finished() const { return all_copiers(load_flag(&shared.steps_done) == FINISHED); }
 
   // The consumers have acquired every SM's appends when they end a step. Their waits are bounded, so this one is too.
   DEVICE void see_appends() {
     if (appends_seen == step) return;
-    timed([&] { while (load_flag(&shared.steps_done) < (u32)step) {} });
-    fence_copies();
+    timed([&] { while (!all_copiers(load_flag(&shared.steps_done) >= (u32)step)) {} });
+    if constexpr (BULK_COPIES) fence_copies();
     appends_seen = step;
   }
 
@@ -62,11 +74,12 @@ struct Producer : Role {
   DEVICE bool claim_slot(int most) {
     while (strips_in_flight > most || in_flight == lesser(SLOTS, 16)) land_oldest();
     ended |= ring_failed;
-    timed([&] { while (!ended && !barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1)) ended = finished(); });
+    timed([&] { while (!ended && !all_copiers(barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1))) ended = finished(); });
     return !ended;
   }
 
   DEVICE void leave_slot(int strips) {
+    end_copies(&shared.full[cursor.slot]);
     sizes |= (u64)(strips - 1) << 4 * in_flight++, strips_in_flight += strips;
     cursor.advance();
   }
@@ -78,7 +91,7 @@ struct Producer : Role {
 
   // Once the consumers have finished, a route that the producer waits for never comes.
   template <class Done> DEVICE void until_routed(Done done) {
-    until(ROUTE, [&] { return ended || done() || (ended = finished()); });
+    until(ROUTE, [&] { return ended || all_copiers(done()) || (ended = finished()); });
   }
   template <bool ACQUIRE, class... Counts> DEVICE void wait(Counts... counts) {
     (until_routed([&] { return counts.template reached<ACQUIRE>(launch); }), ...);
@@ -100,8 +113,9 @@ struct Producer : Role {
   }
 
   // A matrix of whole strips has a 3D map, which copies BOX strips at once. Any other has a 2D map.
-  template <class Op> DEVICE void copy_unit(int unit, const TensorMap* map, int first_row, int sequence, int row, int column) {
-    constexpr int STRIP = Tiling<Op>::STRIP;
+  template <class Op> DEVICE void copy_unit(int unit, const typename Tiling<Op>::Matrix& matrix, int first_row, int sequence, int row, int column) {
+    typedef Tiling<Op> Cut;
+    constexpr int STRIP = Cut::STRIP;
     u64* full = &shared.full[cursor.slot];
     for (int strip = 0; strip < strips<Op>(column); strip += Op::BOX) {
       u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES + strip * UNIT_ROWS * STRIP_BYTES;
@@ -110,10 +124,34 @@ struct Producer : Role {
         const int expert = shared.routes[sequence * CHOSEN + y / Op::PART_ROWS + x / Op::PART_COLUMNS];
         y = expert * Op::EXPERT_ROWS + y % Op::PART_ROWS, x %= Op::PART_COLUMNS;
       }
-      if (unit ? Op::LAST_PACKED : Op::FIRST_PACKED) copy_box(to, map, 0, 0, (first_row + y) / UNIT_ROWS * (Op::COLUMNS / STRIP) + x / STRIP, full, policy);
-      else if constexpr (Op::COLUMNS % STRIP == 0) copy_box(to, map, 0, first_row + y, x / STRIP, full, policy);
-      else copy_strip(to, map, first_row + y, x, full, policy);
+      if constexpr (Cut::CODED) copy_scales<Op>(unit, strip, first_row + y, x, column);
+      y = (first_row + y) / Cut::DEPTH;
+      if (unit ? Op::LAST_PACKED : Op::FIRST_PACKED)
+        matrix.template copy<UNIT_ROWS, Op::BOX, UNIT_ROWS * STRIP_BYTES>(to, 0, 0, y / UNIT_ROWS * (Op::COLUMNS / STRIP) + x / STRIP, full, policy);
+      else if constexpr (Op::COLUMNS % STRIP == 0) matrix.template copy<UNIT_ROWS, Op::BOX, STRIP_BYTES>(to, 0, y, x / STRIP, full, policy);
+      else matrix.template copy<UNIT_ROWS>(to, x, y, 0, full, policy);
     }
+  }
+
+  template <class Op> DEVICE void copy_scales(int unit, int strip, int row, int x, int column) {
+    typedef Scaling<Op> S;
+    if (strip % S::RUN) return;
+    int row_columns = Op::COLUMNS;
+    if constexpr (Op::CHOSEN > 0) row_columns = Op::PART_COLUMNS;
+    const u32* from = (const u32*)shared.addresses[(unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + layer];
+    from += (u64)(row / Tiling<Op>::UNIT) * S::words(divide_up(row_columns, STRIP_BYTES)) + (S::GROUP ? x / STRIP_BYTES * S::STRIP_WORDS : 0);
+    const int count = lesser(S::RUN, divide_up(Op::COLUMNS - column, STRIP_BYTES) - strip);
+    copy_run((u8*)(shared.scales(cursor.slot, unit) + S::place(strip)), (const u8*)from, 4 * S::words(count), &shared.full[cursor.slot], policy);
+  }
+
+  template <class Op> static DEVICE int unit_bytes(int column) {
+    int bytes = strips<Op>(column) * UNIT_ROWS * STRIP_BYTES;
+    if constexpr (Tiling<Op>::CODED) {
+      typedef Scaling<Op> S;
+      const int count = lesser(WARPS, divide_up(Op::COLUMNS - column, STRIP_BYTES));
+      bytes += 4 * S::STRIP_WORDS * (S::GROUP ? count : divide_up(count, S::RUN));
+    }
+    return bytes;
   }
 
   // A box counts in full even where it reaches past the matrix.
@@ -125,8 +163,7 @@ struct Producer : Role {
 
 template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   typedef Tiling<Op> Cut;
-  const TensorMap* first = p.launch.maps + Op::FIRST_MAP + p.layer;
-  const TensorMap* second = p.launch.maps + Op::LAST_MAP + p.layer;
+  const typename Cut::Matrix first(p.launch.maps + Op::FIRST_MAP + p.layer), second(p.launch.maps + Op::LAST_MAP + p.layer);
   // An SM's share of the bandwidth follows its bytes in flight. So a task with more rows than usual gets more.
   const int rows = lesser(greater(stop - start, Op::USUAL_ROWS), (1 + BOOST) * Op::USUAL_ROWS);
   const int budget = 2u * WARPS * IN_FLIGHT * rows / Op::USUAL_ROWS;
@@ -137,14 +174,14 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
     for (int chunk = 0; chunk < Op::COLUMNS; chunk += Op::CHUNK) {
 #pragma unroll 1
       for (int row = round; row < end; row += Cut::TILE_ROWS) {
-        const int second_row = Op::MATRICES == 2 ? row : row + UNIT_ROWS, units = second_row < end ? 2 : 1;
+        const int second_row = Op::MATRICES == 2 ? row : row + Cut::UNIT, units = second_row < end ? 2 : 1;
 #pragma unroll 1
         for (int sequence = 0; Cut::has_tiles(p, sequence); sequence++) {
 #pragma unroll 1
           for (int column = chunk; column < lesser(Op::COLUMNS, chunk + Op::CHUNK); column += Cut::SLOT_COLUMNS) {
             const int strips = units * lesser(WARPS, divide_up(Op::COLUMNS - column, Cut::STRIP));
             if (!p.claim_slot(budget - strips)) return;
-            barrier_expect(&p.shared.full[p.cursor.slot], units * p.strips<Op>(column) * UNIT_ROWS * STRIP_BYTES);
+            begin_copies(&p.shared.full[p.cursor.slot], units * p.unit_bytes<Op>(column));
             p.copy_unit<Op>(0, first, Op::FIRST_ROW, sequence, row, column);
             if (units == 2) p.copy_unit<Op>(1, second, Op::LAST_ROW, sequence, second_row, column);
             p.leave_slot(strips);

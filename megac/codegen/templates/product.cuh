@@ -29,10 +29,11 @@ template <class Op> struct Finisher {
 
   DEVICE void finish(int round) {
     each(round, [&](auto& result, At at, int k) {
-      const int first = Op::MATRICES == 2 ? k / UNIT_ROWS * 2 * UNIT_ROWS + k % UNIT_ROWS : k;
+      constexpr int UNIT = Tiling<Op>::UNIT;
+      const int first = Op::MATRICES == 2 ? k / UNIT * 2 * UNIT + k % UNIT : k;
       float dots[Op::MATRICES] = {};
 #pragma unroll
-      for (int m = 0; m < Op::MATRICES; m++) dots[m] = tree_sum<WARPS>([&](int w) { return c.shared.dots[w][at.sequence][first + m * UNIT_ROWS]; });
+      for (int m = 0; m < Op::MATRICES; m++) dots[m] = tree_sum<WARPS>([&](int w) { return c.shared.dots[w][at.sequence][first + m * UNIT]; });
       const float y = result.value(at.i, 0, Totals<Op::TOTALS>(c, at.sequence).of, dots);
       if constexpr (Op::PICKS) take_logit<Op>(c, pick, at, y);
       else c.publish(Op::output(at), y, Op::tag(c));

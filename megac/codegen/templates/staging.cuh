@@ -2,7 +2,7 @@
 
 template <class Op> struct Stager {
   typedef typename Op::Weight T;
-  static constexpr int ITEM = sizeof(typename T::Bits), STRIP = Tiling<Op>::STRIP, LANES = STRIP / 4;
+  static constexpr int ITEM = greater(sizeof(typename T::Bits), 2), STRIP = Tiling<Op>::STRIP, LANES = STRIP / 4;
   static constexpr int N = Op::CHUNK / CHUNK_STEP;  // loads of four columns that a thread makes for a sequence
   static constexpr bool SPLIT = ITEM == 2;  // for the tensor cores, into PARTS 16-bit numbers that sum to the fp32
 
@@ -74,14 +74,17 @@ template <class Op> struct Stager {
     sync_warp();
   }
 
+  // Codes are decoded as bytes 0 and 2 of a word, and then 1 and 3.
+  static DEVICE constexpr int column_of(int place) { return Tiling<Op>::CODED ? place / 2 + place % 2 * 2 : place; }
+
   DEVICE void store_four(int sequence, int at, float (&x)[4]) {
     if constexpr (SPLIT) {
 #pragma unroll
       for (int part = 0; part < PARTS; part++) {
-        const Pair pair = {{T::pack(x[0], x[1]), T::pack(x[2], x[3])}};
+        const Pair pair = {{T::pack(x[column_of(0)], x[column_of(1)]), T::pack(x[column_of(2)], x[column_of(3)])}};
         *(Pair*)staged(c, part, sequence, at) = pair;
 #pragma unroll
-        for (int j = 0; j < 4; j++) x[j] -= T::at(pair.word, j);
+        for (int j = 0; j < 4; j++) x[column_of(j)] -= T::at(pair.word, j);
       }
     } else *(Quad*)staged(c, 0, sequence, at) = {{to_bits(x[0]), to_bits(x[1]), to_bits(x[2]), to_bits(x[3])}};
   }

@@ -4,9 +4,9 @@
 // input. With more they hold the sequences, and each part takes an instruction of its own.
 constexpr int PASSES = BATCH == 1 ? 1 : PARTS;
 
-// A warp's strip of one slot: UNITS of its two units, in registers.
-template <class Op, bool SPLIT = Stager<Op>::SPLIT> struct Strip {
-  static constexpr int SUMS = 2, UNITS = Op::MATRICES == 1 && Op::MOST_ROWS <= UNIT_ROWS ? 1 : 2;
+// UNITS of a slot's two units, as the tensor cores take them.
+template <class Op> struct Squares {
+  static constexpr int UNITS = Op::MATRICES == 1 && Op::MOST_ROWS <= Tiling<Op>::UNIT ? 1 : 2;
   u32 squares[2 * UNITS][4] = {};  // by 16-byte piece, then by unit
 
   DEVICE void load(const Consumer& c, int slot) {
@@ -16,6 +16,14 @@ template <class Op, bool SPLIT = Stager<Op>::SPLIT> struct Strip {
     for (int k = 0; k < 2 * UNITS; k++) load_squares<false>(squares[k], from + ((k * 4 + c.lane / 8) / UNITS ^ row) * 16);
   }
   DEVICE u32 square(int piece, int unit) const { return unit < UNITS ? squares[piece * UNITS / 4][piece * UNITS % 4 + unit] : 0; }
+};
+
+// A warp's strip of one slot, in registers, by the bytes of a column. Its sums are of PLANES runs of eight rows.
+template <class Op, int ITEM = sizeof(typename Op::Weight::Bits)> struct Strip : Squares<Op> {
+  using Squares<Op>::square;
+  static constexpr int SUMS = 2, PLANES = Squares<Op>::UNITS;
+
+  static DEVICE float sum(const float (&sums)[SUMS][4], int plane, int j) { return sums[0][2 * plane + j] + sums[1][2 * plane + j]; }
 
   DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
 #pragma unroll
@@ -30,10 +38,49 @@ template <class Op, bool SPLIT = Stager<Op>::SPLIT> struct Strip {
   }
 };
 
+// A lane's word of a piece holds four columns' codes.
+template <class Op> struct Strip<Op, 1> : Squares<Op> {
+  typedef typename Op::Weight T;
+  static constexpr int PLANES = Squares<Op>::UNITS * T::DEPTH, SUMS = divide_up(PLANES, 2), GROUPS = Scaling<Op>::GROUPS;
+  u32 scales[GROUPS][2 * SUMS] = {};
+
+  static DEVICE float sum(const float (&sums)[SUMS][4], int plane, int j) { return sums[plane / 2][plane % 2 * 2 + j]; }
+
+  DEVICE void load(const Consumer& c, int slot) {
+    Squares<Op>::load(c, slot);
+#pragma unroll
+    for (int k = 0; k < GROUPS * PLANES; k++) {
+      const int group = k / PLANES, plane = k % PLANES, row = plane % T::DEPTH * UNIT_ROWS + c.lane / 4;
+      scales[group][plane] = c.shared.scales(slot, plane / T::DEPTH)[Scaling<Op>::place(c.warp) + group * Tiling<Op>::UNIT + row];
+    }
+  }
+
+  DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
+#pragma unroll
+    for (int group = 0; group < GROUPS; group++) {
+      float dots[SUMS][4] = {};
+#pragma unroll
+      for (int piece = group * 8 / GROUPS; piece < (group + 1) * 8 / GROUPS; piece++) {
+        const auto pair = [&](int plane, int byte) {
+          return plane < PLANES ? T::pair(this->square(piece, plane / T::DEPTH) >> 8 * byte, plane % T::DEPTH, scales[group][plane]) : 0;
+        };
+#pragma unroll
+        for (int k = 0; k < PASSES * SUMS; k++) {
+          const int row = c.lane / 4, m = k % SUMS;
+          const Pair x = *(const Pair*)Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : k / SUMS, row % BATCH, column + 16 * piece + c.lane % 4 * 4);
+          T::mma(dots[m], pair(2 * m, 0), pair(2 * m + 1, 0), pair(2 * m, 1), pair(2 * m + 1, 1), x.word[0], x.word[1]);
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < 2 * PLANES; k++) sums[k / 4][k % 4] += dots[k / 4][k % 4] * T::scale(scales[group][k / 2]);
+    }
+  }
+};
+
 // In fp32, lane (row, quarter) takes 32 bytes of that row in both units.
-template <class Op> struct Strip<Op, false> {
-  static constexpr int SUMS = BATCH, UNITS = 2;
-  Quad pieces[2][UNITS] = {};
+template <class Op> struct Strip<Op, 4> {
+  static constexpr int SUMS = BATCH, PLANES = 2;
+  Quad pieces[2][PLANES] = {};
 
   DEVICE void load(const Consumer& c, int slot) {
     const Quad* from = (const Quad*)(c.shared.ring[slot] + (c.warp * UNIT_ROWS + c.lane / 4) * STRIP_BYTES);
@@ -55,20 +102,20 @@ template <class Op> struct Strip<Op, false> {
 template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[Strip<Op>::SUMS][4], const float (&scales)[2], int chunk, int tile, int chooser) {
   const int quarter = c.lane % 4;
 #pragma unroll
-  for (int unit = 0; unit < Strip<Op>::UNITS; unit++) {
+  for (int plane = 0; plane < Strip<Op>::PLANES; plane++) {
     const auto add = [&](bool holds, int sequence, float dot) {
       if (!holds || (Op::CHOSEN > 0 && sequence != chooser)) return;
-      float& share = c.shared.dots[c.warp][sequence][(2 * tile + unit) * UNIT_ROWS + c.lane / 4];
+      float& share = c.shared.dots[c.warp][sequence][2 * tile * Tiling<Op>::UNIT + plane * UNIT_ROWS + c.lane / 4];
       share = chunk ? share + dot : dot;
     };
     if constexpr (Stager<Op>::SPLIT) {
       // Quarter q holds the products with columns 2q and 2q + 1.
-      const float even = sums[0][2 * unit] + sums[1][2 * unit], odd = sums[0][2 * unit + 1] + sums[1][2 * unit + 1];
+      const float even = Strip<Op>::sum(sums, plane, 0), odd = Strip<Op>::sum(sums, plane, 1);
       if constexpr (BATCH == 1) add(quarter == 0, 0, (even + (PARTS == 3 ? odd + shuffle_xor(even, 1) : odd)) * scales[0]);
       else add(2 * quarter < BATCH, 2 * quarter, even * scales[0]), add(2 * quarter < BATCH, 2 * quarter + 1, odd * scales[1]);
     } else {
 #pragma unroll
-      for (int sequence = 0; sequence < BATCH; sequence++) add(quarter == 0, sequence, lane_sum<1, 4>(sums[sequence][unit]));
+      for (int sequence = 0; sequence < BATCH; sequence++) add(quarter == 0, sequence, lane_sum<1, 4>(sums[sequence][plane]));
     }
   }
 }

@@ -1,0 +1,93 @@
+"""Read a config's `quantization_config`: the compressed-tensors schemes that megac runs, and a refusal of the rest."""
+
+import re
+from dataclasses import dataclass
+from math import gcd
+from typing import Any
+
+from megac.errors import InputError, UnsupportedModelError
+from megac.ir import block
+from megac.ir.graph import Codes, Format
+
+_CODES: dict[tuple[str, int], Codes] = {("int", 8): "int8", ("int", 4): "int4", ("float", 8): "fp8"}
+_FILES = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    format: Format
+    packed: bool  # into int32 words
+    rows: int  # that share a scale in the checkpoint; 0 for all
+    columns: int
+
+
+def check_settings(settings: Any, name: str) -> None:
+    def refuse(what: str) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"{name} is quantised with {what}. megac loads compressed-tensors' W8A16, W4A16 and FP8 weights, "
+            "and quantises an unquantised model itself with `quantize`."
+        )
+
+    if not isinstance(settings, dict):
+        method = getattr(settings, "quant_method", type(settings).__name__)
+        raise refuse(f"{getattr(method, 'value', method)}, and loaded by transformers (pass its hub id or folder)")
+    if (method := settings.get("quant_method", "bitsandbytes")) != "compressed-tensors":
+        raise refuse(str(method))
+    try:
+        sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
+        for what, present in (
+            ("a KV cache scheme", settings.get("kv_cache_scheme")),
+            ("sparsity", sparse),
+            ("transforms", settings.get("transform_config")),
+        ):
+            if present:
+                raise refuse(f"compressed-tensors and {what}")
+        for group in settings["config_groups"].values():
+            if isinstance(found := _scheme(settings, group), str):
+                raise refuse(f"compressed-tensors' {found}")
+        scheme_for(settings, [""], "")
+    except (KeyError, TypeError, AttributeError, re.error) as error:
+        raise InputError(f"The quantization_config of {name} is damaged ({type(error).__name__}: {error}).") from None
+
+
+def _scheme(settings: dict[str, Any], group: dict[str, Any]) -> Scheme | str:
+    """Or else the name of what megac lacks."""
+    weights, file = group["weights"], group.get("format") or settings["format"]
+    codes, strategy = _CODES.get((weights.get("type", "int"), weights["num_bits"])), weights["strategy"]
+    inputs = group.get("input_activations") or group.get("output_activations")
+    if file not in _FILES:
+        return f"format {file}"
+    if not codes or (inputs and codes != "fp8"):
+        return f"W{weights['num_bits']}A{inputs['num_bits'] if inputs else 16} ({weights.get('type', 'int')})"
+    if weights.get("actorder") in ("group", "dynamic", True):
+        return "activation order by group"
+    blocks = {
+        "tensor": (0, 0),
+        "channel": (1, 0),
+        "group": (1, weights.get("group_size")),
+        "block": weights.get("block_structure"),
+    }
+    rows, columns = blocks.get(strategy) or (-1, 0)
+    if rows < 0 or columns < 0 or columns % min(block.GROUPS[1:]):
+        return f"strategy {strategy}" + f" of {columns} columns" * bool(columns)
+    format = Format(
+        codes, columns and gcd(columns, block.STRIP_BYTES), codes != "fp8" and not weights.get("symmetric", True)
+    )
+    return Scheme(format, file == "pack-quantized", rows, columns)
+
+
+def scheme_for(settings: dict[str, Any], paths: list[str], kind: str) -> Scheme | None:
+    """For a module with one of these paths. A name comes before a pattern, and that before a class."""
+
+    def rank(target: str) -> int:
+        if target.startswith("re:"):
+            return 2 * any(re.match(target[3:], path) for path in paths)
+        return 3 if target in paths else int(target == kind)
+
+    if any(map(rank, settings.get("ignore") or ())):
+        return None
+    group = max(
+        settings["config_groups"].values(), key=lambda group: max(map(rank, group["targets"]), default=0), default=None
+    )
+    found = _scheme(settings, group) if group and any(map(rank, group["targets"])) else None
+    return found if isinstance(found, Scheme) else None

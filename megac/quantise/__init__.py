@@ -1,0 +1,1 @@
+"""Quantised matrices: their storage, and the rounding that makes them."""

@@ -1,0 +1,89 @@
+"""One source for every GPU: both kinds of ring on the host twin, and NVRTC for each architecture."""
+
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import megac
+from megac import stored
+from megac.codegen import nvrtc, prefill, source
+from megac.ir.target import TARGETS
+from megac.measure.ceiling import read_source
+from megac.models import load
+from megac.models.quantised import quantised_model
+from megac.models.trace import trace
+from megac.quantise.rounding import INT4
+from megac.runtime import driver
+from megac.runtime.cuda import checksum_source
+from megac.schedule.knobs import Variant
+from megac.tuning.job import Job
+from tests import real, tiny
+from tests.twin.executor import TwinExecutor
+
+ONE_OF_EACH = {target.arch: target for target in TARGETS.values()}
+
+
+@cache
+def graph_of(shape, quantize=None):
+    """Two layers have all the ops of the whole."""
+    config = load.load_config(real.SHAPES / shape)
+    config.num_hidden_layers = 2
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:2]
+    shell = load.load_shell(config, None)
+    graph = trace(shell).graph
+    return trace(quantised_model(shell, graph, quantize, None, torch.device("cpu"))).graph if quantize else graph
+
+
+@pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
+def test_the_kernels_compile_without_spills(arch):
+    quantize = {86: "int8", 89: "int4", 90: "int4", 120: "int8"}.get(arch)
+    kernel = source.render(Job(graph_of("llama-3.1-8b", quantize), ONE_OF_EACH[arch], "fast", 1 << 15).planned({}))
+    for text in (kernel, read_source(), checksum_source(8), prefill.render_dense(INT4, "bfloat16")):
+        compiled = nvrtc.compile_source(text, arch)
+        assert compiled.local_bytes == 0 and "warning" not in compiled.log
+
+
+@pytest.mark.parametrize("shape", sorted(path.name for path in real.SHAPES.iterdir()))
+def test_every_shape_fits_99_kib_on_few_sms_or_many(shape):
+    for quantize, target, precision, variant in (
+        (None, TARGETS["rtx-5090"], "fast", Variant(1, True)),
+        (None, replace(TARGETS["l4"], name="a slice", sms=7), "exact", Variant(8, True)),
+        ("int4", TARGETS["l4"], "exact", Variant(8)),
+    ):
+        assert Job(graph_of(shape, quantize), target, precision, 1 << 15, variant).planned({}).schedule.ring.slots >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "knobs"),
+    [
+        ("llama", "fast", dict(split_above=3, split_step=16, packed=True)),
+        ("odd-sizes", "exact", dict(slots=1)),
+        ("wide", "exact", dict(chunk=1024)),
+        ("experts", "exact", dict(quantize="int4")),
+    ],
+)
+def test_both_kinds_of_ring_give_the_same_bits(name, precision, knobs):
+    runs, length = [], 20 if name == "llama" else 5
+    for bulk in (True, False):
+        target = replace(TARGETS["l4"], name="small", arch=90, bulk_copies=bulk)
+        lowered = tiny.lowered(name, precision, target=target, sms=3, **knobs)
+        executor = TwinExecutor(lowered.certified)
+        runs.append(lowered.check(executor, [1, 2, 3], length, 2e-5 if precision == "exact" else 1e-2))
+    assert torch.equal(runs[0].logits, runs[1].logits)
+    assert lowered.decode(executor, [1, 2, 3], 60, (runs[0].tokens[3],)).tokens == runs[0].tokens[:4]
+
+
+def test_an_older_gpu_gets_a_clear_error():
+    with pytest.raises(megac.DeviceError, match="Tesla T4 is sm_75, and megac's kernel runs on sm_80"):
+        driver._target_of(SimpleNamespace(name="Tesla T4", major=7, minor=5))
+
+
+def test_a_schedule_fits_its_own_gpu_and_says_why_not_another():
+    schedule = tiny.lowered("llama", target=TARGETS["rtx-4090"]).schedule
+    stored.check_fits(schedule, replace(TARGETS["rtx-4090"], name="NVIDIA GeForce RTX 4090"))
+    with pytest.raises(megac.InputError, match=r"128 SMs of rtx-4090 .* l4 has 58"):
+        stored.check_fits(schedule, TARGETS["l4"])

@@ -1,0 +1,114 @@
+"""Checkpoints that the compressed-tensors library writes."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import megac
+from megac.measure.verify import random_prompts, verify
+from megac.quantise.coded import Coded
+from tests import tiny
+
+library = pytest.importorskip("compressed_tensors")
+
+
+def written(model, folder, preset, ignore=("lm_head",), **weights):
+    """Returns each quantised module's weight, as the library dequantises it."""
+    from compressed_tensors import quantization as q
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme = q.preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = args = type(scheme.weights)(**scheme.weights.model_dump() | weights)
+    q.apply_quantization_config(model, q.QuantizationConfig(config_groups={"group_0": scheme}, ignore=list(ignore)))
+    expected = {}
+    for name, module in model.named_modules():
+        if hasattr(module, "weight_scale"):
+            rows, groups = module.weight_scale.shape if module.weight_scale.dim() == 2 else (1, 1)
+            blocks = module.weight.unflatten(1, (groups, -1)).unflatten(0, (rows, -1))
+            scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+            module.weight_scale.data.copy_(scale.view_as(module.weight_scale))
+            if hasattr(module, "weight_zero_point"):
+                module.weight_zero_point.data.copy_(zero.view_as(module.weight_zero_point))
+            expected[name] = q.fake_quantize(
+                module.weight, module.weight_scale, getattr(module, "weight_zero_point", None), args
+            )
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(str(folder))
+    return expected
+
+
+def llama(**changes):
+    return tiny.build(
+        "llama", hidden_size=128, intermediate_size=384, num_key_value_heads=4, num_hidden_layers=1, **changes
+    )
+
+
+@pytest.mark.parametrize(
+    ("preset", "weights"),
+    [
+        ("W8A16", {}),
+        ("W8A16", dict(strategy="channel", group_size=None, symmetric=False)),
+        ("W4A16", {}),
+        ("W4A16_ASYM", dict(group_size=32)),
+        ("FP8", {}),
+        ("FP8_DYNAMIC", {}),
+        ("FP8_BLOCK", {}),
+    ],
+)
+def test_it_loads_as_it_is_and_keeps_the_promise(preset, weights, tmp_path):
+    expected = written(llama(tie_word_embeddings=True), tmp_path, preset, **weights)
+    compiled = megac.compile(tmp_path, precision="exact", device="cpu")
+    assert len(expected) == 7 and compiled.lm_head.weight is compiled.model.embed_tokens.weight
+    for name, values in expected.items():
+        weight = compiled.get_parameter(f"{name}.weight")
+        assert isinstance(weight, Coded) and torch.equal(weight.dense(), values), name
+    assert verify(compiled, [random_prompts(compiled, [6])], 3).holds
+
+
+def test_experts_that_are_stored_one_by_one_are_fused(tmp_path):
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+    model = tiny.build("qwen3_moe", **tiny.EXPERTS, hidden_size=128, moe_intermediate_size=128, num_hidden_layers=1)
+    written(model, tmp_path, "W4A16", ignore=("lm_head", "re:.*mlp.gate$"))
+    tensors, expected = load_file(tmp_path / "model.safetensors"), {}
+    for key in [key for key in tensors if ".experts." in key]:
+        codes, scales = (tensors.pop(key) * 16).round().clamp(-8, 7), torch.full((128, 1), 1 / 16, dtype=torch.bfloat16)
+        tensors |= {f"{key}_packed": pack_to_int32(codes.to(torch.int8), 4), f"{key}_scale": scales}
+        expected[key.partition("experts.")[2]] = codes / 16
+    save_file(tensors, tmp_path / "model.safetensors")
+    compiled = megac.compile(tmp_path, precision="exact", device="cpu")
+    fused = compiled.model.layers[0].mlp.experts.gate_up_proj
+    assert torch.equal(fused[4], torch.cat([expected["4.gate_proj.weight"], expected["4.up_proj.weight"]]))
+    assert verify(compiled, [random_prompts(compiled, [6])], 3).holds
+
+
+def test_other_formats_and_damage_are_refused_by_name(tmp_path):
+    written(llama(), tmp_path, "W4A16")
+    path = tmp_path / "config.json"
+    config = json.loads(path.read_text())
+    own, (group,) = config["quantization_config"], config["quantization_config"]["config_groups"].values()
+
+    def with_group(**changes):
+        return own | {"config_groups": {"group_0": group | changes}}
+
+    for message, settings in {
+        "with awq": {"quant_method": "awq", "bits": 4},
+        "with bitsandbytes": {"load_in_4bit": True},
+        "W4A8": with_group(input_activations={"num_bits": 8}),
+        "W3A16": with_group(weights=group["weights"] | {"num_bits": 3}),
+        "activation order": with_group(weights=group["weights"] | {"actorder": "group"}),
+        "format nvfp4-pack-quantized": with_group(format="nvfp4-pack-quantized"),
+        "KV cache": own | {"kv_cache_scheme": {"num_bits": 8}},
+        "is damaged": own | {"config_groups": 3},
+        "weight_scale is": with_group(weights=group["weights"] | {"group_size": 64}),
+        "takes only unquantised": own | {"ignore": ["lm_head", "re:.*o_proj"]},
+    }.items():
+        path.write_text(json.dumps(config | {"quantization_config": settings}))
+        with pytest.raises(megac.MegacError, match=message):
+            megac.compile(tmp_path, device="cpu")
+    with pytest.raises(megac.InputError, match="quantised already"):
+        megac.compile(tmp_path, quantize="int8")
