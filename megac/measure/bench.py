@@ -137,8 +137,8 @@ def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any
 
 
 def _eager_seconds(model: PreTrainedModel, prompts: Rows) -> float:
-    _seconds(model, prompts, 4)  # warms up
-    return _step_seconds(model, prompts, {})
+    """The warm-up must cover every length, since torch's attention makes a plan for each."""
+    return _medians({"": partial(_step_seconds, model, prompts, {})}, 1)[""]
 
 
 @torch.no_grad()

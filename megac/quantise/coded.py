@@ -61,7 +61,7 @@ class Coded(torch.Tensor):
             codes = torch.zeros(units, block.UNIT_ROWS, columns, dtype=torch.uint8, device=device)
             return Coded(codes, codes.new_zeros(units, groups, unit, dtype=torch.int32), format, use, shape, dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Coded({self.format}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def stored(self) -> "Coded":
