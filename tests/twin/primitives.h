@@ -150,7 +150,7 @@ inline void copy_bytes(void* to, const void* from, u32 bytes, u64* barrier, u64)
 }
 
 // A thread's pieces are read at once, and land together, some time after it has asked for an arrival.
-inline void copy_piece(void* to, const void* from, bool exists, u64) {
+inline void copy_piece(void* to, const void* from, bool exists) {
   twin::Piece piece = {to, {}};
   twin::check_shared(to, 16);
   if (exists) twin::check_global(from, 16, 16), memcpy(piece.bytes, from, 16);

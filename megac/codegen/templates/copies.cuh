@@ -16,7 +16,7 @@ DEVICE void end_copies(u64* barrier) {
 DEVICE void copy_run(u8* to, const u8* from, u32 bytes, u64* barrier, u64 policy) {
   if constexpr (BULK_COPIES) copy_bytes(to, from, bytes, barrier, policy);
   else
-    for (u32 byte = thread_index() % 32 * 16; byte < bytes; byte += 32 * 16) copy_piece(to + byte, from + byte, true, policy);
+    for (u32 byte = thread_index() % 32 * 16; byte < bytes; byte += 32 * 16) copy_piece(to + byte, from + byte, true);
 }
 
 // A tensor of ITEM-byte numbers with SIDES sides. Without bulk copies its map is as TensorMap.plain writes it.
@@ -41,7 +41,7 @@ template <int ITEM, int SIDES> struct Source {
         const int layers = (u32)(y + row) < sides[1] && byte < sides[0] * ITEM ? sides[2] - z : 0;
 #pragma unroll
         for (int n = 0; n < LAYERS; n++)
-          copy_piece(to + (n * ROWS + row) * STRIP_BYTES + (lane ^ row) % 8 * 16, from + n * LAYER_BYTES, n < layers, policy);
+          copy_piece(to + (n * ROWS + row) * STRIP_BYTES + (lane ^ row) % 8 * 16, from + n * LAYER_BYTES, n < layers);
       }
     }
   }

@@ -165,10 +165,9 @@ DEVICE u64 evict_normal_policy() {
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
-// 16 bytes, or zeros in their place.
-DEVICE void copy_piece(void* to, const void* from, bool exists, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-               ::"r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0), "l"(policy) : "memory");
+// 16 bytes, or zeros in their place. It takes no cache policy: with one, NVRTC 13.0 emits a descriptor that is never set.
+DEVICE void copy_piece(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 DEVICE void barrier_arrive_after_pieces(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
