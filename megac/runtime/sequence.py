@@ -54,6 +54,7 @@ class Sequence:
         self._view: View | None = None  # the last that was asked for
         self.caches = self.view(schedule).caches
 
+    @torch.inference_mode(False)
     def view(self, schedule: Schedule) -> View:
         """Another schedule of the model may group its layers into other caches, if each layer keeps its place."""
         if self._view is None or self._view.schedule is not schedule:
