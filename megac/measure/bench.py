@@ -23,6 +23,7 @@ SPAN = 128  # positions that are timed
 FOLLOW_UP = 32  # new prompt tokens after a cached prompt
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 
+_EAGER_SPAN = 32  # transformers' step is bound by the host, so a few positions tell
 _REPLAYS = 8  # of a CUDA graph in one timing, so that their launches overlap
 
 
@@ -131,14 +132,14 @@ def _medians(timers: Mapping[str, Callable[..., float]], repeats: int) -> dict[s
     return {name: median(times) for name, times in zip(timers, zip(*rounds, strict=True), strict=True)}
 
 
-def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any]) -> float:
-    """Wall time a step: a call that makes SPAN + 1 tokens, less one that makes 1, so that the prompt cancels."""
-    return (_seconds(model, prompts, SPAN + 1, **settings) - _seconds(model, prompts, 1, **settings)) / SPAN
+def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any], span: int = SPAN) -> float:
+    """Wall time a step: a call that makes span + 1 tokens, less one that makes 1, so that the prompt cancels."""
+    return (_seconds(model, prompts, span + 1, **settings) - _seconds(model, prompts, 1, **settings)) / span
 
 
 def _eager_seconds(model: PreTrainedModel, prompts: Rows) -> float:
     """The warm-up must cover every length, since torch's attention makes a plan for each."""
-    return _medians({"": partial(_step_seconds, model, prompts, {})}, 1)[""]
+    return _medians({"": partial(_step_seconds, model, prompts, {}, _EAGER_SPAN)}, 1)[""]
 
 
 @torch.no_grad()
