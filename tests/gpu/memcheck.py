@@ -1,16 +1,22 @@
 """What compute-sanitizer watches: each kernel and each kind of task, up to the last position of the cache."""
 
+import sys
+
 import megac
 from megac.measure.verify import greedy
 from tests import tiny
+from tests.gpu.limits import keep_to_limits
 
 if __name__ == "__main__":
+    if sys.argv[1:]:
+        keep_to_limits(sys.argv[1])
     sampling = dict(do_sample=True, top_p=0.9, repetition_penalty=1.1)
-    for name, precision, batch, settings in (
-        ("odd-group", "fast", 3, sampling),
-        ("neox-serial", "exact", 1, {}),
-        ("experts", "fast", 2, {}),
+    for name, quantize, precision, batch, settings in (
+        ("odd-group", None, "fast", 3, sampling),
+        ("neox-serial", None, "exact", 1, {}),
+        ("experts", None, "fast", 2, {}),
+        ("shared-expert", "int4", "fast", 1, {}),
     ):
-        compiled = megac.compile(tiny.model(name), precision=precision, device="cuda", max_context=12)
+        compiled = megac.compile(tiny.model(name, quantize), precision=precision, device="cuda", max_context=12)
         prompts = [[k] * 8 + [compiled.config.vocab_size - 1] for k in range(batch)]
         print(name, greedy(compiled, prompts, 3, **settings).tolist())

@@ -46,10 +46,10 @@ def test_a_planted_deadlock_raises_and_the_process_goes_on():
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean():
+def test_memcheck_is_clean(pytestconfig):
     command = ["compute-sanitizer", "--tool", "memcheck", "--kernel-name", "kns=megac", "--show-backtrace", "no"]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so each tensor has bounds of its own
-    script = [sys.executable, "-m", "tests.gpu.memcheck"]
+    script = [sys.executable, "-m", "tests.gpu.memcheck", *filter(None, [pytestconfig.getoption("--limits")])]
     result = subprocess.run(
         [*command, *script], cwd=real.ROOT, env=environment, capture_output=True, text=True, timeout=200
     )
