@@ -92,7 +92,7 @@ def bench(
         progress("timing")
         steps = {"ceiling": ceiling_seconds(size, model.device)}
         steps |= _medians(
-            {name: partial(_step_seconds, model, prompts, s) for name, s in variants.items()}, 3 if brief else 7
+            {name: partial(_step_seconds, model, prompts, s, SPAN) for name, s in variants.items()}, 3 if brief else 7
         )
         baselines = not is_quantised(model)  # which they would dequantise for every product
         if baselines:
@@ -101,7 +101,7 @@ def bench(
                 "transformers": _eager_seconds(original, prompts),
             }
         if baselines and compiled:
-            static = partial(_step_seconds, original, prompts, {"cache_implementation": "static"})
+            static = partial(_step_seconds, original, prompts, {"cache_implementation": "static"}, SPAN)
             steps |= _medians({"transformers, compiled": static}, 3)
         seeds = count(2)  # each call has other prompts
         cold = {"megac": model} | ({"transformers": original} if baselines else {})
@@ -132,7 +132,7 @@ def _medians(timers: Mapping[str, Callable[..., float]], repeats: int) -> dict[s
     return {name: median(times) for name, times in zip(timers, zip(*rounds, strict=True), strict=True)}
 
 
-def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any], span: int = SPAN) -> float:
+def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any], span: int) -> float:
     """Wall time a step: a call that makes span + 1 tokens, less one that makes 1, so that the prompt cancels."""
     return (_seconds(model, prompts, span + 1, **settings) - _seconds(model, prompts, 1, **settings)) / span
 
