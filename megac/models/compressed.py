@@ -1,24 +1,22 @@
 """Load a checkpoint in the compressed-tensors format, keeping its codes and scales as they are."""
 
-import os
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import safe_open
 from transformers import GenerationConfig, PreTrainedModel
 
 from megac.errors import InputError, UnsupportedModelError
 from megac.ir.graph import Format, Graph
 from megac.models.quantised import uses, with_parameters
 from megac.models.schemes import Scheme, scheme_for
+from megac.models.shards import open_shards
 from megac.quantise.coded import Coded
 
 Read = Callable[[str], torch.Tensor]
+Has = Callable[[str], bool]
 
 # transformers fuses the experts that a checkpoint holds one by one, under either set of names.
 _EXPERT_PARTS = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("down_proj",), ("w2",))}
@@ -40,7 +38,7 @@ def compressed_model(
         if scheme := scheme_for(settings, _spellings(path), kind):
             schemes[parameter] = scheme
     with ExitStack() as stack:
-        files = _open(name, stack) if name else {}
+        files = open_shards(name, stack) if name else {}
 
         def read(key: str) -> torch.Tensor:
             known = next((k for k in _spellings(key) if k in files), None)
@@ -60,9 +58,8 @@ def compressed_model(
             experts = _modules(parameter, like, has)
             if scheme and result is not None:
                 for expert, modules in enumerate(experts):
-                    found = [
-                        _unpacked(read, module, scheme, (shape[-2] // len(modules), shape[-1])) for module in modules
-                    ]
+                    sides = shape[-2] // len(modules), shape[-1]
+                    found = [_unpacked(read, has, module, scheme, sides) for module in modules]
                     codes, scales, zeros = (torch.cat(part) for part in zip(*found, strict=True))
                     result.write(expert, 0, codes, scales, zeros if scheme.format.zeros else None)
                 return result
@@ -73,6 +70,7 @@ def compressed_model(
             stacked = torch.stack([torch.cat([read(f"{module}.weight") for module in modules]) for modules in experts])
             return _sized(parameter, stacked, shape).to(like.dtype)
 
+        _check_ties(shell, read, has)
         model = with_parameters(shell, make, schemes, device)
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name) if name else model.generation_config
@@ -83,13 +81,17 @@ def _spellings(key: str) -> list[str]:
     return [key, *(re.sub(old, new, key) for old, new in _OLDER_NAMES)]
 
 
-def _open(name: str, stack: ExitStack) -> dict[str, Any]:
-    folder = name if os.path.isdir(name) else snapshot_download(name, allow_patterns=["*.safetensors"])
-    files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(Path(folder).glob("*.safetensors"))]
-    return {key: file for file in files for key in file.keys()}  # noqa: SIM118 (it is no dict)
+def _check_ties(shell: PreTrainedModel, read: Read, has: Has) -> None:
+    firsts: dict[int, str] = {}
+    for name, parameter in shell.named_parameters(remove_duplicate=False):
+        first = firsts.setdefault(id(parameter), name)
+        if first != name and has(name) and read(name).dtype == read(first).dtype and not read(name).equal(read(first)):
+            raise InputError(
+                f"The config ties {name} to {first}, and the checkpoint's differ. Set tie_word_embeddings to false."
+            )
 
 
-def _modules(parameter: str, like: torch.Tensor, has: Callable[[str], bool]) -> list[list[str]]:
+def _modules(parameter: str, like: torch.Tensor, has: Has) -> list[list[str]]:
     """For each expert, or for the one matrix: the checkpoint's modules whose rows make it up."""
     path, _, own = parameter.rpartition(".")
     if like.dim() != 3:
@@ -113,12 +115,25 @@ def _fields(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     return (torch.stack([octets & 15, octets >> 4], -1).flatten(-2) if bits == 4 else octets)[..., :count]
 
 
-def _unpacked(read: Read, module: str, scheme: Scheme, shape: tuple[int, int]) -> tuple[torch.Tensor, ...]:
+def _check_extras(read: Read, has: Has, module: str, scheme: Scheme) -> None:
+    """What the files hold and the config does not announce would change the weights."""
+    if scheme.packed and has(f"{module}.weight") and not has(f"{module}.weight_packed"):
+        raise InputError(f"The checkpoint's {module} was saved without compressing, and its config says packed.")
+    zeros, order = f"{module}.weight_zero_point", f"{module}.weight_g_idx"
+    if has(zeros) and not scheme.format.zeros and read(zeros).float().any():
+        raise InputError(f"The checkpoint has {zeros}, and its config says symmetric.")
+    if has(order) and (read(order).diff() < 0).any():
+        raise UnsupportedModelError(f"The checkpoint has {order}. megac does not take activation order by group.")
+
+
+def _unpacked(read: Read, has: Has, module: str, scheme: Scheme, shape: tuple[int, int]) -> tuple[torch.Tensor, ...]:
     """Unsigned codes; and for each row and group, the scale and the zero point."""
     format: Format = scheme.format
     (rows, columns), bits = shape, 8 // format.depth
+    _check_extras(read, has, module, scheme)
     if scheme.packed:
-        codes = _fields(read(f"{module}.weight_packed"), bits, columns)
+        words = _sized(f"{module}.weight_packed", read(f"{module}.weight_packed"), (rows, -(-columns * bits // 32)))
+        codes = _fields(words, bits, columns)
     elif (codes := read(f"{module}.weight")).dtype != (torch.float8_e4m3fn if format.codes == "fp8" else torch.int8):
         raise InputError(f"The checkpoint's {module}.weight is {codes.dtype}, and its config says {format.codes}.")
     else:

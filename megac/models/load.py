@@ -39,6 +39,9 @@ def load_config(name: Name) -> PreTrainedConfig:
         raise InputError(f"The folder {name} has no config.json, so it is not a HuggingFace model.")
     with loading(name, "config"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    older = vars(config).pop("compression_config", None)  # compressed-tensors' first name, which transformers ignores
+    if isinstance(older, dict) and not getattr(config, "quantization_config", None):
+        config.quantization_config = {"quant_method": "compressed-tensors"} | older
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise _not_causal(f"{name} ({config.model_type})")
     _check_config(config, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], str(name))
@@ -70,6 +73,8 @@ def load_shell(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTraine
 
 def load_random(config: PreTrainedConfig, dtype: torch.dtype | None, device: torch.device) -> PreTrainedModel:
     """The model's shape with seeded random weights, made on the device."""
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{config.name_or_path} is quantised. For random weights, give the original and --quantize.")
     with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
         return _from_config(config, dtype)

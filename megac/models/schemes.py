@@ -42,17 +42,23 @@ def check_settings(settings: Any, name: str) -> None:
         ):
             if present:
                 raise refuse(f"compressed-tensors and {what}")
-        for group in settings["config_groups"].values():
+        for group in _groups(settings):
             if isinstance(found := _scheme(settings, group), str):
                 raise refuse(f"compressed-tensors' {found}")
         scheme_for(settings, [""], "")
-    except (KeyError, TypeError, AttributeError, re.error) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
         raise InputError(f"The quantization_config of {name} is damaged ({type(error).__name__}: {error}).") from None
+
+
+def _groups(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    return list((settings.get("config_groups") or {}).values())
 
 
 def _scheme(settings: dict[str, Any], group: dict[str, Any]) -> Scheme | str:
     """Or else the name of what megac lacks."""
     weights, file = group["weights"], group.get("format") or settings["format"]
+    if not weights:
+        return "activations alone"
     codes, strategy = _CODES.get((weights.get("type", "int"), weights["num_bits"])), weights["strategy"]
     inputs = group.get("input_activations") or group.get("output_activations")
     if file not in _FILES:
@@ -86,8 +92,6 @@ def scheme_for(settings: dict[str, Any], paths: list[str], kind: str) -> Scheme 
 
     if any(map(rank, settings.get("ignore") or ())):
         return None
-    group = max(
-        settings["config_groups"].values(), key=lambda group: max(map(rank, group["targets"]), default=0), default=None
-    )
+    group = max(_groups(settings), key=lambda group: max(map(rank, group["targets"]), default=0), default=None)
     found = _scheme(settings, group) if group and any(map(rank, group["targets"])) else None
     return found if isinstance(found, Scheme) else None

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import megac
 from megac.measure.verify import random_prompts, verify
+from megac.models import load
 from megac.quantise.coded import Coded
 from tests import tiny
 
@@ -103,6 +104,9 @@ def test_other_formats_and_damage_are_refused_by_name(tmp_path):
         "activation order": with_group(weights=group["weights"] | {"actorder": "group"}),
         "format nvfp4-pack-quantized": with_group(format="nvfp4-pack-quantized"),
         "KV cache": own | {"kv_cache_scheme": {"num_bits": 8}},
+        "activations alone": with_group(weights=None),
+        r"damaged \(ValueError": with_group(weights=group["weights"] | {"strategy": "block", "block_structure": "8x8"}),
+        "weight_packed is": with_group(weights=group["weights"] | {"num_bits": 8}),
         "is damaged": own | {"config_groups": 3},
         "weight_scale is": with_group(weights=group["weights"] | {"group_size": 64}),
         "takes only unquantised": own | {"ignore": ["lm_head", "re:.*o_proj"]},
@@ -112,3 +116,33 @@ def test_other_formats_and_damage_are_refused_by_name(tmp_path):
             megac.compile(tmp_path, device="cpu")
     with pytest.raises(megac.InputError, match="quantised already"):
         megac.compile(tmp_path, quantize="int8")
+
+
+@pytest.mark.parametrize(
+    ("message", "extras"),
+    [
+        ("config says symmetric", {"model.layers.0.mlp.up_proj.weight_zero_point": torch.ones(384, 1)}),
+        ("activation order", {"model.layers.0.mlp.down_proj.weight_g_idx": torch.arange(384) % 3}),
+        ("Set tie_word_embeddings", {"lm_head.weight": torch.zeros(256, 128, dtype=torch.bfloat16)}),
+    ],
+)
+def test_tensors_that_contradict_the_config_are_refused(message, extras, tmp_path):
+    written(llama(tie_word_embeddings=True), tmp_path, "W4A16")
+    save_file(load_file(tmp_path / "model.safetensors") | extras, tmp_path / "model.safetensors")
+    with pytest.raises(megac.MegacError, match=message):
+        megac.compile(tmp_path, device="cpu")
+
+
+def test_the_index_names_the_shards_and_the_config_may_have_the_older_key(tmp_path):
+    name, expected = written(llama(), tmp_path, "FP8_DYNAMIC").popitem()
+    config, tensors = tmp_path / "config.json", load_file(tmp_path / "model.safetensors")
+    config.write_text(config.read_text().replace('"quantization_config"', '"compression_config"'))
+    (tmp_path / "model.safetensors").rename(tmp_path / "shard.safetensors")
+    save_file({key: torch.zeros_like(tensor) for key, tensor in tensors.items()}, tmp_path / "stray.safetensors")
+    with pytest.raises(megac.InputError, match="no index"):
+        megac.compile(tmp_path, device="cpu")
+    index = {"weight_map": dict.fromkeys(tensors, "shard.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert torch.equal(megac.compile(tmp_path, device="cpu").get_parameter(f"{name}.weight").dense(), expected)
+    with pytest.raises(megac.InputError, match="For random weights"):
+        load.load_random(load.load_config(tmp_path), None, torch.device("cpu"))
