@@ -34,7 +34,9 @@ def verify(
     from megac.models.load import load_tokenizer
 
     shared.quiet_transformers()
-    sample = None if text_file is None else text.read_prompt(None, text_file)
+    sample = None if text_file is None else text.read_file(text_file)
+    if sample == "":
+        raise InputError(f"{text_file} is empty. Give --text some text, or leave it out.")
     compiled = shared.compiled(model, random_weights, precision, max_context, device, dtype, schedule, quantize)
     try:
         prompts = [] if random_weights else load_tokenizer(model)(list(measure.PROMPTS)).input_ids
@@ -107,6 +109,7 @@ def bench(
 ) -> None:
     """Check generate(), then time it beside the ceiling, cuBLAS and transformers. Needs a GPU."""
     from megac.measure import bench as measure
+    from megac.models.quantised import is_quantised
     from megac.options import parse_device
 
     shared.quiet_transformers()
@@ -118,7 +121,9 @@ def bench(
         shared.print_json({"model": model, "random_weights": random_weights, "quantize": quantize, **asdict(result)})
         return
     first, last = result.positions
-    weights = f"{'random ' * random_weights}{quantize or result.dtype} weights"
+    weights = (
+        f"{'random ' * random_weights}{quantize or ('quantised' if is_quantised(built) else result.dtype)} weights"
+    )
     print(f"{model}, {weights}, on {result.gpu}, batch {batch}, positions {first} to {last}\n{result.parity}")
     table = Table("", *(Column(name, justify="right") for name in ("ms a step", "tokens/s", "GB/s", "of the ceiling")))
     for name, ms in result.ms_per_token.items():

@@ -30,19 +30,23 @@ def lines(stream: Any, origin: str) -> Iterator[str]:
         ) from None
 
 
+def read_file(file: Path) -> str:
+    if str(file) == "-":
+        return "\n".join(lines(sys.stdin.buffer, "Standard input"))
+    try:
+        with file.open("rb") as stream:
+            return "\n".join(lines(stream, str(file)))
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+
+
 def read_prompt(text: str | None, file: Path | None) -> str:
     if text is not None and file is not None:
         raise InputError("Give the prompt with -p or with -f, not both.")
     if text is not None and text != text.encode(errors="replace").decode():
         raise InputError("The prompt is not valid UTF-8.")
-    if file is not None and str(file) != "-":
-        try:
-            with file.open("rb") as stream:
-                text = "\n".join(lines(stream, str(file)))
-        except OSError as error:
-            raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-    elif text is None and (file is not None or not sys.stdin.isatty()):
-        text = "\n".join(lines(sys.stdin.buffer, "Standard input"))
+    if file is not None or (text is None and not sys.stdin.isatty()):
+        text = read_file(file or Path("-"))
     if not text:
         raise InputError("The prompt is empty. Give some text with -p, with -f or on standard input.")
     return text

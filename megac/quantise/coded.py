@@ -12,6 +12,7 @@ from megac.ir import block
 from megac.ir.graph import Axis, Format
 
 _PIECE = 1 << 24  # numbers that are converted at a time, which bounds the memory that this takes
+_UNCHANGEABLE = "A quantised weight cannot be changed. Change the original model, and compile it again."
 
 aten = torch.ops.aten
 
@@ -63,6 +64,17 @@ class Coded(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Coded({self.format}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __setitem__(self, *_: Any) -> None:
+        raise InputError(_UNCHANGEABLE)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """torch's own `data = ...` would take only the shape, dtype and device."""
+        if name == "data":
+            if not isinstance(value, Coded):
+                raise InputError(_UNCHANGEABLE)
+            self.codes, self.scales, self.format, self.use = value.codes, value.scales, value.format, value.use
+        super().__setattr__(name, value)
 
     def stored(self) -> "Coded":
         """The same storage as the kernel takes it: padded, and not transposed."""
@@ -127,6 +139,8 @@ class Coded(torch.Tensor):
         first, kwargs = args[0], kwargs or {}
         if func in (aten.detach.default, aten.alias.default):
             return first._with(lambda part: part)
+        if func.overloadpacket is aten.to:  # in inference mode it comes whole
+            return func.decompose(*args, **kwargs)
         if func is aten.clone.default:
             return first._with(torch.clone)
         if func is aten._to_copy.default and kwargs.get("dtype", first.dtype).is_floating_point:
@@ -134,7 +148,7 @@ class Coded(torch.Tensor):
         if func is aten.select.int and first.dim() == 3 and args[1] == 0:  # one expert
             return first._with(lambda part: part.unflatten(0, (len(first), -1))[args[2]], shape=first.shape[1:]).dense()
         if func._schema.is_mutable and isinstance(kwargs.get("out", first), Coded):
-            raise InputError("A quantised weight cannot be changed. Change the original model, and compile it again.")
+            raise InputError(_UNCHANGEABLE)
         with torch.inference_mode(False):  # a view of a parameter may not be an inference tensor
             args, kwargs = tree_map_only(Coded, Coded.dense, (args, kwargs))
         return func(*args, **kwargs)

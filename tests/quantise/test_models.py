@@ -80,6 +80,7 @@ def test_a_folder_a_stored_schedule_and_copies_all_give_the_same_tokens(tmp_path
         assert formats(other) == formats(compiled) and continuation(other, [1, 2, 3], 6) == expected
     with torch.inference_mode():
         assert continuation(uncompiled_model(compiled).float(), [1, 2, 3], 6) == expected
+        assert formats(megac.compile(compiled, dtype="float16")) == formats(other)
     assert formats(compiled) == formats(other)
     with pytest.raises(megac.InputError, match="another model, dtype or `quantize`"):
         megac.compile(model, schedule=tmp_path, quantize="int8")
@@ -92,6 +93,8 @@ def test_what_cannot_be_done_is_refused(tmp_path):
         "quantize must be": lambda: megac.compile(model, quantize="nf4"),
         "quantised already": lambda: megac.compile(compiled, quantize="int4"),
         "cannot be changed": lambda: compiled.lm_head.weight.mul_(2),
+        "weight cannot": lambda: compiled.lm_head.weight.__setitem__(3, 0),
+        "Change the original": lambda: setattr(compiled.lm_head.weight, "data", model.lm_head.weight),
         "cannot be saved": lambda: compiled.save_pretrained(tmp_path),
         "lm_head.weight holds NaN": lambda: (
             model.lm_head.weight[3].fill_(torch.nan),
