@@ -8,14 +8,9 @@ import megac
 from megac.generation.adapter import engine_of
 from megac.measure.verify import continuation, greedy, random_prompts
 from tests import tiny
+from tests.gpu.peak import used_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
-
-
-def used_bytes():
-    torch.cuda.synchronize()
-    free, total = torch.cuda.mem_get_info()
-    return total - free
 
 
 def test_memory_beyond_the_weights_and_the_kv_cache(llama):

@@ -17,6 +17,7 @@ from megac.generation.adapter import engine_of
 from megac.ir import serial
 from megac.ir.target import TARGETS, Target
 from megac.measure.rig import rig
+from megac.runtime.driver import device_target
 from megac.schedule.knobs import Variant
 from megac.tuning import records, tuner
 from megac.tuning.builders import Builders
@@ -217,7 +218,7 @@ def test_candidates_compile_in_other_processes_and_one_may_die(job):
 
 def test_packed_copies_follow_the_weights(tmp_path, device):
     model = tiny.model("llama").to(device)
-    lowered = tiny.lower(model, sms=3, packed=True, target=GPU)
+    lowered = tiny.lower(model, sms=3, packed=True, target=device_target(model.device) if device == "cuda" else GPU)
     (tmp_path / "schedule.json").write_text(serial.dumps(lowered.schedule))
     compiled = megac.compile(model, schedule=tmp_path)
     for _ in range(2):
