@@ -21,14 +21,16 @@ def with_defaults(knobs: Knobs, program: Program, target: Target, variant: Varia
     ]
     slots_a_phase = sum(rows * row_bytes for rows, row_bytes in matrices) / (block.SLOT_BYTES * sms * len(layer))
     all_held = all(row_bytes <= _HELD * block.WARPS * block.STRIP_BYTES for _, row_bytes in matrices)
+    int4 = any(weight.depth == 2 for weight in program.weights)
     # Here hand-overs and weights take about as long, so a shallow queue and full slots pay.
-    balanced, alone = 1 <= slots_a_phase < 4 and all_held, variant.batch == 1
+    balanced, alone = 1 <= slots_a_phase < 4 and (all_held or int4), variant.batch == 1
+    held = _HELD // 2 if int4 and not balanced else _HELD  # a slot of int4 takes twice the code to multiply
     spills = target.arch != 90 and any(weight.format for weight in program.weights)  # held codes, once decoded
     rules = {
         "in_flight": 2 if balanced or not alone else 3,
         "rows": 2 * block.UNIT_ROWS if balanced else block.UNIT_ROWS,
         "early": 2 if alone else 1,
         "early_attention": 9 if alone else 0,
-        "held": _HELD if alone and not spills else 0,
+        "held": held if alone and not spills else 0,
     }
     return replace(knobs, **{name: value for name, value in rules.items() if getattr(knobs, name) is None})  # type: ignore[arg-type]
