@@ -20,9 +20,9 @@ def main() -> None:
     axes = figure.subplots()
     for k, (name, colour) in enumerate(SERIES.items()):
         shares = [100 * float(row["Ceiling"]) / float(row[name]) for row in rows]
-        bars = axes.barh([place + 0.28 * (k - 1) for place in range(len(rows))], shares, 0.28, color=colour, label=name)
-        if name == "megac":
-            axes.bar_label(bars, [f"{row[name]} ms" for row in rows], padding=3, fontsize=8)
+        axes.barh([place + 0.28 * (k - 1) for place in range(len(rows))], shares, 0.28, color=colour, label=name)
+    for place, row in enumerate(rows):
+        axes.text(101, place - 0.28, f"{row['megac']} ms", color=SERIES["megac"], fontsize=9, va="center")
     axes.axvline(100, color="black", linewidth=0.8, linestyle=":")
     axes.set_yticks(range(len(rows)), [row["Shape"] for row in rows])
     axes.set(
