@@ -37,7 +37,7 @@ FAULTS = {
 
 
 def lower(tagged, slots):
-    model = tiny.build("llama", num_key_value_heads=2, num_hidden_layers=1)
+    model = tiny.build("llama", num_key_value_heads=2, num_hidden_layers=1, vocab_size=128)
     return tiny.lower(model, sms=3, tagged=tagged, slots=slots, split_above=12, split_step=16, splits=2)
 
 
@@ -50,7 +50,7 @@ def test_with_no_fault_the_same_check_passes(tagged, slots):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_shows(fault):
     tagged, old, new = FAULTS[fault]
-    lowered = lower(tagged, None if "appends" in fault else 2)  # only a long ring runs a step ahead
+    lowered = lower(tagged, None if "appends" in fault else 2)  # this ring holds a whole step
 
     def plant(kernel):
         if kernel.count(old) != 1:
