@@ -28,4 +28,7 @@ def test_real_models_give_the_references_tokens(name):
     prompts, start = real.prompts(name, reference.config.vocab_size), time.perf_counter()
     ours = [continuation(compiled, prompt, 64) for prompt in prompts]
     print(f"{sum(len(tokens) - 1 for tokens in ours) / (time.perf_counter() - start):.1f} tokens/s")
-    assert ours == [continuation(reference, prompt, 64) for prompt in prompts]
+    for prompt, tokens in zip(prompts, ours, strict=True):
+        with torch.no_grad():  # if each token is the best after those before it, they are the greedy ones
+            best = reference(torch.tensor([tokens[:-1]])).logits[0, -64:].argmax(1)
+        assert tokens == prompt + best.tolist()

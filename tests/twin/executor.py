@@ -17,7 +17,7 @@ from megac.runtime.cpu import CpuBackend
 from megac.runtime.launch import KernelExecutor
 
 HERE = Path(__file__).parent
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 
 
 class TwinFault(Exception):
@@ -25,13 +25,24 @@ class TwinFault(Exception):
 
 
 @cache
+def precompiled(level):
+    """A folder in which g++ finds the twin's header parsed already. Other compilers pass it by."""
+    folder = tempfile.TemporaryDirectory()
+    header = ["-x", "c++-header", HERE / "primitives.h"]
+    subprocess.run(["c++", *FLAGS, level, *header, "-o", Path(folder.name, "primitives.h.gch")], check=True)
+    return folder
+
+
+@cache
 def build(kernel, name):
     primitives = source.template("primitives.cuh")
     assert primitives in kernel
+    level = "-O1" if name == source.KERNEL_NAME else "-Og"  # the others take longer to build than to run
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cpp")
         path.write_text(kernel.replace(primitives, '#include "primitives.h"\n') + '#include "main.h"\n')
-        subprocess.run(["c++", *FLAGS, f"-DENTRY={name}", f"-I{HERE}", path, "-o", path.with_suffix(".so")], check=True)
+        options = level, "-shared", f"-DENTRY={name}", f"-I{precompiled(level).name}", f"-I{HERE}"
+        subprocess.run(["c++", *FLAGS, *options, path, "-o", path.with_suffix(".so")], check=True)
         return ctypes.CDLL(str(path.with_suffix(".so")))
 
 
