@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip compiles no bytecode, so Python must keep that of the few modules that are used.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint gpu
 
@@ -7,7 +9,7 @@ demo: .venv/ready
 	$(BIN)/megac generate HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?" --max-new-tokens 64
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not alone"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not alone"
 
 lint: .venv/ready
 	$(BIN)/ruff check .
