@@ -3,12 +3,15 @@ BIN := .venv/bin
 # pip compiles no bytecode, so Python must keep that of the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-all lint gpu
 
 demo: .venv/ready
 	$(BIN)/megac generate HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?" --max-new-tokens 64
 
 test: .venv/ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not alone and not slow"
+
+test-all: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not alone"
 
 lint: .venv/ready

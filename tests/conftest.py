@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -9,6 +10,19 @@ from tests.gpu.limits import keep_to_limits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Further cases of tests that CI runs on others. With these too, it would take over 15 minutes.
+SLOW = (
+    r"test_a_padded_batch_matches_the_reference\[(shared-expert|wide-neox|neox|head-norms)-",
+    r"test_distribution\[(cpu|twin)-\d+-(top-k by default|no filter|top-p alone|min-p alone)",
+    r"test_real_models_give_the_references_tokens\[(distilgpt2|pythia-70m)",
+    r"test_tiny_models_match_the_reference\[.*'sms': 1",
+)
+
+
+def pytest_itemcollected(item):
+    if any(re.match(pattern, item.name) for pattern in SLOW):
+        item.add_marker("slow")
 
 
 def pytest_addoption(parser):
