@@ -85,7 +85,10 @@ def _check_ties(shell: PreTrainedModel, read: Read, has: Has) -> None:
     firsts: dict[int, str] = {}
     for name, parameter in shell.named_parameters(remove_duplicate=False):
         first = firsts.setdefault(id(parameter), name)
-        if first != name and has(name) and read(name).dtype == read(first).dtype and not read(name).equal(read(first)):
+        if first == name or not has(name):
+            continue
+        own, shared = read(name), read(first)
+        if own.dtype == shared.dtype and not own.equal(shared):
             raise InputError(
                 f"The config ties {name} to {first}, and the checkpoint's differ. Set tie_word_embeddings to false."
             )
