@@ -115,7 +115,8 @@ def check_tensor(name: str, tensor: torch.Tensor | None, known: Parameter | Weig
             f"{name} was compiled as {known.shape}, {known.dtype}, on {device}, and is now {now}. "
             "Compile the model again."
         )
-    if getattr(tensor, "format", None) != known.format or any(part.device != device for part in parts_of(tensor)):
+    coded = isinstance(tensor, Coded)
+    if getattr(tensor, "format", None) != known.format or (coded and {p.device for p in parts_of(tensor)} != {device}):
         raise InputError(f"{name} is not quantised as it was when it was compiled. Compile the model again.")
     if device.type == "cuda" and any(
         t.data_ptr() % block.ROW_ALIGNMENT or not t.is_contiguous() for t in parts_of(tensor)
