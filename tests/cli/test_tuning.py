@@ -9,6 +9,7 @@ import torch
 
 from megac.ir import serial
 from megac.ir.expr import Apply, Const
+from megac.runtime.driver import device_target
 from megac.tuning.space import KNOBS
 from tests.validator.build import edit
 
@@ -95,5 +96,5 @@ def test_tune_recovers_from_a_poor_start_and_compile_takes_the_winner(megac, fol
     assert status == 0 and {trial["verdict"] for trial in trials} == {"timed"}
     assert [trial for trial in trials if trial["kept"]][-1]["settings"].get("tagged", True)
     assert Path(found["folder"], "progress.png").stat().st_size > 10_000
-    if "H100 80GB" in torch.cuda.get_device_name():
+    if device_target(torch.device("cuda")).name == "NVIDIA H100 80GB HBM3":  # the default target, and no --limits
         assert found["folder"] in megac("compile", folder, "-o", folder.parent / "out")[1]
