@@ -197,7 +197,7 @@ struct Consumer : Role {
     cursor = cursor.ahead(count);
   }
   DEVICE void await(Cursor at) {
-    timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[at.slot], at.lap); }, [] {}); });
+    timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[at.slot], at.lap); }, pause); });
   }
 
   // A sync comes before this, so all the task's reads are done and, unless it signals early, all its writes are

@@ -150,10 +150,15 @@ DEVICE bool barrier_passed(u64* barrier, u32 parity) {
   if constexpr (BULK_COPIES)
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
-  else  // this test does not block, so a short sleep leaves the scheduler to the warp that copies
-    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; @!p nanosleep.u32 20;}"
+  else
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
   return passed;
+}
+// Goes between two tests of a barrier where those do not block, to leave the scheduler to other warps. Call it after
+// the warp's vote: if only some lanes slept, the compiler would check for divergence all through the kernel.
+DEVICE void pause() {
+  if constexpr (!BULK_COPIES) asm volatile("nanosleep.u32 20;");
 }
 DEVICE u64 evict_first_policy() {
   u64 policy;

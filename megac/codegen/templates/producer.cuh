@@ -49,7 +49,7 @@ struct Producer : Role {
   }
 
   template <class Done> DEVICE void until(Awaited awaited, Done done) {
-    bounded(awaited, 0, [](bool vote) { return all_copiers(vote); }, done, [] {});
+    bounded(awaited, 0, [](bool vote) { return all_copiers(vote); }, done, pause);
   }
 
   DEVICE bool finished() const { return all_copiers(load_flag(&shared.steps_done) == FINISHED); }
@@ -74,7 +74,7 @@ struct Producer : Role {
   DEVICE bool claim_slot(int most) {
     while (strips_in_flight > most || in_flight == lesser(SLOTS, 16)) land_oldest();
     ended |= ring_failed;
-    timed([&] { while (!ended && !all_copiers(barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1))) ended = finished(); });
+    timed([&] { while (!ended && !all_copiers(barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1))) pause(), ended = finished(); });
     return !ended;
   }
 
