@@ -1,5 +1,7 @@
 """What a call costs and leaves on the GPU. These tests need the GPU to themselves."""
 
+import gc
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -14,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
 
 def test_memory_beyond_the_weights_and_the_kv_cache(llama):
-    torch.cuda.empty_cache()
+    gc.collect(), torch.cuda.empty_cache()  # or what earlier tests left would be freed in between
     before = used_bytes()
     compiled = megac.compile(llama)
 
