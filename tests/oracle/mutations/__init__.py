@@ -1,0 +1,20 @@
+"""Random changes to a schedule. Some break it and some are harmless: only the oracle says which."""
+
+from megac.ir.ops import Scan
+from tests.oracle.edit import ops_of, routed
+from tests.oracle.mutations.experts import EXPERT_FORM, EXPERT_ORDER
+from tests.oracle.mutations.general import FORM, ORDER
+from tests.oracle.mutations.scans import SCAN_FORM, SCAN_ORDER
+
+
+def mutate(schedule, rng, count, form_share):
+    """Apply `count` mutations. Those of ORDER keep the declarations honest. Experts and scans get most of them."""
+    for _ in range(count):
+        if ops_of(schedule, Scan) and rng.random() < 0.4:
+            choices = SCAN_FORM if rng.random() < 0.4 else SCAN_ORDER
+        elif routed(schedule) and rng.random() < 0.6:
+            choices = EXPERT_FORM if rng.random() < 0.35 else EXPERT_ORDER
+        else:
+            choices = FORM if rng.random() < form_share else ORDER
+        schedule = rng.choice(choices)(schedule, rng)
+    return schedule
