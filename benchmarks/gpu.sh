@@ -14,7 +14,7 @@ for shape in llama-3.2-1b llama-3.1-8b; do
 done
 for limits in a100 l4; do
   OMP_NUM_THREADS=1 timeout 400 "${tests[@]}" --limits "$limits" -m "gpu and not alone" -n auto --maxprocesses 12 || status=1
-  timeout 400 "${tests[@]}" --limits "$limits" -k random_delays tests/gpu/test_safety.py || status=1
+  timeout 900 "${tests[@]}" --limits "$limits" -m "gpu and alone" || status=1
 done
 timeout 400 python -m tests.gpu.limits a100 bench --random-weights benchmarks/shapes/llama-3.1-8b --brief || status=1
 exit $status

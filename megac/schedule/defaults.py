@@ -8,7 +8,14 @@ from megac.ir.target import Target
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.roll import Program
 
-_HELD = 6  # slots: with more, registers spill
+_HELD = 6  # slots
+
+
+def _most_held(program: Program, target: Target) -> int:
+    """With more slots, registers spill for some of the benchmark's shapes."""
+    if any(weight.format for weight in program.weights):
+        return _HELD if target.arch == 90 and target.bulk_copies else 0
+    return _HELD if target.bulk_copies else 4
 
 
 def with_defaults(knobs: Knobs, program: Program, target: Target, variant: Variant) -> Knobs:
@@ -25,12 +32,11 @@ def with_defaults(knobs: Knobs, program: Program, target: Target, variant: Varia
     # Here hand-overs and weights take about as long, so a shallow queue and full slots pay.
     balanced, alone = 1 <= slots_a_phase < 4 and (all_held or int4), variant.batch == 1
     held = _HELD // 2 if int4 and not balanced else _HELD  # a slot of int4 takes twice the code to multiply
-    spills = target.arch != 90 and any(weight.format for weight in program.weights)  # held codes, once decoded
     rules = {
         "in_flight": 2 if balanced or not alone else 3,
         "rows": 2 * block.UNIT_ROWS if balanced else block.UNIT_ROWS,
         "early": 2 if alone else 1,
         "early_attention": 9 if alone else 0,
-        "held": held if alone and not spills else 0,
+        "held": min(held, _most_held(program, target)) if alone else 0,
     }
     return replace(knobs, **{name: value for name, value in rules.items() if getattr(knobs, name) is None})  # type: ignore[arg-type]

@@ -47,6 +47,11 @@ def test_the_kernels_compile_without_spills(arch):
         assert compiled.local_bytes == 0 and "warning" not in compiled.log
 
 
+def test_an_a100_holds_no_more_weights_than_its_registers_take():
+    kernel = source.render(Job(graph_of("qwen3-0.6b"), TARGETS["a100"], "fast", 2048).planned({}))
+    assert nvrtc.compile_source(kernel, 80).local_bytes == 0
+
+
 @pytest.mark.parametrize("shape", sorted(path.name for path in real.SHAPES.iterdir()))
 def test_every_shape_fits_99_kib_on_few_sms_or_many(shape):
     for quantize, target, precision, variant in (
@@ -70,7 +75,7 @@ def test_both_kinds_of_ring_give_the_same_bits(name, precision, knobs):
     runs, length = [], 20 if name == "llama" else 5
     for bulk in (True, False):
         target = replace(TARGETS["l4"], name="small", arch=90, bulk_copies=bulk)
-        lowered = tiny.lowered(name, precision, target=target, sms=3, **knobs)
+        lowered = tiny.lowered(name, precision, target=target, sms=3, held=4, **knobs)
         executor = TwinExecutor(lowered.certified)
         runs.append(lowered.check(executor, [1, 2, 3], length, 2e-5 if precision == "exact" else 1e-2))
     assert torch.equal(runs[0].logits, runs[1].logits)
