@@ -3,6 +3,7 @@
 import _thread
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -62,8 +63,16 @@ def test_memcheck_is_clean(pytestconfig):
     assert result.returncode == 0 and f"ERROR SUMMARY: {probes} error" in result.stdout, result.stderr[-1500:]
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.alone
-def test_ctrl_c_stops_a_long_generation(llama):
+def test_ctrl_c_stops_a_long_generation(llama, interruptible):
     compiled = megac.compile(llama)
     before = continuation(compiled, [1, 2], 8)
     for delay in (0.05, 0.3, 0.7):
