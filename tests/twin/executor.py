@@ -18,6 +18,8 @@ from megac.runtime.launch import KernelExecutor
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+# These passes of g++ cost more time than they save in one test.
+SKIPPED = "tree-dominator-opts", "tree-loop-optimize", "tree-pta", "tree-ch", "ivopts", "inline-functions-called-once"
 
 
 class TwinFault(Exception):
@@ -25,11 +27,17 @@ class TwinFault(Exception):
 
 
 @cache
+def compiler():
+    version = subprocess.run(["c++", "--version"], capture_output=True, text=True, check=True).stdout
+    return "c++", *FLAGS, *(f"-fno-{name}" for name in SKIPPED if "Free Software Foundation" in version)
+
+
+@cache
 def precompiled(level):
     """A folder in which g++ finds the twin's header parsed already. Other compilers pass it by."""
     folder = tempfile.TemporaryDirectory()
     header = ["-x", "c++-header", HERE / "primitives.h"]
-    subprocess.run(["c++", *FLAGS, level, *header, "-o", Path(folder.name, "primitives.h.gch")], check=True)
+    subprocess.run([*compiler(), level, *header, "-o", Path(folder.name, "primitives.h.gch")], check=True)
     return folder
 
 
@@ -42,7 +50,7 @@ def build(kernel, name):
         path = Path(folder, "kernel.cpp")
         path.write_text(kernel.replace(primitives, '#include "primitives.h"\n') + '#include "main.h"\n')
         options = level, "-shared", f"-DENTRY={name}", f"-I{precompiled(level).name}", f"-I{HERE}"
-        subprocess.run(["c++", *FLAGS, *options, path, "-o", path.with_suffix(".so")], check=True)
+        subprocess.run([*compiler(), *options, path, "-o", path.with_suffix(".so")], check=True)
         return ctypes.CDLL(str(path.with_suffix(".so")))
 
 
