@@ -15,9 +15,17 @@ from tests.gpu.peak import used_bytes
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
 
+def take_cached_memory():
+    """Tensors that fill the gaps earlier tests left in torch's segments. The driver counts a gap as used."""
+    gc.collect(), torch.cuda.empty_cache()
+    stream = torch.cuda.current_stream().cuda_stream
+    segments = [s for s in torch.cuda.memory_snapshot() if s["segment_type"] == "large" and s["stream"] == stream]
+    gaps = [block["size"] for segment in segments for block in segment["blocks"] if block["state"] == "inactive"]
+    return [torch.empty(size, dtype=torch.uint8, device="cuda") for size in gaps]
+
+
 def test_memory_beyond_the_weights_and_the_kv_cache(llama):
-    gc.collect(), torch.cuda.empty_cache()  # or what earlier tests left would be freed in between
-    before = used_bytes()
+    _taken, before = take_cached_memory(), used_bytes()
     compiled = megac.compile(llama)
 
     def extra(prompt_length):
@@ -26,7 +34,7 @@ def test_memory_beyond_the_weights_and_the_kv_cache(llama):
 
     decoding, prefilling = extra(3), extra(128)
     print(f"{decoding / 1e6:.1f} MB beyond the weights and the KV cache; {prefilling / 1e6:.1f} MB after a prefill")
-    assert decoding < 128e6
+    assert 0 <= decoding < 128e6
 
 
 def test_a_call_is_one_launch(llama):
@@ -69,8 +77,8 @@ def test_weights_are_shared_and_followed():
 
 def test_too_little_memory_is_one_clear_error(llama):
     wide, compiled = tiny.build("llama", vocab_size=1 << 18), megac.compile(llama)
-    torch.cuda.empty_cache()
-    ballast = torch.empty(torch.cuda.mem_get_info()[0] - (48 << 20), dtype=torch.uint8, device="cuda")
+    ballast = take_cached_memory()
+    ballast.append(torch.empty(torch.cuda.mem_get_info()[0] - (48 << 20), dtype=torch.uint8, device="cuda"))
     with pytest.raises(megac.DeviceError, match=r"too little GPU memory for a KV cache.*shorter context"):
         continuation(compiled, [1], 4000)
     with pytest.raises(megac.DeviceError, match="too little GPU memory for the model's weights"):
