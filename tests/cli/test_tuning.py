@@ -89,12 +89,14 @@ def test_profile_writes_a_trace_and_a_picture(megac, folder, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.alone
 def test_tune_recovers_from_a_poor_start_and_compile_takes_the_winner(megac, folder):
+    """The compilers alone can take a quarter of the minute to start."""
     poor = {"tagged": False, "slots": 1, "held": 0}
-    status, printed = megac("tune", folder, "--minutes", 0.25, "--start", json.dumps(poor), "--json")
+    status, printed = megac("tune", folder, "--minutes", 1, "--start", json.dumps(poor), "--json")
     found = json.loads(printed)
     trials = [json.loads(line) for line in Path(found["folder"], "log.jsonl").read_text().splitlines()]
-    assert status == 0 and {trial["verdict"] for trial in trials} == {"timed"}
-    assert [trial for trial in trials if trial["kept"]][-1]["settings"].get("tagged", True)
+    assert status == 0 and [trial for trial in trials if trial["verdict"] != "timed"] == []
+    kept = [trial["settings"] for trial in trials if trial["kept"]]
+    assert kept and kept[-1].get("tagged", True), f"{len(trials)} trials kept {kept}"
     assert Path(found["folder"], "progress.png").stat().st_size > 10_000
     if device_target(torch.device("cuda")).name == "NVIDIA H100 80GB HBM3":  # the default target, and no --limits
         assert found["folder"] in megac("compile", folder, "-o", folder.parent / "out")[1]
