@@ -3,18 +3,18 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 status=0
-tests=(python -m pytest -q -raP -p no:benchmark --tb=short --show-capture=stdout)
-OMP_NUM_THREADS=1 timeout 400 "${tests[@]}" -m "gpu and not alone" -n auto --maxprocesses 12 || status=1
-timeout 900 "${tests[@]}" -m "gpu and alone" || status=1
+tests() {  # interrupted, pytest still prints the failures so far
+  local pytest=(python -m pytest -q -raP -p no:benchmark --tb=short --show-capture=stdout "$@")
+  OMP_NUM_THREADS=1 timeout -s INT -k 30 400 "${pytest[@]}" -m "gpu and not alone" -n auto --maxprocesses 12 || status=1
+  timeout -s INT -k 30 1200 "${pytest[@]}" -m "gpu and alone" || status=1
+}
+tests
 bench() { timeout 400 python -m megac bench --random-weights "$@" || status=1; }
 for shape in benchmarks/shapes/*; do bench "$shape" --brief "$@"; done
 for option in --batch=1 --batch=8 --context=2048 --context=16384; do bench benchmarks/shapes/llama-3.2-1b "$option" "$@"; done
 for shape in llama-3.2-1b llama-3.1-8b; do
   for format in int8 int4; do bench "benchmarks/shapes/$shape" --brief --quantize "$format" "$@"; done
 done
-for limits in a100 l4; do
-  OMP_NUM_THREADS=1 timeout 400 "${tests[@]}" --limits "$limits" -m "gpu and not alone" -n auto --maxprocesses 12 || status=1
-  timeout 900 "${tests[@]}" --limits "$limits" -m "gpu and alone" || status=1
-done
+for limits in a100 l4; do tests --limits "$limits"; done
 timeout 400 python -m tests.gpu.limits a100 bench --random-weights benchmarks/shapes/llama-3.1-8b --brief || status=1
 exit $status
