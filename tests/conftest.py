@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -37,6 +38,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not torch.cuda.is_available():  # on a GPU, garbage would hold its memory
+        gc.set_threshold(20_000)  # by default, collecting takes a twentieth of the run
     if name := config.getoption("--limits"):
         keep_to_limits(name)
 

@@ -138,8 +138,8 @@ class Lowered:
         return decoded
 
 
-def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], variant=None, **knobs):
-    traced = trace(model)
+def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], variant=None, traced=None, **knobs):
+    traced = traced or trace(model)
     schedule = plan(traced.graph, target, precision, max_context, Knobs(**knobs), variant)
     weights = dict(model.named_parameters(remove_duplicate=False))
     tables = traced.tables.compute(max_context, weights, model.device)
@@ -148,6 +148,13 @@ def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], vari
 
 
 @cache
+def _traced(name, quantize):
+    made = model(name, quantize)
+    return made, trace(made)
+
+
+@cache
 def lowered(name, precision="exact", quantize=None, **knobs):
     """Shared between tests, which must leave the model as it is."""
-    return lower(model(name, quantize), precision, **knobs)
+    made, traced = _traced(name, quantize)
+    return lower(made, precision, traced=traced, **knobs)
