@@ -7,233 +7,62 @@ from pathlib import Path
 
 import pytest
 
-from megac.ir.expr import Const, Load, Total
-from megac.ir.graph import Heads
-from megac.ir.index import IDENTITY, Index
-from megac.ir.ops import Attention, Experts, Map, Split
-from megac.ir.schedule import Ring, Signal, Wait, Weight
-from megac.schedule.knobs import Variant
+from megac.ir.expr import Const
+from megac.ir.index import Index
+from megac.ir.ops import Experts, Split
+from megac.ir.schedule import Ring, Signal, Wait
 from tests.oracle.accesses import kernel_of
-from tests.oracle.edit import declared, silenced, with_arena, with_buffer, with_op, with_tasks, with_weight
+from tests.oracle.edit import with_arena, with_buffer, with_tasks, with_weight
 from tests.oracle.explore import Effort, judge
 from tests.oracle.failure import FORM, ORDER
 from tests.oracle.graphs import (
     EXPERTS,
     MIXED,
     WORDS,
-    assemble,
-    connect,
-    ending,
-    mixture,
     phase,
     random_graph,
     router,
-    split_attention,
 )
-from tests.oracle.lowerings import MIXTURES, MODELS, PLAIN, TURNED, lowering
+from tests.oracle.lowerings import lowering
 from tests.oracle.mutations import mutate
 from tests.oracle.past import starts
+from tests.oracle.scenarios import (
+    attention_after_the_head,
+    chain,
+    changed,
+    copy,
+    early_attention,
+    early_past_a_route,
+    early_product,
+    edited,
+    fill,
+    half_cleared,
+    hand_over,
+    held_back,
+    idle,
+    lapped,
+    late_scan_copies,
+    mix,
+    mixing,
+    normed_head,
+    one_pass_of_tables,
+    overrun,
+    overtaken,
+    overwritten,
+    packed,
+    relying,
+    rerouted,
+    rewired,
+    route,
+    sampling,
+    scanning,
+    second_part_unfenced,
+    uncleared_lead,
+    uncleared_parts,
+    wrapped,
+)
 
 SIMULATOR = ("failure", "accesses", "copies", "launch", "past", "program", "machine", "explore")
-
-
-def fill(output, sm, size=WORDS):
-    return phase(2, (Map("fill", Const(1.0), size, 1, output), [(sm, 0, size)]))
-
-
-def copy(source, output, sm, index=IDENTITY):
-    return phase(2, (Map("copy", Load("buffer", source, index), WORDS, 1, output), [(sm, 0, WORDS)]))
-
-
-def chain(*phases, tagged="", batch=1, draws=()):
-    """Each phase waits for the one before, on counter c<its place>. The head reads b."""
-    schedule = assemble(2, [(1, [*phases, *ending(2, "b", draws)])], set(tagged), batch)
-    return connect(schedule, None, "previous", lambda buffers: True, shared=True)
-
-
-def hand_over(tagged="", batch=1):
-    return chain(fill("a", 0), copy("a", "b", 1), tagged=tagged, batch=batch)
-
-
-def sampling():
-    """The head is phase 1, the sampler 2 and the choice 3. Each SM draws for one of two sequences."""
-    return chain(fill("b", 0), batch=2, draws=[(0, 0, 1), (1, 1, 2)])
-
-
-def rewired(place, **changes):
-    return changed(sampling(), place, **changes)
-
-
-def changed(schedule, place, **changes):
-    return with_op(schedule, place, schedule.phases()[place].ops[0], **changes)
-
-
-def half_cleared(batch):
-    """The launch clears only the first copy of a, and the reader trusts the tags alone."""
-    schedule = with_buffer(edited(hand_over("a", batch), 1, waits=()), "a", offset=512)
-    return with_arena(schedule, words=1024, cleared=512 + WORDS)
-
-
-def edited(schedule, place, **changes):
-    return with_tasks(schedule, place, lambda task: replace(task, **changes))
-
-
-def attention_after_the_head():
-    """SM 0 appends after it has released its pick, and SM 1 acquires that only once the next step has begun."""
-    one = Const(1.0)
-    op = Attention("attend", one, one, one, Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "attended")
-    head, choose = ending(2, "b")
-    phases = [fill("b", 1), head, phase(2, (op, [(0, 0, 1), (1, 1, 2)])), choose]
-    schedule = connect(assemble(2, [(1, phases)], set()), None, "conflicts", lambda buffers: True, shared=True)
-    return edited(
-        edited(schedule, 2, waits=(Wait("c2", True),), signal=Signal("c2", True)), 3, signal=Signal("c3", False)
-    )
-
-
-def overtaken():
-    """SM 1 gives the signal that it waits for, a phase early."""
-    schedule = chain(fill("c", 1), fill("a", 0), copy("a", "b", 1))
-    return edited(edited(schedule, 0, signal=Signal("c1", True)), 2, waits=(Wait("c1", True, -1),))
-
-
-def overwritten(tagged):
-    """SM 0 writes a again without waiting for SM 1 to read it."""
-    schedule = chain(fill("a", 0), copy("a", "b", 1), fill("a", 0), tagged=tagged)
-    return edited(edited(schedule, 2, waits=()), 3, waits=(Wait("c1", True),))
-
-
-def wrapped():
-    """The upper words of a are written in one round of four, so the last step's tag looks fresh."""
-    short = [fill("a", 0, 2)] * 3
-    return edited(chain(fill("a", 0), copy("a", "b", 1), *short, tagged="a"), 1, waits=())
-
-
-def route(sm=0):
-    return phase(2, (router(Const(1.0)), [(sm, 0, 1)]))
-
-
-def mix(*tiles, axis="rows"):
-    return phase(2, (mixture("b", axis=axis), tiles or [(1, 0, MIXED)]))
-
-
-def mixing(*tiles, tagged=False, axis="rows", writer=None):
-    """SM 0 routes in phase 1, and SM 1 multiplies in phase 2."""
-    return chain(fill("b", 0), writer or route(), mix(*tiles, axis=axis), tagged=["route"] * tagged)
-
-
-def rerouted(tagged):
-    """SM 0 routes again without waiting for SM 1 to multiply."""
-    schedule = chain(fill("b", 0), route(), mix(), route(), tagged=["route"] * tagged)
-    return edited(edited(edited(schedule, 3, waits=()), 2, lead=(Wait("c1", True),)), 4, waits=(Wait("c2", True),))
-
-
-def held_back(slots):
-    """The producer has no lead, and only a full ring keeps it from the route. Each product of b takes one slot."""
-    plain = phase(2, (replace(mixture("b"), experts=None), [(1, 0, MIXED)]))
-    schedule = chain(fill("b", 0), route(), plain, plain, mix())
-    return replace(edited(schedule, 4, lead=()), ring=Ring(slots, 1, 1024))
-
-
-def idle(tagged, **changes):
-    """SM 1 has no rows, so its signal does not show that its producer has read the route. Then SM 0 routes again."""
-    schedule = chain(fill("b", 0), route(), mix((0, 0, MIXED), (1, 0, 0)), route(), tagged=["route"] * tagged)
-    return with_tasks(schedule, 2, lambda task: replace(task, **changes) if task.sm else task)
-
-
-def lapped():
-    """The producer trusts the tags alone, and the route that it needs is the fourth of a step."""
-    return edited(chain(fill("b", 0), *[route()] * 4, mix(), tagged=["route"]), 5, lead=())
-
-
-def uncleared_lead():
-    """Only the producer waits for the last counter, which the launch does not clear."""
-    schedule = edited(edited(mixing(), 0, waits=()), 2, lead=(Wait("c1", True), Wait("c4", True)))
-    return with_arena(schedule, cleared=schedule.arena.counters[-1].offset)
-
-
-def one_pass_of_tables():
-    schedule = lowering("llama", 2, True)
-    return replace(schedule, tables=tuple(replace(table, passes=(table.name,)) for table in schedule.tables))
-
-
-def normed_head(size):
-    """The second head's query sums words 8 to 15 of a buffer."""
-    one, total = Const(1.0), Total((Load("buffer", "mixed", IDENTITY),))
-    op = Attention("attend", total, one, one, Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "attended")
-    return chain(fill("b", 0), fill("mixed", 0, size), phase(2, (op, [(0, 0, 1), (1, 1, 2)])))
-
-
-def scanning(*scan_tiles, above=2, batch=1, windows=(), order=(0, 1)):
-    """SM 0 fills a, SM 1 scans in phase 1, and SM 1 attends in phase 2. The scan is silent, and both wait for a."""
-    load, shape = Load("buffer", "a", Index(0)), Heads(2, 1, 8, 1.0, 0, 0.0)
-    ops = split_attention(load, load, shape, Split(above, 16, 2), windows, batch)
-    tiles = scan_tiles or [(1, 0, 2 * batch)], [(1, 0, 2)]
-    body = [phase(2, (ops[k], tiles[k]), batch=batch, scans=ops) for k in order]
-    stages = [(1, [fill("a", 0)]), (len(windows) or 1, body), (1, [fill("b", 0), *ending(2, "b")])]
-    schedule = silenced(connect(assemble(2, stages, set(), batch), None, "previous", lambda buffers: True, True))
-    schedule = edited(schedule, 0, signal=Signal("c0", True))
-    return edited(edited(schedule, 1, waits=(Wait("c0", True),)), 2, waits=(Wait("c0", True),))
-
-
-def relying(*scan_tiles, signal=None, **options):
-    """Attention leaves the wait for its input to the scan on its SM."""
-    return edited(edited(scanning(*scan_tiles, **options), 2, waits=()), 1, signal=signal)
-
-
-def overrun(windows):
-    """SM 0 scans the second pass without waiting for SM 1 to merge the first."""
-    return scanning((0, 0, 2), windows=windows)
-
-
-def second_part_unfenced(**options):
-    """Only the task that has the last item lacks its wait, so the failure needs that item to be active."""
-    last = 2 * options.get("batch", 1) - 1
-    schedule = scanning((0, 0, last), (1, last, last + 1), **options)
-    return with_tasks(schedule, 1, lambda task: replace(task, waits=()) if task.sm else task)
-
-
-def uncleared_parts(short):
-    schedule = with_buffer(scanning((0, 0, 2)), "parts", offset=1024)
-    return with_arena(schedule, words=1024 + 80, cleared=1024 + 80 - short)
-
-
-def late_scan_copies():
-    """SM 0 scans what SM 1 appended after its pick, and acquires that only once the next step has begun."""
-    one = Const(1.0)
-    ops = split_attention(one, one, Heads(2, 1, 8, 1.0, 0, 0.0), Split(0, 16, 1))
-    scan, attend = phase(2, (ops[0], [(0, 0, 1)])), phase(2, (ops[1], [(1, 0, 2)]), scans=ops)
-    head, choose = ending(2, "b")
-    schedule = assemble(2, [(1, [fill("b", 0), scan, head, attend, choose])], set())
-    schedule = connect(schedule, None, "conflicts", lambda buffers: True, shared=True)
-    return edited(edited(schedule, 3, signal=Signal("c3", True)), 0, waits=(Wait("c3", True),))
-
-
-def early_product(release, tagged, early=1):
-    """SM 1 multiplies in phase 1, and SM 0 copies the result."""
-    product = phase(2, (replace(mixture("b"), experts=None, matrices=("head",), columns=WORDS), [(1, 0, MIXED)]))
-    schedule = chain(fill("b", 0), product, copy("mixed", "c", 0), tagged=["mixed"] * tagged)
-    return edited(schedule, 1, signal=Signal("c1", release, early))
-
-
-def early_attention(*tiles):
-    one = Const(1.0)
-    op = Attention("attend", one, one, one, Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "attended")
-    schedule = chain(phase(2, (op, tiles)), copy("attended", "b", 1), tagged=["attended"])
-    return edited(schedule, 0, signal=Signal("c0", False, 1))
-
-
-def early_past_a_route(early):
-    """SM 1 has no rows of the mixture. Only the tiles of its next product show that its producer has read the route."""
-    plain = phase(2, (replace(mixture("b"), experts=None, output="other", rows=WORDS), [(1, 0, WORDS)]))
-    schedule = chain(fill("b", 0), route(), mix((0, 0, MIXED), (1, 0, 0)), plain, route(), tagged=["route"])
-    schedule = edited(edited(schedule, 3, signal=Signal("c3", False, early)), 5, waits=(Wait("c4", True),))
-    return with_tasks(schedule, 2, lambda task: replace(task, lead=(Wait("c1", True),)))
-
-
-def packed(*tiles, shape=(32, 32), **changes):
-    op = replace(mixture("b"), experts=None, **changes)
-    schedule = chain(fill("b", 0), phase(2, (op, tiles or [(1, 0, MIXED)])))
-    return replace(schedule, weights=(*schedule.weights, Weight("experts", ("experts",), shape, "float32", True)))
 
 
 BROKEN = [
@@ -414,41 +243,6 @@ def test_proves_a_safe_scan_early_signal_or_packing(name):
 def test_launches_cross_each_change_in_the_number_of_parts():
     schedule = scanning(batch=2)
     assert starts(schedule, kernel_of(schedule), 4) == [(1, 2), (15, 2), (15, 1)]
-
-
-@pytest.mark.parametrize("knobs", TURNED, ids=["early", "unfused"])
-@pytest.mark.parametrize("name", ["llama", "mixed-windows", "shared-expert"])
-def test_passes_a_real_lowering_with_scans(name, knobs):
-    schedule = lowering(name, 3, True, **knobs)
-    assert schedule.scans() and judge(schedule).kind is None
-
-
-@pytest.mark.parametrize("name", MIXTURES)
-def test_a_real_mixture_needs_its_leads(name):
-    schedule = with_tasks(lowering(name, 3, False), None, lambda task: replace(task, lead=()))
-    assert judge(schedule).kind == "stale-route"
-
-
-@pytest.mark.parametrize("tagged", [True, False])
-@pytest.mark.parametrize("name", MODELS)
-def test_passes_a_real_lowering(name, tagged):
-    assert judge(lowering(name, 2, tagged), Effort(states=20_000)).exhaustive
-    assert judge(lowering(name, 5, tagged)).kind is None
-
-
-@pytest.mark.parametrize("variant", [Variant(1, True), Variant(2, False), Variant(8, True)], ids=str)
-@pytest.mark.parametrize("name", ["llama", "wide-neox", "shared-expert"])
-def test_passes_a_real_batch_or_sampler(name, variant):
-    assert judge(lowering(name, 2, True, None, variant), Effort(states=20_000)).exhaustive
-    assert judge(lowering(name, 5, False, None, variant)).kind is None
-
-
-@pytest.mark.parametrize("variant", [PLAIN, Variant(8, True)], ids=str)
-@pytest.mark.parametrize("name", MODELS)
-def test_derives_the_regions_that_the_scheduler_declares(name, variant):
-    schedule = lowering(name, 5, True, None, variant)
-    for real in schedule.phases():
-        assert tuple(declared(real.ops[t.op], t, kernel_of(schedule)) for t in real.tasks) == real.tasks
 
 
 def test_no_run_breaks_what_the_search_has_proved():

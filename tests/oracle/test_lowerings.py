@@ -1,0 +1,46 @@
+"""The oracle on the schedules that the scheduler makes."""
+
+from dataclasses import replace
+
+import pytest
+
+from megac.schedule.knobs import Variant
+from tests.oracle.accesses import kernel_of
+from tests.oracle.edit import declared, with_tasks
+from tests.oracle.explore import Effort, judge
+from tests.oracle.lowerings import MIXTURES, MODELS, PLAIN, TURNED, lowering
+
+
+@pytest.mark.parametrize("knobs", TURNED, ids=["early", "unfused"])
+@pytest.mark.parametrize("name", ["llama", "mixed-windows", "shared-expert"])
+def test_passes_a_real_lowering_with_scans(name, knobs):
+    schedule = lowering(name, 3, True, **knobs)
+    assert schedule.scans() and judge(schedule).kind is None
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_real_mixture_needs_its_leads(name):
+    schedule = with_tasks(lowering(name, 3, False), None, lambda task: replace(task, lead=()))
+    assert judge(schedule).kind == "stale-route"
+
+
+@pytest.mark.parametrize("tagged", [True, False])
+@pytest.mark.parametrize("name", MODELS)
+def test_passes_a_real_lowering(name, tagged):
+    assert judge(lowering(name, 2, tagged), Effort(states=20_000)).exhaustive
+    assert judge(lowering(name, 5, tagged)).kind is None
+
+
+@pytest.mark.parametrize("variant", [Variant(1, True), Variant(2, False), Variant(8, True)], ids=str)
+@pytest.mark.parametrize("name", ["llama", "wide-neox", "shared-expert"])
+def test_passes_a_real_batch_or_sampler(name, variant):
+    assert judge(lowering(name, 2, True, None, variant), Effort(states=20_000)).exhaustive
+    assert judge(lowering(name, 5, False, None, variant)).kind is None
+
+
+@pytest.mark.parametrize("variant", [PLAIN, Variant(8, True)], ids=str)
+@pytest.mark.parametrize("name", MODELS)
+def test_derives_the_regions_that_the_scheduler_declares(name, variant):
+    schedule = lowering(name, 5, True, None, variant)
+    for real in schedule.phases():
+        assert tuple(declared(real.ops[t.op], t, kernel_of(schedule)) for t in real.tasks) == real.tasks
