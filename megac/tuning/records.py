@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, astuple, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from math import log2, prod
 from pathlib import Path
 from typing import Any, Literal
@@ -84,7 +84,8 @@ def untuned(graph: Graph, target: Target, precision: str, batch: int, context: i
     """The defaults, as the winner of a study that has none yet."""
     heads = [node.operation for node in graph.nodes if isinstance(node.operation, Heads)]
     weights = sorted((name, known.shape, known.dtype) for name, known in graph.parameters.items())
-    formats = sorted((name, *astuple(known.format)) for name, known in graph.parameters.items() if known.format)
+    # The digest names stored folders, so it lists its fields: one that a class gains later must not change it.
+    formats = sorted((name, f.codes, f.group, f.zeros) for name, p in graph.parameters.items() if (f := p.format))
     model = digest(json.dumps([weights + formats, [(h.heads, h.kv_heads, h.head_size, h.window) for h in heads]]))
     size, layers = sum(prod(shape) * ITEM_BYTES[dtype] for _, shape, dtype in weights), max(1, len(heads))
     sizes = [size / layers, layers, *((heads[0].heads, heads[0].kv_heads, heads[0].head_size) if heads else (1, 1, 1))]
