@@ -51,6 +51,14 @@ def side_stream(device: torch.device) -> Any:
         return call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)
 
 
+@cache
+def has_watchdog(device: torch.device) -> bool:
+    """Whether the driver kills a kernel that runs for more than a few seconds, as it does on a GPU with a display."""
+    call("cuInit", 0)
+    limit = bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
+    return bool(call("cuDeviceGetAttribute", limit, call("cuDeviceGet", device.index)))
+
+
 def device_target(device: torch.device) -> Target:
     return _target_of(torch.cuda.get_device_properties(device))
 
