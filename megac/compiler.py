@@ -17,6 +17,7 @@ from megac.ir.schedule import Precision, Schedule
 from megac.ir.target import CPU, Target
 from megac.models import load, prepare
 from megac.models.quantised import is_quantised
+from megac.models.source import locate
 from megac.models.trace import Traced, trace
 from megac.quantise.coded import parts_of
 from megac.runtime.cpu import CpuBackend
@@ -32,7 +33,7 @@ log = logging.getLogger("megac")
 
 
 def compile(
-    model: str | os.PathLike[str] | PreTrainedModel,
+    model: load.Name | PreTrainedModel,
     *,
     precision: str | None = None,
     max_context: int | None = None,
@@ -40,6 +41,11 @@ def compile(
     dtype: str | torch.dtype | None = None,
     schedule: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    subfolder: str = "",
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
 ) -> PreTrainedModel:
     """Compile a causal language model. The result works as the original does, with `generate()` on the kernel.
 
@@ -54,13 +60,22 @@ def compile(
         schedule: A `schedule.json`, or the folder that holds one, to run in place of the one that `megac tune`
             stored or of the default. It sets the precision, `max_context` and `quantize`.
         quantize: "int8" or "int4" quantises the matrices, tensor by tensor on their way to the device.
+        revision: The branch, tag or commit of a hub id. This and the next four are as in `from_pretrained`.
+        token: The hub's access token. By default the one that `hf auth login` stored.
+        subfolder: The folder within the repository, or within `model`, that holds the files.
+        cache_dir: Where downloads are kept. By default the hub's usual cache.
+        local_files_only: Use only what is downloaded already.
     """
     asked = None if precision is None else options.parse_precision(precision)
     weight_dtype, context = options.parse_dtype(dtype), options.parse_context(max_context)
     given = None if schedule is None else certify(_read_schedule(schedule, asked, max_context))
     build = partial(_engine, precision=asked or "fast", max_context=context, given=given)
     quantize = options.parse_quantize(quantize)
-    if not isinstance(model, str | os.PathLike):
+    hub = dict(
+        revision=revision, token=token, subfolder=subfolder, cache_dir=cache_dir, local_files_only=local_files_only
+    )
+    source = locate(model, hub)
+    if source is None:
         load.check_causal(model)
         where = options.parse_device(_device_of(model) if device is None else device)
         quantize = quantize or (None if is_quantised(model) else _quantize_of(given))
@@ -71,7 +86,7 @@ def compile(
     # What can be refused is refused before the weights are fetched.
     where = options.parse_device(device)
     _target(where, given)
-    checkpoint = prepare.Checkpoint(model, weight_dtype, quantize, _quantize_of(given))
+    checkpoint = prepare.Checkpoint(source, weight_dtype, quantize, _quantize_of(given))
     traced = checkpoint.traced
     options.fit_context(context, traced.tables.positions)
     with _room_for_weights(where, checkpoint.shell):

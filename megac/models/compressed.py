@@ -13,6 +13,7 @@ from megac.ir.graph import Format, Graph
 from megac.models.quantised import uses, with_parameters
 from megac.models.schemes import Scheme, scheme_for
 from megac.models.shards import open_shards
+from megac.models.source import Source
 from megac.quantise.coded import Coded
 
 Read = Callable[[str], torch.Tensor]
@@ -24,7 +25,7 @@ _OLDER_NAMES = ((r"\.mlp\.", ".block_sparse_moe."), (r"^lm_head\.", "embed_out."
 
 
 def compressed_model(
-    shell: PreTrainedModel, graph: Graph, settings: dict[str, Any], name: str | None, device: torch.device
+    shell: PreTrainedModel, graph: Graph, settings: dict[str, Any], name: Source | None, device: torch.device
 ) -> PreTrainedModel:
     """`graph` is the unquantised shell's. Without a `name` to read from, the result has no weights either."""
     ways, schemes = uses(graph), dict[str, Scheme]()
@@ -73,7 +74,8 @@ def compressed_model(
         _check_ties(shell, read, has)
         model = with_parameters(shell, make, schemes, device)
     with suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(name) if name else model.generation_config
+        if name:
+            model.generation_config = GenerationConfig.from_pretrained(name.name, **name.options)
     return model
 
 

@@ -18,27 +18,26 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import find_adapter_config_file
 
 from megac.errors import InputError, MegacError, UnsupportedModelError
 from megac.models import schemes
-
-Name = str | os.PathLike[str]
+from megac.models.source import Name, Source, source_of
 
 _SIZES = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 1 << 22) | {"num_hidden_layers": 1024}
 _LOADING = threading.RLock()  # transformers sets torch's default dtype and device while it builds a model
 
 
 def load_config(name: Name) -> PreTrainedConfig:
-    if os.path.isfile(name):
+    source = source_of(name)
+    if os.path.isfile(source.name):
         raise InputError(f"{name} is a file. Give the model's folder, or its hub id.")
     with loading(name, "config"):
-        if find_adapter_config_file(os.fspath(name)):  # without peft, transformers would ignore it
+        if source.file("adapter_config.json"):  # without peft, transformers would ignore it
             raise _unmerged(f"{name}, with its adapter_config.json,")
-    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
+    if os.path.isdir(source.name) and not source.file("config.json"):
         raise InputError(f"The folder {name} has no config.json, so it is not a HuggingFace model.")
     with loading(name, "config"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(source.name, trust_remote_code=False, **source.options)
     older = vars(config).pop("compression_config", None)  # compressed-tensors' first name, which transformers ignores
     if isinstance(older, dict) and not getattr(config, "quantization_config", None):
         config.quantization_config = {"quant_method": "compressed-tensors"} | older
@@ -81,9 +80,10 @@ def load_random(config: PreTrainedConfig, dtype: torch.dtype | None, device: tor
 
 
 def load_pretrained(name: Name, dtype: torch.dtype | None) -> PreTrainedModel:
+    source = source_of(name)
     with loading(name, "weights"):
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+            source.name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True, **source.options
         )
     if report["missing_keys"]:
         raise InputError(f"The checkpoint {name} lacks the weight {min(report['missing_keys'])}.")
@@ -91,8 +91,9 @@ def load_pretrained(name: Name, dtype: torch.dtype | None) -> PreTrainedModel:
 
 
 def load_tokenizer(name: Name) -> PreTrainedTokenizerBase:
+    source = source_of(name)
     with loading(name, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source.name, trust_remote_code=False, **source.options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where there are no files
         raise InputError(f"{name} has no tokenizer files.")
     return tokenizer
@@ -139,10 +140,11 @@ def loading(name: Name, part: str) -> Iterator[None]:
     except (MegacError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise InputError(_explain(name, part, error)) from error
+        raise InputError(_explain(source_of(name), part, error)) from error
 
 
-def _explain(name: Name, part: str, error: BaseException) -> str:
+def _explain(source: Source, part: str, error: BaseException) -> str:
+    name = source.name
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, hub.GatedRepoError):
@@ -152,8 +154,10 @@ def _explain(name: Name, part: str, error: BaseException) -> str:
                 f"{name} is neither a folder nor a model on the hub. "
                 "Check the name, and run `hf auth login` if the model is private."
             )
+        if isinstance(cause, hub.RevisionNotFoundError):
+            return f"{name} has no revision {source.revision}. Give one of its branches, tags or commits."
         if isinstance(cause, hub.LocalEntryNotFoundError):
-            return f"{name} is not a folder and is not downloaded, and the hub cannot be reached or refused it."
+            return f"{source} is not a folder and is not downloaded, and the hub cannot be reached or refused it."
         cause = cause.__cause__ or cause.__context__
     text = " ".join(str(error).split())
-    return f"Cannot load the {part} of {name}: {type(error).__name__}: {text:.400}"
+    return f"Cannot load the {part} of {source}: {type(error).__name__}: {text:.400}"

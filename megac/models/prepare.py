@@ -1,7 +1,5 @@
 """A model as it is to be compiled: on its device, in its dtype, and quantised as asked or as its checkpoint is."""
 
-import os
-
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -22,7 +20,7 @@ class Checkpoint:
         self, name: load.Name, dtype: torch.dtype | None, quantize: str | None, implied: str | None = None
     ) -> None:
         """`implied` stands for `quantize` unless the checkpoint is quantised."""
-        self.name, self.dtype = os.fspath(name), dtype
+        self.name, self.dtype = load.source_of(name), dtype
         self.config: PreTrainedConfig = load.load_config(name)
         self.settings = getattr(self.config, "quantization_config", None)
         if self.settings and quantize:
@@ -35,7 +33,7 @@ class Checkpoint:
             self.shell = self._convert(self.plain, None, _CPU)
             self.traced = trace(self.shell)
 
-    def _convert(self, model: PreTrainedModel, name: str | None, device: torch.device) -> PreTrainedModel:
+    def _convert(self, model: PreTrainedModel, name: load.Source | None, device: torch.device) -> PreTrainedModel:
         if self.quantize:
             return quantised_model(model, self.graph, self.quantize, None, device)
         return compressed_model(model, self.graph, self.settings or {}, name, device)
