@@ -4,9 +4,10 @@ import json
 import os
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
+from math import inf
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, BinaryIO, Literal, get_args, get_origin, get_type_hints
 
 from megac.errors import InputError
 from megac.ir.expr import Expr
@@ -17,6 +18,10 @@ FORMAT, VERSION = "megac-schedule", 3  # each version only adds kinds, and field
 FILE_NAME = "schedule.json"
 MAX_FILE_BYTES = 16 << 20
 MAX_DEPTH = 200
+MAX_ITEMS = 1 << 16  # of one list
+MAX_TEXT = 4096  # characters of a name or a label
+MAX_INT = 1 << 40
+MAX_FLOAT = 3.4028235e38  # fp32's largest. An infinite constant is an fp32 too, as in a clamp with one side open.
 
 _TAGGED = frozenset(get_args(Expr) + get_args(Op))  # these carry their class as "kind"
 
@@ -35,13 +40,13 @@ def loads(text: str | bytes, origin: str = "The schedule") -> Schedule:
     version = data.pop("version", None)
     if type(version) is not int or not 1 <= version <= VERSION:
         raise InputError(
-            f"{origin} has format version {version!r}, and this megac reads versions 1 to {VERSION}. "
+            f"{origin} has format version {version!r:.40}, and this megac reads versions 1 to {VERSION}. "
             "Upgrade megac, or write the file again with `megac compile`."
         )
     try:
         schedule: Schedule = _decode(Schedule, data, "schedule", 0)
     except ValueError as error:
-        raise InputError(f"{origin} is damaged: {error}.") from None
+        raise InputError(f"{origin} is damaged: {error}. Write it again with `megac compile`.") from None
     return schedule
 
 
@@ -58,11 +63,15 @@ def read(path: str | Path) -> bytes:
     path = _file(path)
     try:
         with path.open("rb") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
+            return read_stream(file, str(path))
     except OSError as error:
         raise InputError(f"Cannot read the schedule {path}: {error.strerror}.") from None
+
+
+def read_stream(stream: BinaryIO, origin: str) -> bytes:
+    text = stream.read(MAX_FILE_BYTES + 1)
     if len(text) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a schedule may take.")
+        raise InputError(f"{origin} is larger than the {MAX_FILE_BYTES >> 20} MiB that a schedule may take.")
     return text
 
 
@@ -80,15 +89,23 @@ def _layout(kind: type) -> tuple[dict[str, Any], set[str]]:
     return get_type_hints(kind), {field.name for field in fields(kind) if field.default is MISSING}
 
 
+def _scalar(kind: type, data: Any, where: str) -> Any:
+    if type(data) is not kind and (kind, type(data)) != (float, int):
+        raise ValueError(f"{where} is {data!r:.40}, not a valid {kind.__name__}")
+    if kind is int and abs(data) >= MAX_INT:
+        raise ValueError(f"{where} is {data!r:.40}, and an int must be below {MAX_INT} in size")
+    if kind is float and MAX_FLOAT < abs(data) < inf:
+        raise ValueError(f"{where} is {data!r:.40}, which is outside fp32's range")
+    if kind is str and (len(data) > MAX_TEXT or data != data.encode(errors="replace").decode()):
+        raise ValueError(f"{where} is {data!r:.40}, not Unicode text of at most {MAX_TEXT} characters")
+    return kind(data)
+
+
 def _decode(kind: Any, data: Any, where: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"{where[:80]}... is nested more than {MAX_DEPTH} deep")
     if kind in (int, str, bool, float):
-        if kind is float and type(data) is int and abs(data) < 2**63:
-            return float(data)
-        if type(data) is not kind or (kind is int and abs(data) >= 2**40):
-            raise ValueError(f"{where} is {data!r:.40}, not a valid {kind.__name__}")
-        return data
+        return _scalar(kind, data, where)
     origin, options = get_origin(kind), get_args(kind)
     if origin is Literal:
         if data not in options:
@@ -97,6 +114,8 @@ def _decode(kind: Any, data: Any, where: str, depth: int) -> Any:
     if origin is tuple:
         if not isinstance(data, list) or (options[-1] is not ... and len(data) != len(options)):
             raise ValueError(f"{where} is not a list of the right length")
+        if len(data) > MAX_ITEMS:
+            raise ValueError(f"{where} has {len(data)} entries, and a list may have {MAX_ITEMS}")
         return tuple(_decode(options[0], item, f"{where}[{i}]", depth + 1) for i, item in enumerate(data))
     if origin is UnionType and NoneType in options:
         return None if data is None else _decode(options[0], data, where, depth)

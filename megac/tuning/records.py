@@ -6,12 +6,12 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from math import log2, prod
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, get_args
 
 from filelock import FileLock, Timeout
 
@@ -26,6 +26,9 @@ from megac.tuning.space import Settings, check_settings
 
 FORMAT, VERSION = "megac-tuning", 1
 LOG, PLOT, WINNER = "log.jsonl", "progress.png", "winner.json"
+MAX_WINNER_BYTES, MAX_LOG_BYTES, MAX_TRIALS = 64 << 10, 16 << 20, 100_000
+MAX_COUNT = 1 << 22  # SMs, sequences or positions
+MAX_REASON = 2000  # characters that the log keeps of one
 
 log = logging.getLogger("megac")
 
@@ -103,17 +106,69 @@ def stored_winners(model: str = "*") -> list[tuple[Winner, Path]]:
     return found
 
 
+def _number(value: Any, least: float, most: float) -> bool:
+    return type(value) in (int, float) and least <= value <= most  # NaN fails every comparison.
+
+
+def _name(value: Any) -> bool:
+    return isinstance(value, str) and len(value) <= 255 and value.isprintable()
+
+
+# The fields of a stored winner or trial, each with what it must be and a test of that.
+_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    name: (wanted, test)
+    for names, wanted, test in (
+        ("model gpu precision build", "a name of up to 255 characters", _name),
+        ("schedule", "null or a file's name", lambda v: v is None or _name(v)),
+        (
+            "sms batch context",
+            f"a whole number from 1 to {MAX_COUNT}",
+            lambda v: type(v) is int and 1 <= v <= MAX_COUNT,
+        ),
+        ("ms incumbent_ms", "null or from 1e-9 to 1e9", lambda v: v is None or _number(v, 1e-9, 1e9)),
+        ("noise", "null or from 0 to 1e9", lambda v: v is None or _number(v, 0, 1e9)),
+        (
+            "shape",
+            "up to 16 numbers from -64 to 64",
+            lambda v: isinstance(v, list) and len(v) <= 16 and all(_number(n, -64, 64) for n in v),
+        ),
+        ("settings", "settings", lambda v: check_settings(v) is v),
+        ("start", "null or settings", lambda v: v is None or check_settings(v) is v),
+        ("verdict", "a verdict", lambda v: v in get_args(Verdict)),
+        ("reason", "null or text", lambda v: isinstance(v, str | None)),
+        ("kept", "true or false", lambda v: isinstance(v, bool)),
+    )
+    for name in names.split()
+}
+_Record = TypeVar("_Record", Winner, Trial)
+
+
+def _checked(record: _Record) -> _Record:
+    for name, value in vars(record).items():
+        wanted, test = _FIELDS[name]
+        if not test(value):
+            raise ValueError(f"{name} must be {wanted}, not {value!r:.40}")
+    return record
+
+
+def _read(path: Path, most: int) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(most + 1)
+    if len(data) > most:
+        raise ValueError(f"it is larger than the {most >> 10} KiB that it may take")
+    return data
+
+
 def _read_winner(path: Path) -> Winner:
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(_read(path, MAX_WINNER_BYTES))
         if (data.pop("format"), data.pop("version")) != (FORMAT, VERSION):
             raise ValueError(f"this megac reads version {VERSION} of {FORMAT}")
-        winner = Winner(**data)
-        check_settings(winner.settings)
-        winner.distance(winner), winner.gpu.lower(), Path(winner.schedule or "")
+        return _checked(Winner(**data))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"Cannot use the tuning record {path} ({error}). Delete it, or upgrade megac.") from None
-    return winner
+        raise InputError(
+            f"Cannot use the tuning record {path} ({error!s:.400}). Delete it, or upgrade megac."
+        ) from None
 
 
 class Study:
@@ -159,17 +214,23 @@ class Study:
     def trials(self) -> list[Trial]:
         """A damaged line, or one that another version wrote, is passed over."""
         path, trials = self.folder / LOG, []
-        for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            lines = _read(path, MAX_LOG_BYTES).splitlines() if path.exists() else []
+            if len(lines) > MAX_TRIALS:
+                raise ValueError(f"it has more than the {MAX_TRIALS} lines that it may have")
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot use the tuning log {path} ({error}). Delete it: the winner stays.") from None
+        for line in lines:
             try:
                 data: dict[str, Any] = json.loads(line)
-                if data["version"] == VERSION and check_settings(data["settings"]) is not None:
-                    trial = Trial(**{known.name: data[known.name] for known in fields(Trial)})
-                    trials += [trial] if all(ms is None or ms > 0 for ms in (trial.ms, trial.incumbent_ms)) else []
-            except (ValueError, KeyError, TypeError):
+                if data["version"] == VERSION:
+                    trials.append(_checked(Trial(**{known.name: data[known.name] for known in fields(Trial)})))
+            except (ValueError, KeyError, TypeError, RecursionError):
                 continue
         return trials
 
     def add(self, trial: Trial) -> None:
+        trial = replace(trial, reason=trial.reason and trial.reason[:MAX_REASON])
         with (self.folder / LOG).open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
             torn = file.read(1) not in (b"", b"\n")

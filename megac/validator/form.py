@@ -28,6 +28,10 @@ from megac.validator.verdict import Problem, task_name
 MAX_SMS = 1024
 MAX_PHASES = 20_000  # in a step
 MAX_TASKS = 2_000_000  # in a step
+MAX_OPS = 4096  # however often their stages repeat
+MAX_NAMED = 16384  # weights, tables, caches, buffers and counters together
+MAX_SIDES = 8  # of a weight
+MAX_PARTS = 16384  # of one expression
 MAX_EXTENT = 1 << 22  # rows, columns, elements or positions
 MAX_ARENA_WORDS = 1 << 24
 MAX_TERMS = 1 << 28  # over all ops: the parts of each expression times the elements that it is evaluated for
@@ -49,12 +53,16 @@ def domain(op: Op, field: str) -> int:
 
 def limits(schedule: Schedule) -> Iterator[Problem]:
     """Every size is positive and within what the validator and the kernel's 32-bit indices can take."""
-    stages, ops = schedule.stages, [op for _, op in schedule.ops()]
+    stages, ops, arena = schedule.stages, [op for _, op in schedule.ops()], schedule.arena
+    parts = [(op, field, sum(1 for _ in walk(expr))) for op in ops for field, expr in formulas(op).items()]
+    named = schedule.weights + schedule.tables + schedule.caches + arena.buffers + arena.counters
     sizes = [
+        ("ops", len(ops), MAX_OPS),
+        ("weights, tables, caches, buffers and counters", len(named), MAX_NAMED),
         ("SMs", schedule.sms, MAX_SMS),
         ("the batch", schedule.batch, max(block.BATCHES)),
         ("max_context", schedule.max_context, MAX_EXTENT),
-        ("arena words", schedule.arena.words, MAX_ARENA_WORDS),
+        ("arena words", arena.words, MAX_ARENA_WORDS),
         *(("passes of a stage", stage.repeat, MAX_PHASES) for stage in stages),
         *(("phases of a stage", len(stage.phases), MAX_PHASES) for stage in stages),
         *(("tasks of a phase", len(phase.tasks), MAX_SMS) for phase in schedule.phases()),
@@ -62,13 +70,15 @@ def limits(schedule: Schedule) -> Iterator[Problem]:
         ("tasks a step", sum(stage.repeat * len(p.tasks) for stage in stages for p in stage.phases), MAX_TASKS),
         *((f"elements of {op.label}", domain(op, field), MAX_EXTENT) for op in ops for field in formulas(op)),
         *((f"the extent of {op.label}", extent(op), MAX_EXTENT) for op in ops if not isinstance(op, Choose)),
+        *((f"parts of an expression of {op.label}", count, MAX_PARTS) for op, _, count in parts),
+        *((f"sides of {w.name}", max(1, len(w.shape)), MAX_SIDES) for w in schedule.weights),  # A scalar has none.
         *((f"a side of {w.name}", side, MAX_EXTENT) for w in schedule.weights for side in w.shape),
         *((f"the width of {table.name}", table.width, MAX_EXTENT) for table in schedule.tables),
-        *((f"the size of {buffer.name}", buffer.size, MAX_ARENA_WORDS) for buffer in schedule.arena.buffers),
+        *((f"the size of {buffer.name}", buffer.size, MAX_ARENA_WORDS) for buffer in arena.buffers),
         *((f"positions of {cache.name}", cache.positions, MAX_EXTENT) for cache in schedule.caches),
+        ("expression terms", sum(count * domain(op, field) for op, field, count in parts), MAX_TERMS),
     ]
-    terms = sum(sum(1 for _ in walk(expr)) * domain(op, field) for op in ops for field, expr in formulas(op).items())
-    for what, size, most in [*sizes, ("expression terms", terms, MAX_TERMS)]:
+    for what, size, most in sizes:
         if not 1 <= size <= most:
             yield Problem("limits", f"{what}: {size} is outside 1 to {most}.")
 

@@ -13,6 +13,7 @@ from megac.validator.runs import Run, Runs
 from megac.validator.verdict import Problem, region_name
 
 MAX_CELLS = 1 << 31  # over a step's phases: SMs times the pieces of the buffers that each touches
+MAX_PAIRS = 1 << 24  # over a step's phases: the regions of a KV cache that are read, times those that are appended
 
 _Accesses = list[tuple[int, Region]]  # (SM, region)
 
@@ -130,6 +131,11 @@ def races(schedule: Schedule) -> Iterator[Problem]:
     if (cells := sum(sms * (sms + pieces[run.place]) for run in runs.all if run.step == 0)) > MAX_CELLS:
         yield Problem("limits", f"Ordering this schedule takes {cells} cells, more than {MAX_CELLS}.")
         return
+    appenders = {name: place for place, side in enumerate(writes) for name in side.keys() - histories.keys()}
+    meeting = [sum(len(r[n]) * len(writes[appenders[n]][n]) for n in r.keys() - histories.keys()) for r in reads]
+    if (pairs := sum(meeting[run.place] for run in runs.all if run.step == 0)) > MAX_PAIRS:
+        yield Problem("limits", f"Ordering the KV caches takes {pairs} pairs of regions, more than {MAX_PAIRS}.")
+        return
     for history in histories.values():
         history.start(sms)
     masks = [
@@ -137,7 +143,6 @@ def races(schedule: Schedule) -> Iterator[Problem]:
         for sides in zip(reads, writes, strict=True)
     ]
     clocks, step_length = Clocks(schedule, runs), sum(run.step == 0 for run in runs.all)
-    appenders = {name: place for place, side in enumerate(writes) for name in side.keys() - histories.keys()}
     for run in runs.all:
         if (run.time - 1) % step_length == 0:
             visible_at_start = clocks.visible.copy()

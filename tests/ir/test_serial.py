@@ -54,3 +54,28 @@ def test_a_missing_or_huge_file(tmp_path):
     (tmp_path / "schedule.json").write_bytes(b" " * (serial.MAX_FILE_BYTES + 1))
     with pytest.raises(InputError, match="larger than the 16 MiB"):
         serial.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("shape", [2] * 500_000, r"weights\[0\].shape has 500000 entries, and a list may have 65536"),
+        ("shape", [10**400], "an int must be below"),
+        ("shape", [-(2**40)], "an int must be below"),
+        ("shape", [float("nan")], "not a valid int"),
+        ("name", "x" * 5000, "at most 4096 characters"),
+        ("name", "\ud800", "not Unicode text"),
+    ],
+    ids=range(6),
+)
+def test_what_is_too_long_or_too_large(text, field, value, message):
+    data = json.loads(text)
+    data["weights"][0][field] = value
+    with pytest.raises(InputError, match=message):
+        serial.loads(json.dumps(data))
+
+
+@pytest.mark.parametrize("number", ["1e39", "-1e300", str(10**400)], ids=range(3))
+def test_a_float_past_fp32(text, number):
+    with pytest.raises(InputError, match="outside fp32's range"):
+        serial.loads(text.replace('"softcap":0.0', f'"softcap":{number}'))

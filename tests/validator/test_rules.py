@@ -127,6 +127,11 @@ CASES = [
     ("route-lead", "The producer of", experts(UP + "tasks.1.lead.0.acquire", False, tagged=False)),
     ("limits", "SMs: 2000", llama("sms", 2000)),
     ("limits", "phases a step", llama("stages.1.repeat", 10_000)),
+    (
+        "limits",
+        "pairs of regions",
+        llama(ATTENTION + "tasks.*", lambda task: replace(task, reads=task.reads * 2500, writes=task.writes * 2500)),
+    ),
     ("names", "More than one counter", llama("arena.counters.0.name", "phase1")),
     ("names", "runs op 9", llama(OUT + "tasks.0.op", 9)),
     ("names", "no counter called 'other'", llama(OUT + "tasks.0.waits.0.counter", "other")),
