@@ -6,10 +6,15 @@ import sys
 import typer
 
 from megac import __version__
-from megac.cli import build, doctor, measure, profile, talk, tune
+from megac.cli import build, doctor, measure, profile, talk, terminal, tune
 from megac.errors import MegacError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (
     build.compile,
     talk.generate,
@@ -41,6 +46,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model writes any script, whatever the terminal takes
     try:
-        app(prog_name="megac")
+        with terminal.visible_warnings():
+            app(prog_name="megac")
     except MegacError as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+        sys.exit(f"{type(error).__name__}: {terminal.visible(error)}")

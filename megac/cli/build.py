@@ -3,15 +3,17 @@
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from types import SimpleNamespace
+from typing import Annotated, Any
 
 import typer
 
-from megac.cli import shared
+from megac.cli import shared, terminal
+from megac.cli.memory import RESERVE, memory_of, quantize_that_fits
 from megac.errors import InputError
 from megac.ir import block, cost, serial
 from megac.ir.schedule import Schedule
-from megac.ir.target import READ_RATES, TARGETS, target_named
+from megac.ir.target import MEMORY_BYTES, READ_RATES, TARGETS, target_named
 from megac.schedule.knobs import Variant
 from megac.tuning.job import Job
 from megac.tuning.winners import Winners
@@ -22,26 +24,28 @@ def compile(
     model: shared.Model,
     target: Annotated[str, typer.Option(help=f"One of {', '.join(TARGETS)}.")] = "h100",
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")] = Path("megac-out"),
+    revision: shared.Revision = None,
     precision: shared.Precision = None,
     max_context: shared.MaxContext = None,
     dtype: shared.DType = None,
     quantize: shared.Quantize = None,
+    as_json: shared.Json = False,
 ) -> None:
     """Write a model's kernel.cu, kernel.cubin and schedule.json. Needs only its config."""
     gpu = target_named(target)
     if os.path.isfile(output):
         raise InputError(f"{output} is a file. Give a folder for the output.")
+    terminal.progress(f"tracing {model}")
     from megac import options
     from megac.codegen import cache, source
-    from megac.models.prepare import Checkpoint
 
-    shared.quiet_transformers()
-    promise, weight_dtype = options.parse_precision(precision or "fast"), options.parse_dtype(dtype)
-    context = options.parse_context(max_context)
-    traced = Checkpoint(model, weight_dtype, options.parse_quantize(quantize)).traced
-    context = options.fit_context(context, traced.tables.positions)
-    winners = Winners(Job(traced.graph, gpu, promise, context))
+    promise, context = options.parse_precision(precision or "fast"), options.parse_context(max_context)
+    checkpoint = shared.Recipe(model, revision, precision, None, dtype, quantize).checkpoint()
+    context = options.fit_context(context, checkpoint.traced.tables.positions)
+    terminal.progress(f"scheduling for {gpu.name}, and validating")
+    winners = Winners(Job(checkpoint.traced.graph, gpu, promise, context))
     certified, (_, tuned) = winners(Variant(), 1), winners.nearest(1, 1)
+    terminal.progress(f"compiling the kernel for sm_{gpu.arch}")
     schedule, text = certified.schedule, source.render(certified)
     compiled = cache.build(text, gpu.arch)
     files = {
@@ -50,22 +54,70 @@ def compile(
         serial.FILE_NAME: serial.dumps(schedule).encode(),
     }
     shared.write_files(output, files)
-    size, rate = cost.weight_bytes(schedule), READ_RATES[gpu.name]
-    for name, value in {
+    size, rate, memory = cost.weight_bytes(schedule), READ_RATES[gpu.name], memory_of(checkpoint, schedule)
+    fits = memory.positions(gpu.name) > 0
+    report = {
         "model": model,
-        "target": f"{gpu.name} (sm_{gpu.arch}, {gpu.sms} SMs), precision {promise}, max_context {context}",
-        "schedule": f"the winner in {tuned}" if tuned else "the defaults",
-        "phases": f"{cost.phase_count(schedule)} a token",
-        "tasks": f"{cost.task_count(schedule)} a token",
-        "bytes a token": f"{size} ({size / 1e9:.3f} GB of weights)",
-        "KV cache": f"{cost.cache_bytes(schedule, 1)} bytes a position",
-        "kernel": f"{compiled.registers} registers, {compiled.local_bytes} bytes spilled, "
-        f"{block.shared_bytes(schedule)} bytes of shared memory",
+        "target": gpu.name,
+        "arch": gpu.arch,
+        "sms": gpu.sms,
+        "precision": promise,
+        "max_context": context,
+        "winner": tuned and str(tuned),
+        "phases": cost.phase_count(schedule),
+        "tasks": cost.task_count(schedule),
+        "bytes_per_token": size,
+        "registers": compiled.registers,
+        "spilled_bytes": compiled.local_bytes,
+        "shared_bytes": block.shared_bytes(schedule),
+        "safe": True,  # An unsafe schedule has raised by now.
+        "weight_bytes": memory.weights,
+        "copy_bytes": memory.copies,
+        "kv_bytes_per_position": cost.cache_bytes(schedule, 1),
+        "gpu_bytes": MEMORY_BYTES[gpu.name],
+        "fits": fits,
+        "positions_that_fit": memory.positions(gpu.name),
+        "quantize_that_fits": None if fits else quantize_that_fits(checkpoint, memory, gpu.name),
+        "targets_that_fit": [name for name in TARGETS if memory.positions(name)],
+        "ceiling": {"ms_per_token": 1000 * size / rate, "tokens_per_second": rate / size} if fits else None,
+        "files": [str(output / name) for name in files],
+    }
+    if as_json:
+        terminal.show_json(report)
+    else:
+        terminal.show(*(f"{name:14}{line}" for name, line in _in_words(report, schedule).items()))
+
+
+def _in_words(report: dict[str, Any], schedule: Schedule) -> dict[str, str]:
+    r = SimpleNamespace(**report)
+    card = f"the {r.target}'s {r.gpu_bytes / 1e9:.1f} GB"
+    if r.fits:
+        ms, speed = r.ceiling.values()
+        fit = f"yes: {card} leave room for about {r.positions_that_fit} positions"
+        ceiling = f"{ms:.3f} ms a token, {speed:.0f} tokens/s, at {READ_RATES[r.target] / 1e12:.2f} TB/s"
+    else:
+        ways = [f"--quantize {r.quantize_that_fits}"] if r.quantize_that_fits else []
+        ways += [f"a larger GPU ({', '.join(r.targets_that_fit)})"] if r.targets_that_fit else []
+        fit = (
+            f"no: the model does not fit in {card}, of which CUDA and the activations take about {RESERVE / 1e9:.0f}. "
+        )
+        fit += f"It would with {', or with '.join(ways)}." if ways else "Take a smaller model."
+        ceiling = "none, since the model does not fit"
+    return {
+        "model": r.model,
+        "target": f"{r.target} (sm_{r.arch}, {r.sms} SMs), precision {r.precision}, max_context {r.max_context}",
+        "schedule": f"the winner in {r.winner}" if r.winner else "the defaults",
+        "phases": f"{r.phases} a token",
+        "tasks": f"{r.tasks} a token",
+        "bytes a token": f"{r.bytes_per_token} ({r.bytes_per_token / 1e9:.3f} GB of weights)",
+        "memory": f"{r.weight_bytes / 1e9:.3f} GB of weights, and {r.copy_bytes / 1e9:.3f} GB of megac's copies",
+        "KV cache": f"{r.kv_bytes_per_position} bytes a position",
+        "fits": fit,
+        "kernel": f"{r.registers} registers, {r.spilled_bytes} bytes spilled, {r.shared_bytes} bytes of shared memory",
         "verdict": _safe(schedule),
-        "ceiling": f"{1000 * size / rate:.3f} ms a token, {rate / size:.0f} tokens/s, at {rate / 1e12:.2f} TB/s",
-        "wrote": ", ".join(str(output / name) for name in files),
-    }.items():
-        print(f"{name:14}{value}")
+        "ceiling": ceiling,
+        "wrote": ", ".join(r.files),
+    }
 
 
 def validate(
@@ -76,9 +128,9 @@ def validate(
     loaded = serial.load(schedule)
     problems = certify.validate(loaded)
     if as_json:
-        shared.print_json({"safe": not problems, "problems": [asdict(problem) for problem in problems]})
+        terminal.show_json({"safe": not problems, "problems": [asdict(problem) for problem in problems]})
     else:
-        print("\n".join(["unsafe:", *(f"  {problem}" for problem in problems)]) if problems else _safe(loaded))
+        terminal.show("unsafe:" if problems else _safe(loaded), *(f"  {problem}" for problem in problems))
     raise typer.Exit(bool(problems))
 
 

@@ -8,7 +8,8 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from megac.cli import shared, text
+from megac.cli import shared, terminal, text
+from megac.cli.prompts import surely_more
 from megac.errors import DeviceError, InputError
 
 
@@ -20,6 +21,7 @@ def verify(
     ] = None,
     original: Annotated[str | None, typer.Option(help="For that, what a quantised checkpoint was made from.")] = None,
     random_weights: shared.RandomWeights = False,
+    revision: shared.Revision = None,
     precision: shared.Precision = None,
     max_context: shared.MaxContext = None,
     device: shared.Device = None,
@@ -32,18 +34,26 @@ def verify(
     from megac.generation.adapter import engine_of
     from megac.measure import verify as measure
     from megac.models.load import load_tokenizer
+    from megac.options import UNLIMITED_CONTEXT
 
-    shared.quiet_transformers()
+    recipe = shared.Recipe(model, revision, precision, device, dtype, quantize, schedule, max_context, random_weights)
+    source = recipe.source()
     sample = None if text_file is None else text.read_file(text_file)
     if sample == "":
         raise InputError(f"{text_file} is empty. Give --text some text, or leave it out.")
-    compiled = shared.compiled(model, random_weights, precision, max_context, device, dtype, schedule, quantize)
+    if (
+        sample
+        and len(sample.encode()) > UNLIMITED_CONTEXT  # A token is at least a byte.
+        and surely_more(load_tokenizer(source), sample, UNLIMITED_CONTEXT)
+    ):
+        raise InputError(f"{text_file} has more than the {UNLIMITED_CONTEXT} tokens that --text takes. Shorten it.")
+    compiled = recipe.compiled()
     try:
-        prompts = [] if random_weights else load_tokenizer(model)(list(measure.PROMPTS)).input_ids
+        prompts = [] if random_weights else load_tokenizer(source)(list(measure.PROMPTS)).input_ids
     except InputError:
         prompts = []
     if not prompts or max(map(max, prompts)) >= engine_of(compiled).schedule.vocabulary():
-        shared.progress("the prompts are random token ids, for want of a tokenizer that fits these weights")
+        terminal.progress("the prompts are random token ids, for want of a tokenizer that fits these weights")
         prompts = measure.random_prompts(compiled, [1, 5, 9, 13, 17])
     room = engine_of(compiled).schedule.max_context - max(map(len, prompts))
     if new_tokens > room:
@@ -51,16 +61,16 @@ def verify(
             f"The prompts leave room for {max(room, 0)} new tokens. Lower --new-tokens, or raise --max-context."
         )
     parity = measure.verify(compiled, [[prompt] for prompt in prompts], new_tokens)
-    loss = _loss(compiled, model, original, random_weights, sample)
+    loss = _loss(compiled, source, original, random_weights, sample)
     if as_json:
         cost = {"quantising": asdict(loss)} if loss else {}
-        shared.print_json({"model": model, "device": str(compiled.device), **asdict(parity), **cost})
+        terminal.show_json({"model": model, "device": str(compiled.device), **asdict(parity), **cost})
     else:
-        print(parity, *filter(None, [loss]), sep="\n")
+        terminal.show(parity, *filter(None, [loss]))
     raise typer.Exit(not parity.holds)
 
 
-def _loss(compiled: Any, name: str, original: str | None, random_weights: bool, sample: str | None) -> Any:
+def _loss(compiled: Any, name: Any, original: str | None, random_weights: bool, sample: str | None) -> Any:
     """What quantising cost, if there is an original to compare with."""
     import torch
 
@@ -74,12 +84,12 @@ def _loss(compiled: Any, name: str, original: str | None, random_weights: bool, 
             raise InputError("--text and --original measure what quantising cost. Add --quantize, or leave them out.")
         return None
     if random_weights or getattr(load.load_config(original or name), "quantization_config", None):
-        shared.progress("what quantising cost is not measured: that takes real, unquantised weights (--original)")
+        terminal.progress("what quantising cost is not measured: that takes real, unquantised weights (--original)")
         return None
     try:
         tokens = load.load_tokenizer(name)(loss.sample_text() if sample is None else sample).input_ids
     except InputError as error:
-        shared.progress(f"what quantising cost is not measured: {error}")
+        terminal.progress(f"what quantising cost is not measured: {error}")
         return None
     schedule, plain = engine_of(compiled).schedule, load.load_pretrained(original or name, None)
     if plain.config.vocab_size != compiled.config.vocab_size or max(tokens, default=0) >= schedule.vocabulary():
@@ -100,6 +110,7 @@ def bench(
     batch: shared.Batch = 1,
     compiled: Annotated[bool, typer.Option("--compiled", help="Also time transformers under torch.compile.")] = False,
     brief: Annotated[bool, typer.Option("--brief", help="Time only greedy decoding and its baselines.")] = False,
+    revision: shared.Revision = None,
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
@@ -112,19 +123,20 @@ def bench(
     from megac.models.quantised import is_quantised
     from megac.options import parse_device
 
-    shared.quiet_transformers()
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac bench` needs a GPU. `megac generate` prints the CPU executor's speed.")
-    built = shared.compiled(model, random_weights, precision, None, device, dtype, schedule, quantize)
-    result = measure.bench(built, context, batch, compiled, shared.progress, brief)
+    built = shared.Recipe(
+        model, revision, precision, device, dtype, quantize, schedule, None, random_weights
+    ).compiled()
+    result = measure.bench(built, context, batch, compiled, terminal.progress, brief)
     if as_json:
-        shared.print_json({"model": model, "random_weights": random_weights, "quantize": quantize, **asdict(result)})
+        terminal.show_json({"model": model, "random_weights": random_weights, "quantize": quantize, **asdict(result)})
         return
     first, last = result.positions
     weights = (
         f"{'random ' * random_weights}{quantize or ('quantised' if is_quantised(built) else result.dtype)} weights"
     )
-    print(f"{model}, {weights}, on {result.gpu}, batch {batch}, positions {first} to {last}\n{result.parity}")
+    terminal.show(f"{model}, {weights}, on {result.gpu}, batch {batch}, positions {first} to {last}\n{result.parity}")
     table = Table("", *(Column(name, justify="right") for name in ("ms a step", "tokens/s", "GB/s", "of the ceiling")))
     for name, ms in result.ms_per_token.items():
         share = result.ms_per_token["ceiling"] / ms
@@ -134,4 +146,4 @@ def bench(
     waits = Table(f"after {first} prompt tokens", Column("ms to the first token", justify="right"))
     for name, ms in result.ms_to_first_token.items():
         waits.add_row(name, f"{ms:.2f}")
-    Console().print(table, *[waits] * (not brief))
+    Console(markup=False, emoji=False).print(table, *[waits] * (not brief))

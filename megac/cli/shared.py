@@ -1,7 +1,7 @@
 """Options and helpers that several commands share."""
 
-import json
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,10 +11,10 @@ import megac
 from megac.codegen.cache import write_whole
 from megac.errors import InputError
 from megac.ir.block import BATCHES
-
-JSON_VERSION = 1
+from megac.validator.form import MAX_EXTENT
 
 Model = Annotated[str, Argument(help="A hub id or a folder.", show_default=False)]
+Revision = Annotated[str | None, Option(help="The branch, tag or commit of a hub id. By default main.")]
 Precision = Annotated[str | None, Option(help="fast (the default), or exact for the tokens of transformers in fp32.")]
 MaxContext = Annotated[int | None, Option(help="The most tokens in a sequence. By default the cache grows as needed.")]
 Device = Annotated[str | None, Option(help="cuda, cuda:N or cpu. By default the GPU, if there is one.")]
@@ -24,8 +24,8 @@ Schedule = Annotated[Path | None, Option(help="A schedule.json, or its folder, t
 RandomWeights = Annotated[bool, Option("--random-weights", help="Use seeded random weights: only the config is read.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 AlwaysJson = Annotated[bool, Option("--json", hidden=True)]  # scripts pass it to every command
-Context = Annotated[int, Option(min=2, help="The first of the 128 positions that are timed.")]
-Batch = Annotated[int, Option(min=1, help="Sequences that are decoded together.")]
+Context = Annotated[int, Option(min=2, max=MAX_EXTENT, help="The first of the 128 positions that are timed.")]
+Batch = Annotated[int, Option(min=1, max=MAX_EXTENT, help="Sequences that are decoded together.")]
 
 
 def kernel_batch(batch: int) -> int:
@@ -42,14 +42,6 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
-def progress(text: str) -> None:
-    print(f"megac: {text}", file=sys.stderr)
-
-
-def print_json(result: dict) -> None:
-    print(json.dumps({"version": JSON_VERSION, **result}, indent=2))
-
-
 def quiet_transformers() -> None:
     from transformers.utils import logging
 
@@ -58,33 +50,55 @@ def quiet_transformers() -> None:
         logging.disable_progress_bar()
 
 
-def compiled(
-    name: str,
-    random_weights: bool,
-    precision: str | None,
-    max_context: int | None,
-    device: str | None,
-    dtype: str | None,
-    schedule: Path | None,
-    quantize: str | None,
-) -> Any:
-    from megac import options
-    from megac.models import load
-    from megac.runtime.memory import room_for
+@dataclass(frozen=True)
+class Recipe:
+    """A command's model and how to compile it, as the flags gave them."""
 
-    model = name
-    options.parse_quantize(quantize)
-    if random_weights:
-        config, where, weight_dtype = load.load_config(name), options.parse_device(device), options.parse_dtype(dtype)
-        size = load.load_shell(config, weight_dtype).get_memory_footprint()
-        with room_for("the model's weights", size, where, "Free some, or take a smaller model or dtype."):
-            model = load.load_random(config, weight_dtype, where)
-    return megac.compile(
-        model,
-        precision=precision,
-        max_context=max_context,
-        device=device,
-        dtype=dtype,
-        schedule=schedule,
-        quantize=quantize,
-    )
+    model: str
+    revision: str | None
+    precision: str | None
+    device: str | None
+    dtype: str | None
+    quantize: str | None
+    schedule: Path | None = None
+    max_context: int | None = None
+    random_weights: bool = False
+
+    def source(self) -> Any:
+        from megac.models.load import Source
+
+        quiet_transformers()
+        return Source(self.model, self.revision)
+
+    def checkpoint(self) -> Any:
+        """What the config alone tells."""
+        from megac import options
+        from megac.models.prepare import Checkpoint
+
+        return Checkpoint(self.source(), options.parse_dtype(self.dtype), options.parse_quantize(self.quantize))
+
+    def compiled(self) -> Any:
+        from megac import options
+        from megac.models import load
+        from megac.runtime.memory import room_for
+
+        model = self.source()
+        options.parse_quantize(self.quantize)
+        if self.random_weights:
+            config, where, dtype = (
+                load.load_config(model),
+                options.parse_device(self.device),
+                options.parse_dtype(self.dtype),
+            )
+            size = load.load_shell(config, dtype).get_memory_footprint()
+            with room_for("the model's weights", size, where, "Free some, or take a smaller model or dtype."):
+                model = load.load_random(config, dtype, where)
+        return megac.compile(
+            model,
+            precision=self.precision,
+            max_context=self.max_context,
+            device=self.device,
+            dtype=self.dtype,
+            schedule=self.schedule,
+            quantize=self.quantize,
+        )

@@ -1,41 +1,73 @@
-"""Text from a file or standard input, however an editor or a shell saved it."""
+"""Text from a file, standard input or an argument. No more is read than the longest prompt could need."""
 
-import codecs
 import io
+import json
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from megac.errors import InputError
 
-_MARKS = (
-    *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
-    *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
-)
+MAX_CHARACTERS = 1 << 25  # That is 16 for each token of the longest context that megac compiles for.
+STDIN = "Standard input"
 
 
-def lines(stream: Any, origin: str) -> Iterator[str]:
-    """UTF-8, or what a byte order mark says. Line ends are dropped, whichever they are."""
-    start = stream.peek(4)
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
-    try:
-        for line in io.TextIOWrapper(stream, encoding):
-            if "\0" in line:
-                raise UnicodeError
-            yield line.removesuffix("\n")
-    except UnicodeError:
+def stdin() -> Any:
+    if sys.stdin is None:
+        raise InputError("Standard input is closed, so there is nothing to read. Leave it open, or give a file.")
+    return sys.stdin.buffer
+
+
+def typed() -> bool:
+    """Whether standard input is a terminal."""
+    return bool(stdin().isatty())
+
+
+def checked(text: str, origin: str) -> str:
+    if len(text) > MAX_CHARACTERS:
         raise InputError(
-            f"{origin} is not UTF-8 text, and has no byte order mark that fits it. Save it as UTF-8."
-        ) from None
+            f"{origin} has more than {MAX_CHARACTERS:,} characters, the most that megac reads. Shorten it."
+        )
+    if "\0" in text or text != text.encode(errors="replace").decode():
+        raise _not_text(origin)
+    return text
+
+
+def _not_text(origin: str) -> InputError:
+    return InputError(f"{origin} is not UTF-8 text, and has no byte order mark that fits it. Give it as UTF-8.")
+
+
+@contextmanager
+def _decoded(stream: Any, origin: str) -> Iterator[TextIO]:
+    """UTF-8, or what a byte order mark says. Every kind of line end becomes a newline."""
+    encoding = json.detect_encoding(stream.peek(4))
+    if encoding.endswith(("-le", "-be")):  # These are guesses from a NUL, which binary files have too.
+        raise _not_text(origin)
+    try:
+        yield io.TextIOWrapper(stream, encoding)
+    except UnicodeError:
+        raise _not_text(origin) from None
+
+
+def _whole(stream: Any, origin: str) -> str:
+    with _decoded(stream, origin) as text:
+        return checked(text.read(MAX_CHARACTERS + 2).removesuffix("\n"), origin)
+
+
+def piped_lines() -> Iterator[str]:
+    with _decoded(stdin(), STDIN) as text:
+        while line := text.readline(MAX_CHARACTERS + 1):
+            yield checked(line.removesuffix("\n"), "A line of standard input")
 
 
 def read_file(file: Path) -> str:
-    if str(file) == "-":
-        return "\n".join(lines(sys.stdin.buffer, "Standard input"))
     try:
+        if str(file) == "-":
+            return _whole(stdin(), STDIN)
         with file.open("rb") as stream:
-            return "\n".join(lines(stream, str(file)))
+            return _whole(stream, str(file))
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
 
@@ -43,9 +75,9 @@ def read_file(file: Path) -> str:
 def read_prompt(text: str | None, file: Path | None) -> str:
     if text is not None and file is not None:
         raise InputError("Give the prompt with -p or with -f, not both.")
-    if text is not None and text != text.encode(errors="replace").decode():
-        raise InputError("The prompt is not valid UTF-8.")
-    if file is not None or (text is None and not sys.stdin.isatty()):
+    if text is not None:
+        checked(text, "The prompt")
+    elif file is not None or not typed():
         text = read_file(file or Path("-"))
     if not text:
         raise InputError("The prompt is empty. Give some text with -p, with -f or on standard input.")

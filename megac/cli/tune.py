@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from megac.cli import shared
+from megac.cli import shared, terminal, text
 from megac.codegen.cache import write_whole
 from megac.errors import DeviceError, InputError
 from megac.ir import serial
@@ -35,6 +35,7 @@ def tune(
     ] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Compilers at once. By default nearly one a core.")] = None,
     random_weights: shared.RandomWeights = False,
+    revision: shared.Revision = None,
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
@@ -42,40 +43,40 @@ def tune(
     as_json: shared.Json = False,
 ) -> None:
     """Search for the fastest schedule on this GPU, and store it for `megac.compile`. Run it again to go on."""
-    first = None if start is None else changed(check_settings(_json(start.encode(), "--start")), {})
+    first = None if start is None else changed(check_settings(_json(os.fsencode(start), "--start")), {})
     from megac.options import parse_device
     from megac.tuning.plot import plot
     from megac.tuning.tuner import tuner
 
-    shared.quiet_transformers()
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac tune` needs a GPU. Without one, `megac evaluate` validates and checks a proposal.")
-    built = shared.compiled(model, random_weights, precision, None, device, dtype, None, quantize)
+    built = shared.Recipe(model, revision, precision, device, dtype, quantize, random_weights=random_weights).compiled()
     job, began = _job(built, batch, "h100"), time.monotonic()
 
     def report(trial: records.Trial) -> None:
         outcome = f"{trial.verdict}: {trial.reason}"
         if trial.ms and trial.incumbent_ms:
             outcome = f"{trial.ms:.4f} ms, {trial.ms / trial.incumbent_ms - 1:+.1%}{', kept' * trial.kept}"
-        shared.progress(f"{time.monotonic() - began:4.0f} s  {outcome}  ({describe(trial.settings)})")
+        terminal.progress(f"{time.monotonic() - began:4.0f} s  {outcome}  ({describe(trial.settings)})")
 
-    shared.progress("checking the model against the reference")
+    terminal.progress("checking the model against the reference")
     with tuner(built, job, context, report) as loop:
         study, began = loop.study, time.monotonic()
-        shared.progress(f"the log is {study.folder / records.LOG}, with {len(study.trials())} trials so far")
+        terminal.progress(f"the log is {study.folder / records.LOG}, with {len(study.trials())} trials so far")
         try:
             loop.search(began + 60 * minutes, jobs or max(1, min(_cores() - 2, 16)), first)
         finally:
-            write_whole(study.folder / records.PLOT, plot(study.trials(), f"{model} at {context}, batch {batch}"))
+            title = f"{terminal.visible(model)} at {context}, batch {batch}"
+            write_whole(study.folder / records.PLOT, plot(study.trials(), title))
         default_ms, ms = loop.judge.times(loop.backend.executor(job.planned({})), loop.incumbent)
         study.crown(winner := study.winner())  # the defaults too are this context's winner
     result = {"settings": winner.settings, "schedule": winner.schedule, "ms": ms, "default_ms": default_ms}
     if as_json:
-        shared.print_json({"model": model, "gpu": winner.gpu, **result, "folder": str(study.folder)})
+        terminal.show_json({"model": model, "gpu": winner.gpu, **result, "folder": str(study.folder)})
         return
-    print(f"{'winner':10}{winner.schedule or describe(winner.settings)}")
-    print(f"{'a step':10}{ms:.4f} ms on {winner.gpu}, and {default_ms:.4f} with the defaults")
-    print(f"{'records':10}{study.folder}: {records.WINNER}, {records.LOG}, {records.PLOT}")
+    terminal.show(f"{'winner':10}{winner.schedule or describe(winner.settings)}")
+    terminal.show(f"{'a step':10}{ms:.4f} ms on {winner.gpu}, and {default_ms:.4f} with the defaults")
+    terminal.show(f"{'records':10}{study.folder}: {records.WINNER}, {records.LOG}, {records.PLOT}")
 
 
 def space(
@@ -84,6 +85,7 @@ def space(
     batch: shared.Batch = 1,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the incumbent's schedule here.")] = None,
     target: NamedTarget = "h100",
+    revision: shared.Revision = None,
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
@@ -92,11 +94,9 @@ def space(
 ) -> None:
     """Print the search space and the incumbent as JSON. Needs only the config."""
     from megac import options
-    from megac.models.prepare import Checkpoint
 
-    shared.quiet_transformers()
     gpu, promise = _target(options.parse_device(device), target), options.parse_precision(precision or "fast")
-    traced = Checkpoint(model, options.parse_dtype(dtype), options.parse_quantize(quantize)).traced
+    traced = shared.Recipe(model, revision, precision, device, dtype, quantize).checkpoint().traced
     longest = options.fit_context(options.UNLIMITED_CONTEXT, traced.tables.positions)
     job = Job(traced.graph, gpu, promise, longest, Variant(shared.kernel_batch(batch)))
     study = records.Study.of(job, context)
@@ -113,7 +113,7 @@ def space(
     }
     incumbent = {"settings": winner.settings, "schedule": winner.schedule, "ms": winner.ms}
     study_of = {"model": model, "gpu": gpu.name, "context": context, "batch": job.variant.batch}
-    shared.print_json({**study_of, "knobs": knobs, "incumbent": incumbent, "folder": str(study.folder)})
+    terminal.show_json({**study_of, "knobs": knobs, "incumbent": incumbent, "folder": str(study.folder)})
 
 
 def evaluate(
@@ -123,6 +123,7 @@ def evaluate(
     batch: shared.Batch = 1,
     target: NamedTarget = "h100",
     random_weights: shared.RandomWeights = False,
+    revision: shared.Revision = None,
     precision: shared.Precision = None,
     device: shared.Device = None,
     dtype: shared.DType = None,
@@ -138,11 +139,12 @@ def evaluate(
         from megac.tuning.tuner import tuner
 
         target_named(target)
-        shared.quiet_transformers()
-        built = shared.compiled(model, random_weights, precision, None, device, dtype, None, quantize)
+        built = shared.Recipe(
+            model, revision, precision, device, dtype, quantize, random_weights=random_weights
+        ).compiled()
         with tuner(built, _job(built, batch, target), context, lambda _: None) as loop:
             trial = loop.evaluate(proposed)
-    shared.print_json({name: value for name, value in asdict(trial).items() if name not in ("build", "start")})
+    terminal.show_json({name: value for name, value in asdict(trial).items() if name not in ("build", "start")})
     raise typer.Exit(trial.verdict not in ("timed", "correct"))
 
 
@@ -164,17 +166,17 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _json(text: bytes, origin: str) -> Any:
+def _json(data: bytes, origin: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{origin} is not valid JSON ({error}).") from None
 
 
 def _proposal(given: str) -> Settings | Schedule:
     if given == "-":
-        text = sys.stdin.buffer.read(serial.MAX_FILE_BYTES)
+        raw = serial.read_stream(text.stdin(), text.STDIN)
     else:
-        text = given.encode() if given.lstrip().startswith(("{", "[")) else serial.read(given)
-    data = _json(text, "The proposal")
-    return serial.loads(text, "The proposal") if isinstance(data, dict) and "format" in data else check_settings(data)
+        raw = os.fsencode(given) if given.lstrip().startswith(("{", "[")) else serial.read(given)
+    data = _json(raw, "The proposal")
+    return serial.loads(raw, "The proposal") if isinstance(data, dict) and "format" in data else check_settings(data)

@@ -77,8 +77,8 @@ def picture(timeline: Timeline, title: str) -> bytes:
         if stop > start:
             zoomed.axvline(stop, color="black", linewidth=0.6)
             name = phase_name(phase).rpartition(".")[2]
-            zoomed.text((start + stop) / 2, 0, name, rotation=20, va="bottom", fontsize=9)
-    whole.set_title(f"{title}: one token, and below it pass {loop.repeat // 2}")
+            zoomed.text((start + stop) / 2, 0, name, rotation=20, va="bottom", fontsize=9, parse_math=False)
+    whole.set_title(f"{title}: one token, and below it pass {loop.repeat // 2}", parse_math=False)
     figure.legend(
         handles=[Patch(color=c, label=name) for name, c in _PARTS.items()], loc="outside lower center", ncols=3
     )

@@ -25,7 +25,8 @@ def plot(trials: list[Trial], title: str) -> bytes:
         axes.scatter([k for k, _ in points], [ms for _, ms in points], label=label, **style)
     best = [ms if kept else incumbent for _, ms, incumbent, kept in timed]
     axes.step([k for k, *_ in timed], best, where="post", color="#2b6cb0", label="the incumbent")
-    axes.set(title=title, xlabel="trial", ylabel="ms a step")
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel="trial", ylabel="ms a step")
     axes.legend()
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=110)

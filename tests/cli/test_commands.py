@@ -2,11 +2,12 @@ import json
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from megac.cli import talk
-from megac.cli.text import read_prompt
+from megac.cli.app import app
+from megac.cli.prompts import Prompter
 from tests import real
 
 
@@ -51,21 +52,6 @@ def test_generate_applies_the_chat_template(megac):
     assert status == 0 and printed.startswith("The capital of France is Paris.") and "tokens/s" in printed
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-def test_a_prompt_from_a_file_or_standard_input(tmp_path, monkeypatch, encoding, line_end):
-    prompt, path = "Grüße, 世界\n\nनमस्ते 🙂", tmp_path / "prompt.txt"
-    path.write_text(prompt + "\n", encoding, newline=line_end)
-    monkeypatch.setattr(sys, "stdin", path.open())
-    assert read_prompt(None, path) == read_prompt(None, None) == prompt
-
-
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
-def test_a_prompt_of_unknown_encoding_is_refused(megac, tmp_path, encoding):
-    (tmp_path / "prompt.txt").write_text("Grüße", encoding)
-    assert "is not UTF-8 text" in megac("generate", real.PYTHIA, "-f", tmp_path / "prompt.txt")[0]
-
-
 def test_sampling_flags_and_the_seed(megac):
     command = "generate", real.PYTHIA, "-p", "日本語の", "--max-new-tokens", 12, "--device", "cpu", "--temperature"
     texts = [
@@ -80,8 +66,8 @@ def test_chat_remembers_until_reset(megac, tmp_path, monkeypatch):
     asked = "What is my name?\r\n"
     (tmp_path / "typed").write_bytes(f"\ufeffMy name is Zoltan.\r\n\r\n{asked}/reset\r\n{asked}".encode())
     monkeypatch.setattr(sys, "stdin", (tmp_path / "typed").open())
-    prompts, chat_ids = [], talk._chat_ids
-    monkeypatch.setattr(talk, "_chat_ids", lambda *args: (prompts.append(args[1]), chat_ids(*args))[1])
+    prompts, chat_ids = [], Prompter.chat
+    monkeypatch.setattr(Prompter, "chat", lambda *args: (prompts.append(args[1]), chat_ids(*args))[1])
     status, printed = megac("chat", real.SMOLLM2, "--max-new-tokens", 4, "--device", "cpu")
     assert status == 0 and list(map(len, prompts)) == [1, 3, 1]
     assert [message["content"] for message in prompts[1]] == [
@@ -129,3 +115,48 @@ def test_a_quantised_folder_for_another_gpu_is_made_from_the_config_and_runs(meg
     assert status == 0 and "sm_89, 58 SMs" in printed
     status, printed = megac("verify", folder, "--schedule", tmp_path / "out", "--new-tokens", 2, "--device", "cpu")
     assert "promise holds" in printed
+
+
+@pytest.mark.parametrize("command", ["", *(command.callback.__name__ for command in app.registered_commands)])
+def test_short_help(megac, command):
+    assert megac(*command.split(), "-h") == megac(*command.split(), "--help")
+    assert megac(*command.split(), "-h")[0] == 0
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, megac.cli.app; print(*{'torch', 'transformers', 'prompt_toolkit'} & sys.modules.keys())"
+    assert (
+        subprocess.run([sys.executable, "-c", script], cwd=real.ROOT, capture_output=True, check=True).stdout == b"\n"
+    )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "compile",
+        "generate -p a",
+        "chat",
+        "verify",
+        "verify --random-weights",
+        "bench",
+        "profile",
+        "tune",
+        "space",
+        "evaluate {}",
+    ],
+)
+def test_the_revision_reaches_the_loader(megac, folder, tmp_path, monkeypatch, command):
+    asked = []
+
+    def load(name, **options):
+        asked.append((name, options["revision"]))
+        raise OSError("no further")
+
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", load)
+    monkeypatch.setattr("megac.compiler._target", lambda *_: None)
+    monkeypatch.setattr("megac.options.parse_device", lambda _: SimpleNamespace(type="cuda"))
+    monkeypatch.setattr("megac.cli.tune._target", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+    name, *rest = command.split()
+    assert "no further" in megac(name, folder, *rest, "--revision", "step8")[0]
+    assert asked == [(str(folder), "step8")]

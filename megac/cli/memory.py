@@ -1,0 +1,59 @@
+"""The GPU memory that a model needs, from its config alone."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from megac.ir import cost
+from megac.ir.graph import ITEM_BYTES
+from megac.ir.schedule import Schedule
+from megac.ir.target import MEMORY_BYTES
+
+RESERVE = 10**9  # bytes that are set aside for the driver, CUDA's context and the activations
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    copies: int  # of matrices that the kernel cannot read where they lie, or that the schedule packs
+    position: int  # of the KV cache, and of tables such as RoPE's
+
+    def positions(self, target: str) -> int:
+        """How many fit beside the weights. The model fits if any do."""
+        return max(0, (MEMORY_BYTES[target] - RESERVE - self.weights - self.copies) // max(1, self.position))
+
+
+def memory_of(checkpoint: Any, schedule: Schedule) -> Memory:
+    packed = (len(set(w.tensors)) * prod(w.shape) * w.column_bytes for w in schedule.weights if w.packed)
+    weights, copies = _sizes(checkpoint.shell, checkpoint.traced.graph)
+    position = cost.cache_bytes(schedule, 1) + 4 * sum(checkpoint.traced.graph.tables.values())
+    return Memory(weights, copies + sum(packed), position)
+
+
+def quantize_that_fits(checkpoint: Any, memory: Memory, target: str) -> str | None:
+    """The finest one. The shell has no weights, so quantising it only works out shapes."""
+    import torch
+
+    from megac.models.quantised import FORMATS, quantised_model
+
+    for name in () if checkpoint.settings else FORMATS:
+        shell = quantised_model(checkpoint.plain, checkpoint.graph, name, None, torch.device("cpu"))
+        weights, copies = _sizes(shell, checkpoint.graph)
+        if replace(memory, weights=weights, copies=copies).positions(target):
+            return name
+    return None
+
+
+def _sizes(shell: Any, graph: Any) -> tuple[int, int]:
+    """Of all the weights, and of the copies. A quantised matrix is stored as the kernel reads it, and needs none."""
+    from megac.quantise.coded import Coded, parts_of
+
+    copied = (
+        graph.parameters[name]
+        for name, copy in graph.copies.items()
+        if not isinstance(shell.get_parameter(copy.tensor), Coded)
+    )
+    weights = sum(part.nbytes for parameter in shell.parameters() for part in parts_of(parameter))
+    return weights, sum(prod(copy.shape) * ITEM_BYTES[copy.dtype] for copy in copied)
