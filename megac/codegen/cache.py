@@ -25,7 +25,8 @@ def cache_dir() -> Path:
 
 def build(source: str, arch: int) -> nvrtc.Compiled:
     """Compile, or take the earlier result. A damaged entry is rebuilt."""
-    key = _digest(json.dumps([VERSION, source, nvrtc.options(arch), nvrtc.version()]).encode())
+    compiler = nvrtc.compiler_for(arch)
+    key = _digest(json.dumps([VERSION, source, nvrtc.options(arch), compiler.version, compiler.file_bytes]).encode())
     folder = cache_dir() / key[:32]
     compiled = _read(folder, key)
     if compiled:

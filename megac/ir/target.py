@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from megac.errors import InputError
 
 BULK_ARCH = 90
-SUPPORTED_ARCHS = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+
+# Every minor version of the majors 8 (Ampere, Ada) to 12 (Blackwell), since a later minor version runs the code of an
+# earlier one. A new major version has a new instruction set, and is added once the kernel has been compiled for it.
+SUPPORTED_ARCHS = range(80, 130)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,28 @@ from typing import Any
 
 import torch
 
+from megac.codegen import nvrtc
 from megac.errors import DeviceError
 from megac.ir.target import BULK_ARCH, SUPPORTED_ARCHS, Target
+
+_RESTART = "This process cannot use the GPU again, and must be restarted."
+_WRONG_CUBIN = (
+    "The driver cannot load what NVRTC compiled. Update the NVIDIA driver; `megac doctor` shows both versions."
+)
+
+# After one of these errors, every later CUDA call in the process returns it too.
+_STICKY = (
+    "ASSERT CONTAINED ECC_UNCORRECTABLE EXTERNAL_DEVICE HARDWARE_STACK_ERROR ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION "
+    "INVALID_ADDRESS_SPACE INVALID_PC LAUNCH_FAILED MISALIGNED_ADDRESS MPS_CLIENT_TERMINATED NVLINK_UNCORRECTABLE "
+    "TENSOR_MEMORY_LEAK"
+)
+_ADVICE = {
+    **dict.fromkeys(_STICKY.split(), _RESTART),
+    **dict.fromkeys(("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "CALL_REQUIRES_NEWER_DRIVER"), _WRONG_CUBIN),
+    "LAUNCH_TIMEOUT": f"A kernel ran past the time limit of a GPU that drives a display. {_RESTART}",
+    "OUT_OF_MEMORY": "There is too little GPU memory. Free some, or use a smaller or quantised model.",
+    "COOPERATIVE_LAUNCH_TOO_LARGE": "The kernel needs all SMs at once. Lift any limit on them, such as MPS's.",
+}
 
 
 @cache
@@ -23,9 +43,15 @@ def bindings() -> Any:
 
 
 def call(function: str, *args: Any) -> Any:
-    status, *results = getattr(bindings(), function)(*args)
+    bound = getattr(bindings(), function)
+    try:
+        status, *results = bound(*args)
+    except RuntimeError as error:  # the bindings found no driver, or one without this function
+        cause = str(error).partition("\n")[0]
+        raise DeviceError(f"{function} cannot be called ({cause}). Install or update the NVIDIA driver.") from error
     if status:
-        raise DeviceError(f"The CUDA driver's {function} failed with {status.name}.")
+        advice = _ADVICE.get(status.name.removeprefix("CUDA_ERROR_"), "Run `megac doctor`.")
+        raise DeviceError(f"The CUDA driver's {function} failed with {status.name}. {advice}")
     return results[0] if results else None
 
 
@@ -40,8 +66,11 @@ def on_device(device: torch.device) -> Iterator[None]:
     call("cuCtxPushCurrent", _context(device.index))
     try:
         yield
-    finally:
-        call("cuCtxPopCurrent")
+    except BaseException:
+        with suppress(DeviceError):  # after a sticky error the pop may fail too, and would hide the cause
+            call("cuCtxPopCurrent")
+        raise
+    call("cuCtxPopCurrent")
 
 
 @cache
@@ -60,15 +89,19 @@ def has_watchdog(device: torch.device) -> bool:
 
 
 def device_target(device: torch.device) -> Target:
-    return _target_of(torch.cuda.get_device_properties(device))
+    """The GPU's limits. It raises unless megac supports the GPU, and an NVRTC fits it and its driver."""
+    target = _target_of(torch.cuda.get_device_properties(device))
+    nvrtc.compiler_for(target.arch, target.name)
+    return target
 
 
 def _target_of(found: Any) -> Target:
     arch = 10 * found.major + found.minor
     if arch not in SUPPORTED_ARCHS:
+        way_out = "Use a newer GPU" if arch < SUPPORTED_ARCHS[0] else "Look for a newer megac"
         raise DeviceError(
-            f"{found.name} is sm_{arch}, and megac's kernel runs on sm_80 (A100, RTX 30) to sm_121 (RTX 50). "
-            'Pass device="cpu" for the CPU executor.'
+            f"{found.name} is sm_{arch}, and megac's kernel runs on sm_80 (A100, RTX 30) to sm_12x (RTX 50). "
+            f'{way_out}, or pass device="cpu" for the CPU executor.'
         )
     return Target(found.name, arch, found.multi_processor_count, found.shared_memory_per_block_optin, arch >= BULK_ARCH)
 

@@ -1,5 +1,6 @@
 """One source for every GPU: both kinds of ring on the host twin, and NVRTC for each architecture."""
 
+import re
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import torch
 import megac
 from megac import stored
 from megac.codegen import nvrtc, prefill, source
-from megac.ir.target import TARGETS
+from megac.ir.target import MEMORY_BYTES, TARGETS
 from megac.measure.ceiling import read_source
 from megac.models import load
 from megac.models.quantised import quantised_model
@@ -85,6 +86,26 @@ def test_both_kinds_of_ring_give_the_same_bits(name, precision, knobs):
 def test_an_older_gpu_gets_a_clear_error():
     with pytest.raises(megac.DeviceError, match="Tesla T4 is sm_75, and megac's kernel runs on sm_80"):
         driver._target_of(SimpleNamespace(name="Tesla T4", major=7, minor=5))
+
+
+def test_an_unknown_major_version_gets_a_clear_error():
+    with pytest.raises(megac.DeviceError, match=r"Next is sm_130, .* Look for a newer megac"):
+        driver._target_of(SimpleNamespace(name="Next", major=13, minor=0))
+
+
+@pytest.mark.parametrize("arch", [88, 107, 125])
+def test_a_later_minor_version_is_certified_and_compiles(arch):
+    limits = dict(multi_processor_count=8, shared_memory_per_block_optin=99 << 10)
+    target = driver._target_of(SimpleNamespace(name="A GPU", major=arch // 10, minor=arch % 10, **limits))
+    assert (target.arch, target.bulk_copies) == (arch, arch != 88)
+    compiled = nvrtc.compile_source(source.render(tiny.lowered("llama", target=target).certified), arch)
+    (built,) = set(map(int, re.findall(r"for 'sm_(\d+)'", compiled.log)))
+    assert built // 10 == arch // 10 and built <= arch
+
+
+def test_every_target_has_its_memory():
+    assert MEMORY_BYTES.keys() == TARGETS.keys()
+    assert [round(MEMORY_BYTES[name] / 2**30) for name in ("rtx-4090", "h100")] == [24, 80]
 
 
 def test_a_schedule_fits_its_own_gpu_and_says_why_not_another():
