@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 
 import pytest
 import torch
@@ -11,26 +10,6 @@ from tests.gpu.limits import keep_to_limits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-# Further cases of tests that CI runs on others. With these too, it would take over 15 minutes.
-SLOW = (
-    r"test_a_padded_batch_matches_the_reference\[(shared-expert|wide|neox|head-norms|llama-fp32)-",
-    r"test_distribution\[(cpu|twin)-\d+-(top-k by default|no filter|top-p alone|min-p alone)",
-    r"test_distribution\[(cpu-\d+-top-k past|\w+-\d+-a top-k of two)",
-    r"test_exact_matches_the_reference\[(llama|llama-fp32|neox-serial|window-softcap|experts|wide|odd-sizes)\]",
-    r"test_exact_matches_the_dequantised_reference\[cpu-(llama|experts)-",
-    r"test_the_prefill_in_the_weights_dtype_keeps_the_fast_promise\[neox",
-    r"test_the_cache_grows_during_a_call\[cpu-penalty",
-    r"test_every_shape_fits_99_kib_on_few_sms_or_many\[(mistral|tinyllama|llama-3.2|qwen3-0.6b|qwen2.5-0.5b)",
-    r"test_kernels_compile_without_spills\[(llama|head-norms)",
-    r"test_real_models_give_the_references_tokens\[(smollm2|distilgpt2|pythia-70m)",
-    r"test_tiny_models_match_the_reference\[.*'sms': 1",
-)
-
-
-def pytest_itemcollected(item):
-    if any(re.match(pattern, item.name) for pattern in SLOW):
-        item.add_marker("slow")
 
 
 def pytest_addoption(parser):

@@ -11,6 +11,7 @@ from megac.runtime.cpu import CpuBackend
 from megac.runtime.cuda import checksum_source
 from megac.schedule.knobs import Variant
 from tests import tiny
+from tests.marks import slow
 
 EMPTY = 'extern "C" __global__ void empty() {}'
 
@@ -18,10 +19,10 @@ EMPTY = 'extern "C" __global__ void empty() {}'
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        ("llama", "fast"),
+        slow("llama", "fast"),
         ("neox", "exact"),
-        ("llama-fp32", "fast"),
-        ("head-norms", "fast"),
+        slow("llama-fp32", "fast"),
+        slow("head-norms", "fast"),
         ("wide", "exact"),
         ("experts", "fast"),
     ],

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.marks import slow_but
 from tests.twin.executor import TwinExecutor
 
 
@@ -11,7 +12,9 @@ def twin(lowered, **options):
     return TwinExecutor(lowered.certified, **options)
 
 
-@pytest.mark.parametrize("name", tiny.CASES)
+@pytest.mark.parametrize(
+    "name", slow_but(tiny.CASES, "neox", "odd-group", "head-norms", "shared-expert", "mixed-windows", "gpt2")
+)
 def test_exact_matches_the_reference(name):
     lowered = tiny.lowered(name, sms=3, chunk=1024)
     lowered.check(twin(lowered), [1, 2, 3], 6 if name == "wide" else 24)

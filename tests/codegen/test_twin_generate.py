@@ -8,6 +8,7 @@ from megac.generation.adapter import engine_of
 from megac.measure.verify import random_prompts, verify
 from megac.runtime.cpu import CpuBackend
 from tests import tiny
+from tests.marks import slow
 from tests.twin.executor import TwinBackend
 
 
@@ -15,13 +16,13 @@ from tests.twin.executor import TwinBackend
     ("name", "batch"),
     [
         ("llama", 8),
-        ("neox", 3),
-        ("llama-fp32", 2),
-        ("head-norms", 2),
-        ("wide", 5),
-        ("wide-neox", 4),
+        slow("neox", 3),
+        slow("llama-fp32", 2),
+        slow("head-norms", 2),
+        slow("wide", 5),
+        slow("wide-neox", 4),
         ("experts", 3),
-        ("shared-expert", 2),
+        slow("shared-expert", 2),
     ],
 )
 def test_a_padded_batch_matches_the_reference(monkeypatch, name, batch):
@@ -45,7 +46,7 @@ def test_a_padded_batch_matches_the_reference(monkeypatch, name, batch):
             )
 
 
-@pytest.mark.parametrize("name", ["llama", "neox"])
+@pytest.mark.parametrize("name", ["llama", slow("neox")])
 def test_the_prefill_in_the_weights_dtype_keeps_the_fast_promise(monkeypatch, name):
     """As on a GPU, with its generated kernels. The decode steps run on the CPU executor."""
     compiled = megac.compile(tiny.model(name))

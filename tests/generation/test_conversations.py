@@ -15,6 +15,7 @@ from megac.generation.adapter import engine_of
 from megac.ir import block
 from megac.measure.verify import continuation, greedy, random_prompts
 from tests import tiny
+from tests.marks import slow
 
 
 @pytest.fixture
@@ -84,7 +85,11 @@ def test_changed_weights_reuse_no_prefix(model, change):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, dict(repetition_penalty=1.2, min_new_tokens=280, eos_token_id=list(range(64))), dict(no_repeat_ngram_size=3)],
+    [
+        {},
+        slow(dict(repetition_penalty=1.2, min_new_tokens=280, eos_token_id=list(range(64)))),
+        dict(no_repeat_ngram_size=3),
+    ],
     ids=["greedy", "penalty", "by token"],
 )
 def test_the_cache_grows_during_a_call(model, monkeypatch, settings):

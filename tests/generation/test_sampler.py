@@ -9,6 +9,7 @@ import transformers as hf
 import megac
 from megac.measure.verify import greedy
 from tests import tiny
+from tests.marks import slow_but
 from tests.twin.executor import TwinBackend
 
 FILTERS = {
@@ -42,7 +43,7 @@ def steady(where):
         return megac.compile(model.to("cuda" if where == "cuda" else "cpu"))
 
 
-@pytest.mark.parametrize("case", FILTERS)
+@pytest.mark.parametrize("case", slow_but(FILTERS, "all together", "top-k past the shortlist"))
 @pytest.mark.parametrize(
     ("where", "steps"), [("cpu", 400), ("twin", 30), pytest.param("cuda", 4000, marks=pytest.mark.gpu)]
 )

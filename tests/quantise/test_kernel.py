@@ -14,6 +14,7 @@ from megac.runtime.cuda import CudaBackend, CudaExecutor
 from megac.runtime.driver import device_target
 from megac.schedule.knobs import Variant
 from tests import tiny
+from tests.marks import slow
 from tests.twin.executor import TwinBackend, TwinExecutor
 
 FORMATS = [Format("fp8", 0, False), Format("int8", 64, True), Format("int4", 32, False), Format("int4", 0, True)]
@@ -42,11 +43,11 @@ def check(model, device, length=5, **knobs):
 @pytest.mark.parametrize(
     ("name", "quantize", "knobs"),
     [
-        ("llama", "int8", {}),
+        slow("llama", "int8", {}),
         ("neox-serial", "int4", {}),
         ("wide", "int4", dict(chunk=1024)),
         ("wide", "int8", dict(held=0)),
-        ("experts", "int8", {}),
+        slow("experts", "int8", {}),
         ("shared-expert", "int4", dict(variant=Variant(2))),
         ("gpt2", "int4", dict(variant=Variant(8))),
     ],

@@ -8,9 +8,10 @@ import megac
 from megac.measure.verify import continuation
 from megac.runtime.cpu import CpuExecutor
 from tests import real, tiny
+from tests.marks import slow
 
 
-@pytest.mark.parametrize("knobs", [dict(sms=1), dict(sms=3), dict()], ids=str)
+@pytest.mark.parametrize("knobs", [slow(dict(sms=1)), dict(sms=3), dict()], ids=str)
 @pytest.mark.parametrize("name", tiny.CASES)
 def test_tiny_models_match_the_reference(name, knobs):
     lowered = tiny.lowered(name, **knobs)
@@ -19,7 +20,7 @@ def test_tiny_models_match_the_reference(name, knobs):
 
 @pytest.mark.parametrize(
     "name",
-    [real.PYTHIA, real.SMOLLM2, "distilbert/distilgpt2", "EleutherAI/pythia-70m"],
+    [real.PYTHIA, slow(real.SMOLLM2), slow("distilbert/distilgpt2"), slow("EleutherAI/pythia-70m")],
     ids=["pythia-14m", "smollm2", "distilgpt2", "pythia-70m"],
 )
 def test_real_models_give_the_references_tokens(name):
