@@ -15,7 +15,7 @@ from megac.generation.engine import Engine
 from megac.ir import serial
 from megac.ir.schedule import Precision, Schedule
 from megac.ir.target import CPU, Target
-from megac.models import load, prepare
+from megac.models import adapters, load, prepare
 from megac.models.quantised import is_quantised
 from megac.models.source import locate
 from megac.models.trace import Traced, trace
@@ -76,12 +76,14 @@ def compile(
     )
     source = locate(model, hub)
     if source is None:
+        wrapper, model = model, adapters.unwrapped(model)
         load.check_causal(model)
         where = options.parse_device(_device_of(model) if device is None else device)
         quantize = quantize or (None if is_quantised(model) else _quantize_of(given))
         with _room_for_weights(where, None if quantize or weight_dtype else model):
             placed = prepare.placed(model, where, weight_dtype, quantize)
-        return compiled_model(placed, build(placed), build)
+        with _room_for_kernel(where):
+            return adapters.rewrapped(wrapper, model, compiled_model(placed, build(placed), build))
 
     # What can be refused is refused before the weights are fetched.
     where = options.parse_device(device)
@@ -91,7 +93,8 @@ def compile(
     options.fit_context(context, traced.tables.positions)
     with _room_for_weights(where, checkpoint.shell):
         placed = checkpoint.load(where)
-    return compiled_model(placed, build(placed, None if _dtypes_differ(placed, traced.sources) else traced), build)
+    with _room_for_kernel(where):
+        return compiled_model(placed, build(placed, None if _dtypes_differ(placed, traced.sources) else traced), build)
 
 
 def _engine(
@@ -160,6 +163,10 @@ def _quantize_of(given: Certified | None) -> str | None:
 def _room_for_weights(device: torch.device, like: PreTrainedModel | None) -> AbstractContextManager[None]:
     size = like and sum(part.nbytes for parameter in like.parameters() for part in parts_of(parameter))
     return room_for("the model's weights", size, device, "Free some, take a smaller model or dtype, or quantise it.")
+
+
+def _room_for_kernel(device: torch.device) -> AbstractContextManager[None]:
+    return room_for("the kernel", None, device, "Free some.")
 
 
 @cache

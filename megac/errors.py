@@ -17,5 +17,15 @@ class InputError(MegacError, ValueError):
     """A model name, file, prompt or option is wrong or not supported."""
 
 
+class SamplingError(MegacError, RuntimeError):
+    """The logits give no distribution. transformers raises a RuntimeError for that."""
+
+    def __str__(self) -> str:
+        return (
+            "No token can be sampled: the logits hold NaN or infinity, or every token is ruled out. "
+            "Check the weights and the processors. A model that overflows in float16 may run in bfloat16."
+        )
+
+
 class DeviceError(MegacError, RuntimeError):
     """The GPU or its toolchain is missing, too small, or failed."""

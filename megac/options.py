@@ -1,6 +1,6 @@
 """Check and complete the options of `compile`."""
 
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 
@@ -60,6 +60,17 @@ def fit_context(max_context: int, positions: int) -> int:
             "changes its RoPE. Lower max_context, or leave it out."
         )
     return min(max_context, positions + 1)
+
+
+def prompt_limit(config: Any) -> int | None:
+    """The longest prompt that the model was made for. A scaled RoPE, such as YaRN, stretches what the config states."""
+    config = config.get_text_config()
+    stated, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    if not stated:
+        return None
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # layers may differ in their RoPE
+    scaled = ((kind.get("factor") or 1) * (kind.get("original_max_position_embeddings") or stated) for kind in kinds)
+    return int(min(max(stated, *scaled), UNLIMITED_CONTEXT))
 
 
 def parse_context(max_context: object) -> int:

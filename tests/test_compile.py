@@ -33,7 +33,9 @@ def test_weights_changed_in_place_take_effect():
     model.gpt_neox.layers[1].input_layernorm.bias.data += 1
     assert before != continuation(compiled, [1, 2], 8) == continuation(tiny.reference(model), [1, 2], 8)
     model.gpt_neox.layers[1].float()
-    with pytest.raises(megac.InputError, match="Compile the model again"):
+    assert continuation(compiled, [1, 2], 8) == continuation(tiny.reference(model), [1, 2], 8)
+    model.gpt_neox.layers[1].to("meta")
+    with pytest.raises(megac.InputError, match=r"layers\.1\.\S+ was compiled as .* on cpu, and is now .* on meta"):
         continuation(compiled, [1, 2], 8)
 
 

@@ -143,15 +143,19 @@ def test_nan_logits_give_a_valid_token(name, device):
     assert all(0 <= token < 256 for token in continuation(compiled, PROMPT, 48))
 
 
-@pytest.mark.parametrize(
-    ("name", "most"), [("gpt2", 33), ("opt", 33), ("bert", 33), ("phi3-longrope", 65), ("llama-dynamic", 32)]
-)
+@pytest.mark.parametrize(("name", "most"), [("gpt2", 33), ("opt", 33), ("bert", 33), ("llama-dynamic", 32)])
 def test_the_context_ends_where_the_models_positions_do(name, most, device):
     kind, changes = FAMILIES[name]
-    model = tiny.build(kind, **changes | ({} if kind == "phi3" else dict(max_position_embeddings=32)))
-    check(model, device, new_tokens=most - len(PROMPT))
+    model = tiny.build(kind, **changes | dict(max_position_embeddings=32))
+    tokens = check(model, device, new_tokens=most - len(PROMPT))
     with pytest.raises(megac.InputError, match=f"do not fit this model's {most}"):
         continuation(megac.compile(model), PROMPT, most - len(PROMPT) + 1)
+    ids, compiled = torch.tensor([PROMPT]), megac.compile(model, precision="exact", device=device)
+    ended = compiled.generate(ids, max_new_tokens=1000, eos_token_id=tokens[-1])
+    assert ended[0, len(PROMPT) :].tolist() == tokens[: tokens.index(tokens[-1]) + 1]
+    for settings in {}, dict(no_repeat_ngram_size=50):
+        with pytest.raises(megac.InputError, match=f"had not ended at {most} tokens"):
+            compiled.generate(ids, max_new_tokens=1000, eos_token_id=min({*range(256)} - {*tokens}), **settings)
     with pytest.raises(megac.InputError, match=f"above this model's {most}"):
         megac.compile(model, max_context=most + 1)
 

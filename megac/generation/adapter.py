@@ -1,45 +1,43 @@
 """The compiled model: a subclass of the same name that overrides transformers' decoding loop."""
 
 import copy
+import inspect
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from megac.errors import InputError
+from megac.errors import InputError, UnsupportedModelError
 from megac.generation import by_token, fallback, in_kernel, past
 from megac.generation.call import Call, Result
 from megac.generation.engine import Engine
+from megac.generation.engines import Build, Engines
 from megac.generation.prompt import Prompt, check_input, check_length, read_prompt
 from megac.generation.settings import kernel_settings
+from megac.models.patches import is_own
 from megac.models.quantised import is_quantised
-from megac.models.state import has_global_hooks, structure
-from megac.options import UNLIMITED_CONTEXT
+from megac.models.state import Snapshot
+from megac.runtime.executor import Tensors
+from megac.runtime.memory import room_for
 
-_POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
-
-
-@dataclass
-class _State:
-    build: Callable[[PreTrainedModel], Engine]
-    engine: Engine | None
-    structure: object  # of the model, when the engine was built
+_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+_SHARED = ("_modules", "_parameters", "_buffers", "peft_config")  # a tool that changes these changes both models
 
 
 class _Compiled:
     """Comes before the model's own class."""
 
-    _megac: _State
+    _megac: Engines
 
     def __reduce_ex__(self: Any, protocol: object) -> tuple:
         """A copy, or an unpickled model, is compiled when it first generates."""
-        return compiled_model, (uncompiled_model(self), None, self._megac.build)
+        state = {name: value for name, value in self.__getstate__().items() if name != "_megac"}
+        return _blank_model, (_original_class(self), self._megac.build), state
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_quantised(self):
@@ -50,22 +48,40 @@ class _Compiled:
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
         prompt = given["inputs"] if given.get("inputs") is not None else given.get("input_ids")
-        if prompt is not None:
-            check_input(prompt)
-        elif (
-            given.get("inputs_embeds") is None and self.generation_config.bos_token_id is None and not _sets_bos(given)
-        ):
-            raise InputError("The prompt is empty, and the model has no BOS token to start from.")
 
         def moved(value: Any) -> Any:
             return value.to(self.device) if isinstance(value, torch.Tensor) else value
 
         inherited: Any = super()
-        with _refusals_as_input_errors():
-            if reason := fallback.reason_in_entry(given):
-                fallback.hand_over(reason, past.cache_in(given), self.dtype)
+        with (
+            _ending_on_error(given.get("streamer")),
+            _refusals_as_input_errors(),
+            room_for("this call", None, self.device, "Free some, or use a shorter context or a smaller batch."),
+        ):
+            if replaced := vars(self).get("_replaced_generate"):
+                fallback.hand_over("a replaced generate", past.cache_in(given), self.dtype)
+                return replaced(*args, **kwargs)
+            if prompt is not None:
+                check_input(prompt)
+            elif given.get("inputs_embeds") is None and not _has_bos(self, given):
+                raise InputError("The prompt is empty, and the model has no BOS token to start from.")
+            if given.get("custom_generate") is not None:
+                fallback.hand_over("custom_generate", past.cache_in(given), self.dtype)
             result = inherited.generate(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
-        return result.to(prompt.device) if isinstance(result, torch.Tensor) and prompt is not None else result
+            return result.to(prompt.device) if isinstance(result, torch.Tensor) and prompt is not None else result
+
+    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Every way into transformers' continuous batching comes through here."""
+        fallback.hand_over("continuous batching, as in generate_batch()", None, self.dtype)
+        inherited: Any = super()
+        return inherited.init_continuous_batching(*args, **kwargs)
+
+    def _get_deprecated_gen_repo(self: Any, generation_mode: Any, *others: Any, **named: Any) -> Any:
+        """transformers fetches the loops that it no longer has, such as contrastive search, from the hub."""
+        inherited: Any = super()
+        if repository := inherited._get_deprecated_gen_repo(generation_mode, *others, **named):
+            fallback.hand_over(generation_mode.value.replace("_", " "), None, self.dtype)
+        return repository
 
     def _prepare_cache_for_generation(
         self: Any,
@@ -93,27 +109,30 @@ class _Compiled:
         **arguments: Any,
     ) -> Any:
         call = Call(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-        cache, reason = past.cache_in(arguments), fallback.reason_in_arguments(call, arguments)
-        try:
-            reason = reason or ("a global forward hook" if has_global_hooks() else None)
-            if not reason and (engine := engine_of(self)).traced.observed:
-                reason = f"the forward hook on {engine.traced.observed[0]}"
-            if not reason:
-                cached = 0 if cache is None else int(cache.get_seq_length())
-                prompt = read_prompt(input_ids, arguments.get("attention_mask"), cached, engine.schedule.vocabulary())
-                reason = fallback.reason_in_prompt(prompt, arguments.get("position_ids"), engine.schedule)
-            if not reason:
-                result = _decode(self, engine, call, prompt, cache)
-                as_dict = generation_config.return_dict_in_generate
-                return GenerateDecoderOnlyOutput(**vars(result), **{past.NAME: cache}) if as_dict else result.sequences
-        finally:
-            if streamer is not None and not reason:  # after an error too, or a thread that reads it would hang
-                streamer.end()
-        fallback.hand_over(reason, cache, self.dtype)
+        cache = past.cache_in(arguments)
         inherited: Any = super()
-        return inherited._sample(
-            input_ids, logits_processor, stopping_criteria, generation_config, streamer=streamer, **arguments
-        )
+        found = fallback.reason_in_loop(self, inherited._sample) or _prepare(self, call, arguments)
+        if isinstance(found, str):
+            fallback.hand_over(found, cache, self.dtype)
+            given = dict(logits_processor=logits_processor, stopping_criteria=stopping_criteria, streamer=streamer)
+            return inherited._sample(input_ids, generation_config=generation_config, **given, **arguments)
+        result = _decode(self, call, cache, *found)
+        if streamer is not None:
+            streamer.end()
+        as_dict = generation_config.return_dict_in_generate
+        return GenerateDecoderOnlyOutput(**vars(result), **{past.NAME: cache}) if as_dict else result.sequences
+
+
+@contextmanager
+def _ending_on_error(streamer: Any) -> Iterator[None]:
+    """A thread that reads the streamer would otherwise wait for ever."""
+    try:
+        yield
+    except BaseException:
+        if streamer is not None:
+            with suppress(Exception):  # the first error is the one to report
+                streamer.end()
+        raise
 
 
 @contextmanager
@@ -128,14 +147,31 @@ def _refusals_as_input_errors() -> Iterator[None]:
         raise
 
 
-def _decode(model: PreTrainedModel, engine: Engine, call: Call, prompt: Prompt, cache: Any) -> Result:
-    schedule = engine.schedule
-    limit = (
-        getattr(model.config, "max_position_embeddings", None) if schedule.max_context == UNLIMITED_CONTEXT else None
+def _prepare(model: PreTrainedModel, call: Call, arguments: dict[str, Any]) -> tuple[Engine, Tensors, Prompt] | str:
+    """What the kernel needs for this call, or the reason why it cannot serve it."""
+    if reason := fallback.reason_in_arguments(call, arguments) or (now := Snapshot(model)).obstacle:
+        return reason
+    try:
+        engine, weights = model._megac.find(model, now)
+    except UnsupportedModelError as error:
+        return f"the model as it has been changed ({error})"
+    cache = past.cache_in(arguments)
+    cached = 0 if cache is None else int(cache.get_seq_length())
+    prompt = read_prompt(call.input_ids, call.mask(arguments), cached, engine.schedule.vocabulary())
+    return fallback.reason_in_prompt(prompt, arguments.get("position_ids"), engine.schedule) or (
+        engine,
+        weights,
+        prompt,
     )
-    check_length(prompt, call.new_tokens, schedule.max_context, limit, engine.traced.tables.positions)
-    settings = kernel_settings(call, schedule.precision == "exact", schedule.vocabulary())
-    with engine.session(dict(model.named_parameters(remove_duplicate=False))) as session:
+
+
+def _decode(model: PreTrainedModel, call: Call, cache: Any, engine: Engine, weights: Tensors, prompt: Prompt) -> Result:
+    schedule, tables = engine.schedule, engine.traced.tables
+    check_length(prompt, call, schedule.max_context, model.config, tables.positions)
+    settings = kernel_settings(call, prompt, schedule.precision == "exact", schedule.vocabulary())
+    outdated = past.will_be_outdated(prompt, call.new_tokens, tables.switch)
+    prompt = prompt.without_cache() if outdated else prompt
+    with engine.session(weights) as session:
         if prompt.past:
             past.take(session, prompt, cache)
         else:
@@ -145,12 +181,15 @@ def _decode(model: PreTrainedModel, engine: Engine, call: Call, prompt: Prompt, 
         else:
             result = by_token.decode(session, prompt.rows, call)
         if cache is not None and (call.config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)):
+            if outdated:
+                past.empty(cache, model.config)
             past.give(session, prompt, result.sequences[:, call.input_ids.shape[1] :], cache)
     return result
 
 
-def _sets_bos(arguments: dict[str, Any]) -> bool:
-    return arguments.get("bos_token_id", getattr(arguments.get("generation_config"), "bos_token_id", None)) is not None
+def _has_bos(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
+    passed = arguments.get("bos_token_id", getattr(arguments.get("generation_config"), "bos_token_id", None))
+    return passed is not None or model.generation_config.bos_token_id is not None
 
 
 @cache
@@ -160,33 +199,41 @@ def _compiled_class(original: type) -> type:
     return type(original.__name__, (_Compiled, original), {"__module__": original.__module__})
 
 
-def compiled_model(
-    model: PreTrainedModel, engine: Engine | None, build: Callable[[PreTrainedModel], Engine]
-) -> PreTrainedModel:
+def _original_class(model: PreTrainedModel) -> Any:
+    return next(kind for kind in type(model).__mro__ if not issubclass(kind, _Compiled))
+
+
+def _blank_model(original: type, build: Build) -> Any:
+    """Pickles name this function, or `compiled_model`."""
+    blank: Any = object.__new__(_compiled_class(original))
+    vars(blank)["_megac"] = Engines(build)
+    return blank
+
+
+def compiled_model(model: PreTrainedModel, engine: Engine | None, build: Build) -> PreTrainedModel:
     """A second model object over the same submodules, and so the same weights."""
-    kind: Any = type(model)
-    compiled: Any = object.__new__(_compiled_class(kind))
-    vars(compiled).update({name: copy.copy(v) if isinstance(v, dict | set) else v for name, v in vars(model).items()})
-    vars(compiled).pop("generate", None)  # a checkpoint's custom generate() would bypass the kernel
+    compiled = _blank_model(type(model), build)
+    for name, value in vars(uncompiled_model(model)).items():
+        vars(compiled)[name] = copy.copy(value) if isinstance(value, dict | set) and name not in _SHARED else value
+    if (own := vars(compiled).pop("generate", None)) and not is_own(model, "generate"):
+        vars(compiled)["_replaced_generate"] = own  # as by a checkpoint's custom_generate folder
     compiled.generation_config = copy.deepcopy(model.generation_config)
-    compiled._megac = _State(build, engine, _structure(model))
+    if engine:
+        compiled._megac.add(Snapshot(compiled), engine)
     return compiled
 
 
 def uncompiled_model(model: PreTrainedModel) -> PreTrainedModel:
     """The same weights under transformers' own generate()."""
-    original: Any = object.__new__(next(kind for kind in type(model).__mro__ if not issubclass(kind, _Compiled)))
+    original: Any = object.__new__(_original_class(model))
     vars(original).update({name: value for name, value in vars(model).items() if name != "_megac"})
     return original
 
 
+def engine_and_weights(model: PreTrainedModel) -> tuple[Engine, Tensors]:
+    """For the model as it is now, which is compiled again if it has a structure that it has not had before."""
+    return model._megac.find(model, Snapshot(model))
+
+
 def engine_of(model: PreTrainedModel) -> Engine:
-    """A model that was moved, converted, or given other modules or hooks since it was compiled is compiled again."""
-    state: _State = model._megac
-    if state.engine is None or state.structure != _structure(model):
-        state.engine, state.structure = state.build(model), _structure(model)
-    return state.engine
-
-
-def _structure(model: PreTrainedModel) -> object:
-    return model.device, model.dtype, structure(model)
+    return engine_and_weights(model)[0]

@@ -1,10 +1,11 @@
 """One call of the decoding loop, as transformers has prepared it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, MaxLengthCriteria
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,18 @@ class Call:
 
     @property
     def new_tokens(self) -> int:
-        """At most. transformers always makes one."""
-        return max(1, (self.criteria.max_length or self.config.max_length) - self.input_ids.shape[1])
+        """At most. transformers always makes one, and only compares with its limit, so that may be any number."""
+        limit = min(float(self.criteria.max_length or self.config.max_length), 2.0**53)
+        return max(1, math.ceil(limit) - self.input_ids.shape[1])
+
+    @property
+    def may_stop_early(self) -> bool:
+        return any(type(criterion) is not MaxLengthCriteria for criterion in self.criteria)
+
+    def mask(self, arguments: dict[str, Any]) -> torch.Tensor | None:
+        """From 5.18 on, transformers drops a mask that is all ones and notes its length."""
+        mask, length = arguments.get("attention_mask"), getattr(self.config, "_mask_length", None)
+        return torch.ones(len(self.input_ids), length, device="cpu") if mask is None and length else mask
 
     @property
     def pad(self) -> int | None:

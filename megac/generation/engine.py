@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -11,6 +11,7 @@ from megac.errors import InputError
 from megac.ir import block
 from megac.models.trace import Traced
 from megac.quantise.coded import parts_of
+from megac.runtime import watchdog
 from megac.runtime.executor import (
     Backend,
     Executor,
@@ -44,9 +45,10 @@ class Engine:
         self.prefill = Prefill(ops, backend, narrow=self.schedule.precision == "fast" and backend.device.type == "cuda")
         self.pool = Pool(self.schedule, backend.device)
         self.tables: Tensors = {}
-        self.positions = 0  # that the tables hold
-        self.copies: Tensors | None = None  # of the matrices that the kernel cannot read where they lie
+        self.positions, self.long = 0, False  # that the tables hold, and whether they are the model's long ones
+        self.copies: Tensors | None = None  # derived tensors, and matrices that the kernel cannot read where they lie
         self.packed: dict[str, torch.Tensor] = {}  # copies of the matrices that a schedule packs
+        self.most_steps = cache(partial(watchdog.most_steps, self.schedule))
         self._weights_seen: object = None
         self._lock, self._busy = threading.RLock(), False
 
@@ -61,8 +63,23 @@ class Engine:
         if positions > self.positions:
             positions = min(max(positions, 2 * self.positions, 1024), self.schedule.max_context)
             with room_for("the position tables", None, self.backend.device, "Free some."):
-                self.tables = self.traced.tables.compute(positions, weights, self.backend.device)
+                tables = (self.long and self.traced.tables.long) or self.traced.tables
+                self.tables = tables.compute(positions, weights, self.backend.device)
             self.positions = positions
+
+    def release(self) -> None:
+        """Give back the memory that is not needed to start again without compiling."""
+        if self._lock.acquire(blocking=False):  # another thread may be in a call
+            if not self._busy:
+                self._forget()
+                self.tables, self.positions = {}, 0
+            self._lock.release()
+
+    def _forget(self) -> None:
+        """Drop all that came from the weights."""
+        self.pool.kept.clear()
+        self.packed.clear()
+        self.copies, self.positions = None, 0 if self.traced.tables.lookups else self.positions
 
     @contextmanager
     def session(self, weights: Tensors) -> Iterator["Session"]:
@@ -82,10 +99,11 @@ class Engine:
 
     def _derive(self, weights: Tensors, unchanged: Callable[[], bool]) -> Tensors:
         """The copies. They, and tables that come from a weight, are made again when the weights have changed."""
-        if self.traced.graph.copies or self.traced.tables.lookups:
+        if self.traced.graph.copies or self.traced.derived.names or self.traced.tables.lookups:
             unchanged()
         if self.copies is None:
-            self.copies = copy_weights(self.traced.graph, weights)
+            derived = self.traced.derived.compute(weights, self.backend.device)
+            self.copies = derived | copy_weights(self.traced.graph, {**weights, **derived})
         return {**self.copies, **stored_forms(self.traced.graph, weights)}
 
     def _watch(self, weights: Tensors, before: object) -> Callable[[], bool]:
@@ -103,9 +121,7 @@ class Engine:
         def unchanged() -> bool:
             seen = pointers, int(checksum)
             if seen != before:
-                self.pool.kept.clear()
-                self.packed.clear()
-                self.copies, self.positions = None, 0 if self.traced.tables.lookups else self.positions
+                self._forget()
             self._weights_seen = seen
             return seen == before
 
@@ -124,8 +140,30 @@ class Session:
         self._length = 0  # of the longest row at the first launch: a call keeps to the kernels that this chooses
 
     def open(self, rows: list[list[int]], new_tokens: int) -> None:
+        self.choose_tables(max(map(len, rows)))
         for row in rows:
-            self.sequences.append(self.engine.pool.take(row, len(row) + min(new_tokens, _RESERVED), self.sequences))
+            positions = min(len(row) + min(new_tokens, _RESERVED), self.engine.schedule.max_context)
+            self.sequences.append(self.engine.pool.take(row, positions, self.sequences, self.engine.long))
+
+    def choose_tables(self, longest: int) -> bool:
+        """As in transformers, the longest row decides for all. Returns whether that has emptied the caches."""
+        engine, long = self.engine, longest > self.engine.traced.tables.switch
+        if long == engine.long:
+            return False
+        engine.long, engine.positions = long, 0
+        for sequence in self.sequences:
+            sequence.tokens, sequence.long = [], long
+        return True
+
+    def tokens_ahead(self, longest: int) -> int:
+        """How many tokens may follow the longest row before the tables change or the context ends."""
+        end = self.engine.schedule.max_context
+        if longest >= end:
+            raise InputError(
+                f"The reply had not ended at {end} tokens, and more do not fit this model's {end}: there its learned "
+                "positions end, or it changes its RoPE. Shorten the prompt, or lower max_new_tokens."
+            )
+        return (end if self.engine.long else min(end, self.engine.traced.tables.switch + 1)) - longest
 
     def reserve(self, place: int, length: int, new_tokens: int) -> int:
         """Make room for a row of this length to go on, and return for how many tokens there is room."""
@@ -137,9 +175,10 @@ class Session:
 
     def catch_up(self, rows: list[list[int]], most_given: int) -> int:
         """Bring each cache to the same distance from its row's end, at most `most_given`, and return that distance."""
-        reused = any(sequence.tokens[:1] not in ([], [UNKNOWN]) for sequence in self.sequences)
+        reused = {k: len(s.tokens) for k, s in enumerate(self.sequences) if s.tokens[:1] not in ([], [UNKNOWN])}
         given = self._catch_up(rows, most_given)  # meanwhile a GPU reads the weights for their checksum
-        if reused and not self.current and not self.unchanged():
+        finite = (self.sequences[k].is_finite(length) for k, length in reused.items())
+        if reused and not self.current and not (self.unchanged() and all(finite)):
             for sequence in self.sequences:
                 sequence.tokens.clear()
             given = self._catch_up(rows, most_given)
@@ -166,6 +205,12 @@ class Session:
             if source is not sequence:
                 sequence.copy_from(source, len(source.tokens))
         return 1
+
+    def most_new_tokens(self, rows: int, longest: int) -> int:
+        """For one launch."""
+        if not self.engine.backend.watchdog:
+            return block.MAX_STEPS
+        return self.engine.most_steps(rows, longest - longest % watchdog.SPAN)
 
     def launch(self, request: Request) -> AbstractContextManager[Flight]:
         variant = Variant(next(n for n in block.BATCHES if n >= len(request.members)), request.sampling is not None)

@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megac.generation import past
 from megac.generation.call import Call
 from megac.generation.prompt import Prompt
 from megac.ir.ops import Attention
 from megac.ir.schedule import Schedule
+from megac.models.patches import is_stock
 
 _UNDERSTOOD = {
     "attention_mask",
@@ -20,6 +24,18 @@ _UNDERSTOOD = {
     "logits_to_keep",
     "cache_position",
     "tokenizer",
+}
+_ON_THE_WAY = (
+    "_prefill",
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences",
+    "__call__",
+)
+_INTERFACES = {
+    "attention function": (ALL_ATTENTION_FUNCTIONS, "_attn_implementation"),
+    "mask function": (ALL_MASK_ATTENTION_FUNCTIONS, "_attn_implementation"),
+    "experts function": (ALL_EXPERTS_FUNCTIONS, "_experts_implementation"),
 }
 
 
@@ -32,28 +48,35 @@ def hand_over(reason: str, cache: Any, dtype: torch.dtype) -> None:
             layer.keys, layer.values, layer.dtype = layer.keys.to(dtype), layer.values.to(dtype), dtype
 
 
-def reason_in_entry(arguments: dict[str, Any]) -> str | None:
-    """Why generate() will use none of transformers' decoding loops."""
-    if arguments.get("custom_generate") is not None:
-        return "custom_generate"
-    return "continuous batching" if arguments.get("cache_implementation") == "paged" else None
+def reason_in_loop(model: Any, loop: Any) -> str | None:
+    """The kernel stands in for transformers' loop and all that it calls on the way to the forward."""
+    methods = {"_sample": loop} | {name: getattr(model, name) for name in _ON_THE_WAY}
+    config = model.config.get_text_config()
+    for name, (interface, setting) in _INTERFACES.items():  # a trace puts megac's own in their place
+        if (chosen := getattr(config, setting, None)) in interface:
+            methods[f"{name} ({chosen!r})"] = interface[chosen]
+    return next((f"a replaced {name}" for name, method in methods.items() if not is_stock(method)), None)
 
 
 def reason_in_arguments(call: Call, arguments: dict[str, Any]) -> str | None:
-    reasons = [
-        name
-        for name, given in arguments.items()
-        if name not in _UNDERSTOOD and given is not None and given is not False
-    ]
+    reasons = [name for name, given in arguments.items() if name not in _UNDERSTOOD and not _is_nothing(given)]
     reasons += [name for name in ("output_attentions", "output_hidden_states") if getattr(call.config, name)]
     cache = past.cache_in(arguments)
-    if (
-        cache is not None
-        and type(cache) is not DynamicCache
-        and (cache.get_seq_length() or "Quantized" in type(cache).__name__)
-    ):
+    if cache is not None and not _only_stores(cache):
         reasons.append(f"a {type(cache).__name__}")
     return reasons[0] if reasons else None
+
+
+def _only_stores(cache: Any) -> bool:
+    """Whether it gives back the keys and values that it is given, and what it holds already can be read."""
+    readable = type(cache) is DynamicCache or not cache.get_seq_length()
+    parts = cache, *getattr(cache, "layers", ())
+    return readable and "Quantized" not in type(cache).__name__ and all(is_stock(part.update) for part in parts)
+
+
+def _is_nothing(given: Any) -> bool:
+    """A model that can see gets an empty dict of its encoders' outputs, for a prompt with no image."""
+    return given is None or given is False or (isinstance(given, dict) and all(map(_is_nothing, given.values())))
 
 
 def reason_in_prompt(prompt: Prompt, position_ids: torch.Tensor | None, schedule: Schedule) -> str | None:

@@ -1,26 +1,30 @@
 """The decoding loop inside the kernel. The host only follows the tokens as they arrive."""
 
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
+from megac.errors import SamplingError
 from megac.generation.call import Call, Result
 from megac.generation.engine import Session, groups
 from megac.generation.settings import Settings
 from megac.ir import block
-from megac.runtime.arguments import BANNED, SEEN
+from megac.runtime.arguments import BANNED, NO_DRAW, SEEN
 from megac.runtime.executor import Member, Request, Sampling
 
 
 def decode(session: Session, rows: list[list[int]], call: Call, settings: Settings) -> Result:
-    marks, given = _marks(session, call, settings), session.catch_up(rows, session.engine.backend.most_given)
-    outputs: list[list[int]] = []
-    for group in groups(len(rows)):
-        follower = _Follower(call, settings, group)
-        _decode_group(session, group, [rows[k][-given:] for k in group], marks, follower)
-        outputs += follower.outputs
-    longest = max(map(len, outputs))
-    new = [tokens + [follower.pad or 0] * (longest - len(tokens)) for tokens in outputs]
+    marks, longest, made = _marks(session, call, settings), max(map(len, rows)), 0
+    followers = [_Follower(call, settings, group) for group in groups(len(rows))]
+    while any(follower.left for follower in followers):  # once, unless the model changes its tables on the way
+        session.choose_tables(longest + made)
+        made += session.tokens_ahead(longest + made)
+        count = session.catch_up(rows, session.engine.backend.most_given)
+        given = [_decode_group(session, [rows[k][-count:] for k in f.group], marks, f, made) for f in followers]
+        rows = [sequence.tokens + rest for sequence, rest in zip(session.sequences, chain(*given), strict=True)]
+    outputs = [tokens for follower in followers for tokens in follower.outputs]
+    new = [tokens + [followers[0].pad or 0] * (max(map(len, outputs)) - len(tokens)) for tokens in outputs]
     return Result(torch.cat([call.input_ids, torch.tensor(new, device=call.input_ids.device)], 1))
 
 
@@ -28,7 +32,7 @@ class _Follower:
     """Does for a group what transformers' loop does after it has chosen each token."""
 
     def __init__(self, call: Call, settings: Settings, group: range) -> None:
-        self.call, self.settings, self.pad = call, settings, call.pad
+        self.call, self.settings, self.group, self.pad = call, settings, group, call.pad
         self.outputs: list[list[int]] = [[] for _ in group]
         self.finished = [False] * len(group)
         self.left = call.new_tokens
@@ -39,6 +43,8 @@ class _Follower:
     def take(self, tokens: list[int]) -> None:
         if self.pad is not None:
             tokens = [self.pad if done else token for token, done in zip(tokens, self.finished, strict=True)]
+        if NO_DRAW in tokens:
+            raise SamplingError
         for output, token in zip(self.outputs, tokens, strict=True):
             output.append(token)
         ends = [[token in self.settings.stops for token in tokens], self.finished]
@@ -52,12 +58,18 @@ class _Follower:
 
 
 def _decode_group(
-    session: Session, group: range, given: list[list[int]], marks: torch.Tensor | None, follower: _Follower
-) -> None:
-    """One launch, unless the caches must grow on the way."""
-    while follower.left:
-        skipped, made = len(given[0]) - 1, len(follower.outputs[0])
-        room = min(session.reserve(k, len(session.sequences[k].tokens) + skipped + 1, follower.left) for k in group)
+    session: Session, given: list[list[int]], marks: torch.Tensor | None, follower: _Follower, until: int
+) -> list[list[int]]:
+    """Decode until there are that many new tokens at most, and return those that the caches do not hold yet.
+
+    It is one launch, unless the caches must grow on the way or the GPU has a watchdog.
+    """
+    group = follower.group
+    while left := min(follower.left, until - (made := len(follower.outputs[0]))):
+        skipped = len(given[0]) - 1
+        lengths = [len(session.sequences[k].tokens) + skipped + 1 for k in group]
+        room = min(session.reserve(k, length, left) for k, length in zip(group, lengths, strict=True))
+        room = min(room, session.most_new_tokens(len(group), max(lengths)))
         members = [
             Member(session.sequences[k], tokens, done, None if marks is None else marks[k])
             for k, tokens, done in zip(group, given, follower.finished, strict=True)
@@ -69,12 +81,13 @@ def _decode_group(
             for step, tokens in enumerate(flight):
                 for member, token in zip(members, fed, strict=True):
                     member.sequence.tokens.append(token)
-                fed = tokens
+                fed = [0 if token == NO_DRAW else token for token in tokens]  # a finished row may go on from there
                 if step >= skipped:
                     follower.take(tokens)
                 if not follower.left and step + 1 < request.steps:
                     break
         given = [[token] for token in fed]
+    return given
 
 
 def _for_launch(sampling: Sampling, offset: int) -> Sampling:
@@ -84,10 +97,12 @@ def _for_launch(sampling: Sampling, offset: int) -> Sampling:
 
 
 def _marks(session: Session, call: Call, settings: Settings) -> torch.Tensor | None:
-    """As in transformers, the penalty covers every id of `input_ids`, pads included."""
+    """As in transformers, the penalty covers every id of `input_ids`. Some of its releases leave out the padding."""
     if not settings.sampling or (settings.sampling.penalty == 1 and not settings.banned):
         return None
     ids = call.input_ids.to(session.device, torch.long)
+    if settings.penalised is not None:
+        ids = ids.where(settings.penalised.to(session.device), ids[:, -1:])
     marks = torch.zeros(len(ids), session.engine.schedule.vocabulary(), dtype=torch.uint8, device=session.device)
     marks.scatter_(1, ids, SEEN)
     if settings.banned:

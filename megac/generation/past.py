@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from megac.errors import InputError
 from megac.generation.engine import Session
 from megac.generation.prompt import Prompt, check_tokens
+from megac.models.hooks import PROBED_POSITIONS
 from megac.runtime.sequence import UNKNOWN
 
 # Later releases of transformers call it `cache`, and still take the old name from users.
@@ -18,15 +20,29 @@ def cache_in(arguments: dict[str, Any]) -> Any:
     return arguments.get(NAME, arguments.get("past_key_values"))
 
 
+def will_be_outdated(prompt: Prompt, new_tokens: int, switch: int) -> bool:
+    """Whether a passed cache was made with the short tables, and the call may need the long ones."""
+    if not prompt.past or switch == PROBED_POSITIONS:
+        return False
+    return int(prompt.mask[:, : prompt.past].sum(1).max()) <= switch < max(map(len, prompt.rows)) + new_tokens - 1
+
+
+def empty(cache: DynamicCache, config: Any) -> None:
+    cache.layers[:] = DynamicCache(config=config).layers
+
+
 def take(session: Session, prompt: Prompt, cache: Any) -> None:
     """Open a sequence for each row from a passed cache. A sliding layer holds only its last columns."""
+    places = session.engine.traced.cache_layers
+    filled = [place for place, layer in enumerate(cache.layers) if layer.keys is not None]
+    if filled != sorted(places):
+        raise InputError(f"past_key_values has {len(filled)} layers, and the model {len(places)}.")
+    session.choose_tables(max(map(len, prompt.rows)))
     for number, row in enumerate(prompt.rows):
         sequence, real = session.engine.pool.new(len(row)), prompt.mask[number, : prompt.past]
         length, layers = int(real.sum()), sequence.layers(padded=False)
         sequence.storage.zero_()
-        if len(cache.layers) != len(layers):
-            raise InputError(f"past_key_values has {len(cache.layers)} layers, and the model {len(layers)}.")
-        for ours, theirs in zip(layers, cache.layers, strict=True):
+        for ours, theirs in zip(layers, (cache.layers[place] for place in places), strict=True):
             shape = tuple(theirs.keys.shape)
             if (*shape[:2], shape[3]) != (len(prompt.rows), ours.shape[1], ours.shape[3]):
                 raise InputError(
@@ -46,9 +62,8 @@ def give(session: Session, prompt: Prompt, new: torch.Tensor, cache: Any) -> Non
     mask = torch.cat([prompt.mask, prompt.mask.new_ones(len(new), new.shape[1] - 1)], 1)
     positions = (mask.cumsum(1) - 1)[:, prompt.past :].clamp(min=0).to(session.device)
     padding = ~mask[:, None, prompt.past :, None].to(session.device)
-    for number, layers in enumerate(
-        zip(*(sequence.layers(padded=False) for sequence in session.sequences), strict=True)
-    ):
+    by_layer = zip(*(sequence.layers(padded=False) for sequence in session.sequences), strict=True)
+    for number, layers in zip(session.engine.traced.cache_layers, by_layer, strict=True):
         both = torch.stack([layer[:, :, places] for layer, places in zip(layers, positions, strict=True)], 1)
         keys, values = both.masked_fill_(padding, 0)
         cache.update(keys, values, number)

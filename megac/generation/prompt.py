@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from megac.errors import InputError
+from megac.generation.call import Call
+from megac.options import UNLIMITED_CONTEXT, prompt_limit
 from megac.runtime.sequence import UNKNOWN
 
 
@@ -15,6 +17,16 @@ class Prompt:
     rows: list[list[int]]  # what a passed cache holds comes first, as UNKNOWN
     mask: torch.Tensor  # bool [rows, columns] on the CPU, over the cache's columns too
     past: int  # columns that a passed cache holds
+    input_ids: torch.Tensor
+
+    def without_cache(self) -> "Prompt":
+        if self.input_ids.shape != self.mask.shape:
+            raise InputError(
+                "This call may reach the length at which the model changes its RoPE, and the tokens in "
+                "past_key_values must then be computed again. Give the whole sequence as input_ids."
+            )
+        rows = [list(compress(*pair)) for pair in zip(self.input_ids.tolist(), self.mask.tolist(), strict=True)]
+        return Prompt(rows, self.mask, 0, self.input_ids)
 
 
 def check_input(prompt: object) -> None:
@@ -60,14 +72,20 @@ def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabul
         rows = [list(compress(row, kept)) for row, kept in zip(rows, mask.tolist(), strict=True)]
     if not all(rows):
         raise InputError("A prompt is empty: its attention_mask is all zeros. Give at least one token.")
-    return Prompt(rows, mask, past)
+    return Prompt(rows, mask, past, input_ids)
 
 
-def check_length(prompt: Prompt, new_tokens: int, max_context: int, model_limit: int | None, positions: int) -> None:
-    longest = max(map(len, prompt.rows))
+def check_length(prompt: Prompt, call: Call, max_context: int, config: Any, positions: int) -> None:
+    """Where the user set no max_context, a call that may stop early is refused only if it does reach the end."""
+    longest, model_limit = (
+        max(map(len, prompt.rows)),
+        prompt_limit(config) if max_context == UNLIMITED_CONTEXT else None,
+    )
+    chosen = max_context < min(positions + 1, UNLIMITED_CONTEXT)
+    new_tokens = 1 if call.may_stop_early and not chosen else call.new_tokens
     if positions < max_context and longest + new_tokens > positions + 1:
         raise InputError(
-            f"A prompt of {longest} tokens and {new_tokens} new ones do not fit this model's {positions + 1}: "
+            f"A prompt of {longest} tokens and {call.new_tokens} new ones do not fit this model's {positions + 1}: "
             "there its learned positions end, or it changes its RoPE. Shorten the prompt, or lower max_new_tokens."
         )
     if model_limit and longest > model_limit:

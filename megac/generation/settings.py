@@ -9,6 +9,7 @@ import transformers as hf
 
 from megac.generation.call import Call
 from megac.generation.engine import GROUP
+from megac.generation.prompt import Prompt
 from megac.runtime.executor import Sampling
 
 _WARPERS = (hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper)
@@ -27,9 +28,10 @@ class Settings:
     banned: tuple[int, ...]  # until the minimum length
     stops: tuple[int, ...]
     watched: list[Any]
+    penalised: torch.Tensor | None  # bool, as `input_ids` is shaped: which of them the penalty covers; None for all
 
 
-def kernel_settings(call: Call, exact: bool, vocabulary: int) -> Settings | None:
+def kernel_settings(call: Call, prompt: Prompt, exact: bool, vocabulary: int) -> Settings | None:
     """None if the call needs transformers' own objects at each token. A subclass may differ, so types must be exact."""
     if call.wants("output_scores") or call.wants("output_logits") or (exact and call.config.do_sample):
         return None
@@ -43,11 +45,15 @@ def kernel_settings(call: Call, exact: bool, vocabulary: int) -> Settings | None
         return None
 
     sampling, length = Sampling(temperature=float(bool(call.config.do_sample))), call.input_ids.shape[1]
-    bans = set()
+    bans, penalised = set(), None
     for p in call.processors:
         unusual = getattr(p, "filter_value", -math.inf) != -math.inf or getattr(p, "min_tokens_to_keep", 1) != 1
-        ignored = getattr(p, "prompt_ignore_length", None)  # a number, or one for each row
-        unusual |= ignored is not None and bool(torch.as_tensor(ignored).any())
+        if (ignored := getattr(p, "prompt_ignore_length", None)) is not None:  # a number, or one for each row
+            penalised = torch.arange(length, device="cpu") >= torch.as_tensor(ignored).cpu().view(-1, 1)
+            # The kernel marks each token that it is fed, so it can leave out padding alone.
+            unusual |= len(penalised) not in (1, len(prompt.rows)) or bool(
+                (prompt.mask[:, -length:] & ~penalised).any()
+            )
         if unusual or (isinstance(p, _WARPERS) and not call.config.do_sample):
             return None
         if hasattr(p, "eos_token_id"):
@@ -60,4 +66,6 @@ def kernel_settings(call: Call, exact: bool, vocabulary: int) -> Settings | None
         return None
     sampling = replace(sampling, top_k=sampling.top_k * (sampling.top_k < vocabulary))
     stops = [t for c in call.criteria if isinstance(c, hf.EosTokenCriteria) for t in c.eos_token_id.flatten().tolist()]
-    return Settings(None if sampling == Sampling() else sampling, max(bans, default=()), tuple(stops), watched)
+    return Settings(
+        None if sampling == Sampling() else sampling, max(bans, default=()), tuple(stops), watched, penalised
+    )

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from megac.errors import InputError
-from megac.generation.adapter import engine_of
+from megac.generation.adapter import engine_and_weights
 from megac.generation.engine import Session
 from megac.measure.verify import Rows, random_prompts
 from megac.runtime.executor import Executor, Member, Request
@@ -51,13 +51,13 @@ class Rig:
 @contextmanager
 def rig(model: PreTrainedModel, length: int, batch: int) -> Iterator[Rig]:
     """Runs may take the positions below `length`."""
-    engine = engine_of(model)
+    engine, weights = engine_and_weights(model)
     if length >= engine.schedule.max_context:
         raise InputError(
             f"This takes {length} positions, and the model has {engine.schedule.max_context - 1}. Lower --context."
         )
     rows = random_prompts(model, [length + 1] * batch)
-    with torch.no_grad(), engine.session(dict(model.named_parameters(remove_duplicate=False))) as session:
+    with torch.no_grad(), engine.session(weights) as session:
         try:
             session.open(rows, 0)
             session.catch_up(rows, 1)

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from megac.generation.adapter import engine_of, uncompiled_model
+from megac.models.hooks import PROBED_POSITIONS
 from megac.models.twin import twin, widened
 from megac.runtime.attend import true_fp32
 from megac.runtime.memory import room_for
@@ -20,6 +22,8 @@ EXACT_RMS = 1e-3  # of the logits' range: far above fp32's noise, and a guard ag
 CHUNK = 256  # tokens that transformers is fed at a time
 
 Rows = list[list[int]]
+
+_SETTINGS = {name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers_"))}
 
 PROMPTS = (
     "The capital of France is",
@@ -57,9 +61,10 @@ def random_prompts(model: PreTrainedModel, lengths: list[int], seed: int = 0) ->
 
 
 def greedy(model: PreTrainedModel, prompts: Rows | torch.Tensor, new_tokens: int, **settings: Any) -> Any:
-    """The public generate(), with no early stop, and plainly greedy unless `settings` say otherwise."""
-    ids = torch.as_tensor(prompts, device=model.device)
-    plain = {"do_sample": False, "repetition_penalty": 1.0, "max_length": None, "eos_token_id": None}
+    """The public generate(), with none of the checkpoint's settings: greedy, unless `settings` say otherwise."""
+    ids, defaults = torch.as_tensor(prompts, device=model.device), GenerationConfig._get_default_generation_params()
+    own = (model.generation_config.to_diff_dict().keys() & _SETTINGS) - {"pad_token_id", "max_new_tokens"}
+    plain = {name: defaults.get(name) for name in own} | {"max_length": None}
     return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, **plain | settings)
 
 
@@ -74,7 +79,7 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     with, so the "exact" promise is checked.
     """
     exact = all(cache.dtype == "float32" for cache in engine_of(model).schedule.caches)
-    original = uncompiled_model(model)
+    original, switch = uncompiled_model(model), engine_of(model).traced.tables.switch
     if engine_of(model).traced.graph.copies:  # transformers' default for experts fails on odd sizes too
         original = twin(original, lambda tensor: tensor, lambda tensor: tensor)
         original.set_experts_implementation("eager")
@@ -85,8 +90,9 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
         reference = reference_of(original)
         for prompt, tokens, logits, same_tokens in _generations(model, batches, new_tokens):
             follows &= same_tokens
-            baseline = None if exact else logits_of(original, prompt, tokens)
-            for ours, expected in zip(logits.split(CHUNK), logits_of(reference, prompt, tokens), strict=True):
+            baseline = None if exact else logits_of(original, prompt, tokens, switch)
+            for expected in logits_of(reference, prompt, tokens, switch):
+                ours, logits = logits[: len(expected)], logits[len(expected) :]
                 chosen, spread = ours.argmax(1), expected.amax(1) - expected.amin(1)
                 same = chosen == expected.argmax(1)
                 close = expected.amax(1) - expected.gather(1, chosen[:, None])[:, 0] <= EXACT_TIE * spread
@@ -140,10 +146,19 @@ def _squares(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return float((logits - expected).square().mean(1).sum().nan_to_num(torch.inf, torch.inf))
 
 
-def logits_of(model: PreTrainedModel, prompt: list[int], tokens: list[int]) -> Iterator[torch.Tensor]:
-    """The logits that lead to each token after the prompt. In chunks, or the scores would outgrow the GPU."""
-    cache, ids = DynamicCache(config=model.config), torch.tensor([tokens[:-1]], device=model.device)
-    for chunk in ids[:, : len(prompt) - 1].split(CHUNK, 1) if len(prompt) > 1 else ():
-        model(input_ids=chunk, past_key_values=cache, use_cache=True)
-    for chunk in ids[:, len(prompt) - 1 :].split(CHUNK, 1):
-        yield model(input_ids=chunk, past_key_values=cache, use_cache=True).logits[0].float()
+def logits_of(
+    model: PreTrainedModel, prompt: list[int], tokens: list[int], switch: int = PROBED_POSITIONS
+) -> Iterator[torch.Tensor]:
+    """The logits that lead to each token after the prompt. In chunks, or the scores would outgrow the GPU.
+
+    A model that changes its RoPE at position `switch` does so for all that it is given at once. So the positions from
+    there on get a run of their own, whose first chunk reaches that far.
+    """
+    ids, wanted, end = torch.tensor([tokens[:-1]], device=model.device), len(prompt) - 1, len(tokens) - 1
+    for first, stop, head in (wanted, min(switch, end), 0), (max(wanted, switch), end, switch + 1):
+        cache = DynamicCache(config=model.config)
+        edges = {0, *range(head, first, CHUNK), *range(max(head, first), stop, CHUNK), stop} if first < stop else ()
+        for start, until in pairwise(sorted(edges)):
+            logits = model(input_ids=ids[:, start:until], past_key_values=cache, use_cache=True).logits[0]
+            if until > first:
+                yield logits[max(0, first - start) :].float()

@@ -1,6 +1,6 @@
-"""Follow a branch on the position, as dynamic RoPE takes, the way that it goes at position 0.
+"""Follow a branch on the position, as dynamic RoPE takes, the way that it goes at a given position.
 
-The trace then holds up to the first position at which any branch goes the other way.
+The trace then holds from there up to the first position at which any branch goes the other way.
 """
 
 from bisect import bisect_left
@@ -32,10 +32,10 @@ def first_raising(function: Callable[[torch.Tensor], object]) -> int:
     return bisect_left(range(PROBED_POSITIONS), True, key=raises) if raises(PROBED_POSITIONS - 1) else PROBED_POSITIONS
 
 
-def first_failing(holds: Callable[[torch.Tensor], torch.Tensor]) -> int:
-    """The first position at which a test of one position fails or raises."""
+def first_failing(holds: Callable[[torch.Tensor], torch.Tensor], start: int = 0) -> int:
+    """The first position, from `start` on, at which a test of one position fails or raises."""
     end = first_raising(holds)
-    for places in torch.arange(end, device="cpu").split(1 << 15) if end else ():
+    for places in torch.arange(start, end, device="cpu").split(1 << 15) if start < end else ():
         if len(failing := places[~torch.vmap(holds)(places)]):
             return int(failing[0])
     return end
@@ -44,9 +44,9 @@ def first_failing(holds: Callable[[torch.Tensor], torch.Tensor]) -> int:
 class Branches(TorchFunctionMode):
     """A trace's inputs are the tokens, their positions and the model's tensors: `buffers`, with None for a weight."""
 
-    def __init__(self, buffers: list[torch.Tensor | None], tokens: int) -> None:
+    def __init__(self, buffers: list[torch.Tensor | None], tokens: int, start: int) -> None:
         super().__init__()
-        self.buffers, self.tokens = buffers, tokens
+        self.buffers, self.tokens, self.start = buffers, tokens, start
         self.tests: list[Callable[[torch.Tensor], torch.Tensor]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,7 +62,7 @@ class Branches(TorchFunctionMode):
         if mode and (traced := get_proxy_slot(condition, mode.tracer, None)):
             value = partial(self._value, mode.tracer, traced.proxy.node)
             with suppress(NotFixed), disable_proxy_modes_tracing(), unset_fake_temporarily():
-                taken = bool(value(torch.tensor(0, device="cpu")))
+                taken = bool(value(torch.tensor(self.start, device="cpu")))
                 self.tests.append(lambda position: value(position) == taken)
                 return taken
         return None
@@ -70,7 +70,7 @@ class Branches(TorchFunctionMode):
     def _value(self, tracer: Any, node: fx.Node, position: torch.Tensor) -> torch.Tensor:
         _, positions, *rest = node.graph.find_nodes(op="placeholder")
         known = {place: buffer for place, buffer in zip(rest, self.buffers, strict=True) if buffer is not None}
-        return replay(node, known | {positions: position.expand(1, self.tokens)}, tracer.root).reshape(()) != 0
+        return replay(node, (known | {positions: position.expand(1, self.tokens)}).get, tracer.root).reshape(()) != 0
 
     def positions(self) -> int:
-        return min([PROBED_POSITIONS, *map(first_failing, self.tests)])
+        return min([PROBED_POSITIONS, *(first_failing(test, self.start) for test in self.tests)])

@@ -16,9 +16,10 @@ from transformers import PreTrainedModel
 
 from megac.errors import MegacError, UnsupportedModelError
 from megac.models import hooks
+from megac.models.adapters import make_scales_parameters
 from megac.models.branches import Branches
 from megac.models.functional import make_functional
-from megac.models.state import remove_opaque_hooks
+from megac.models.patches import remove_untraceable
 from megac.models.twin import twin, widened
 
 _TRACING = threading.Lock()  # torch's tracer keeps global state
@@ -34,7 +35,7 @@ class Capture:
     parameters: dict[fx.Node, str]
     buffers: dict[fx.Node, torch.Tensor]
     positions: int  # at which the model takes the branches that were traced
-    observed: list[str]  # modules whose hooks the trace lacks
+    attending: list[object]  # for each call of attention, the `layer_idx` of its module
 
 
 class _ModulePaths:
@@ -70,16 +71,21 @@ def _quiet() -> Iterator[None]:
         logger.disabled = before
 
 
-def capture(model: PreTrainedModel, tokens: int = 1) -> Capture:
-    """Trace an fp32 twin of the model, so that the graph is the reference's and holds no rounding."""
+def capture(model: PreTrainedModel, tokens: int = 1, start: int = 0) -> Capture:
+    """Trace an fp32 twin of the model, so that the graph is the reference's and holds no rounding.
+
+    A branch on the position goes the way that it does at `start`.
+    """
     hooks.register()
     shell = twin(model, lambda p: widened(p.to("meta")), lambda b: widened(b).cpu())
     shell.config._attn_implementation = shell.config._experts_implementation = hooks.IMPLEMENTATION
-    observed, paths = remove_opaque_hooks(shell), _ModulePaths(shell)
+    remove_untraceable(shell)
+    make_scales_parameters(shell)
+    paths = _ModulePaths(shell)
     parameters = dict(shell.named_parameters(remove_duplicate=False))
     buffers = dict(shell.named_buffers(remove_duplicate=False))
     state = parameters | buffers
-    branches = Branches([buffers.get(name) for name in state], tokens)
+    branches = Branches([buffers.get(name) for name in state], tokens, start)
 
     def step(token: torch.Tensor, position: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
         inputs = {"input_ids": token, "position_ids": position, "attention_mask": torch.ones_like(token)}
@@ -106,7 +112,8 @@ def capture(model: PreTrainedModel, tokens: int = 1) -> Capture:
     positions = branches.positions() if tokens == 1 else 0
     make_functional(module.graph)
     token_node, position_node, *rest = module.graph.find_nodes(op="placeholder")
-    names = dict(zip(rest, state, strict=True))
+    names, modules = dict(zip(rest, state, strict=True)), dict(shell.named_modules())
+    attentions = module.graph.find_nodes(op="call_function", target=torch.ops.megac.attention.default)
     return Capture(
         module,
         token_node,
@@ -114,5 +121,5 @@ def capture(model: PreTrainedModel, tokens: int = 1) -> Capture:
         {node: name for node, name in names.items() if name in parameters},
         {node: buffers[name] for node, name in names.items() if name in buffers},
         positions,
-        observed,
+        [getattr(modules.get(node.meta["module"]), "layer_idx", None) for node in attentions],
     )

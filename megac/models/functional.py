@@ -12,6 +12,10 @@ def make_functional(graph: fx.Graph) -> None:
     order = {node: place for place, node in enumerate(graph.nodes)}
     aliases: dict[fx.Node, list[fx.Node]] = {}  # the nodes so far that share a node's memory, its owner first
     for node in graph.nodes:
+        if op_name(node) == "set_" and node.args[0] is node.args[1]:  # as registering a parametrisation does
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
+            continue
         target: Any = node.target
         mutates = getattr(getattr(target, "_schema", None), "is_mutable", False)
         aliases[node] = aliases[node.all_input_nodes[0]] if mutates or _is_view(node) else []

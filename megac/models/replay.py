@@ -1,29 +1,43 @@
-"""Run, on real tensors, a part of a trace that depends on neither the token nor a parameter."""
+"""Run, on real tensors, a part of a trace that does not depend on the token."""
 
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
+
+_CPU = torch.device("cpu")
 
 
 class NotFixed(Exception):
-    """The value depends on the token, on a parameter or on chance."""
+    """The value depends on chance, or on an input that was not given."""
 
 
-def replay(node: fx.Node, inputs: dict[fx.Node, Any], root: torch.nn.Module) -> torch.Tensor:
-    known = dict(inputs)
+def replay(
+    node: fx.Node, given: Callable[[fx.Node], torch.Tensor | None], root: torch.nn.Module, device: torch.device = _CPU
+) -> torch.Tensor:
+    """`given` has the values of the trace's inputs, on the device."""
+    known: dict[fx.Node, Any] = {}
 
     def run(node: fx.Node) -> Any:
-        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if random or (node not in known and node.op == "placeholder"):
-            raise NotFixed
-        if node not in known and node.op == "get_attr":
-            known[node] = attrgetter(str(node.target))(root)
-        elif node not in known:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), run)
-            known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        if node not in known:
+            known[node] = evaluate(node)
         return known[node]
 
-    with torch.autocast("cpu", enabled=False):
-        return run(node)
+    def evaluate(node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            return attrgetter(str(node.target))(root).to(device)
+        if node.op == "placeholder" and (value := given(node)) is not None:
+            return value
+        if node.op == "placeholder" or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            raise NotFixed
+        args, kwargs = fx.map_arg((node.args, node.kwargs), run)
+        return node.target(*args, **tree_map_only(torch.device, lambda _: device, dict(kwargs)))  # type: ignore[operator]
+
+    try:
+        with torch.autocast(device.type, enabled=False):
+            return run(node)
+    finally:
+        known.clear()  # the two functions form a cycle, which would hold the tensors until it is collected

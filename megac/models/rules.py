@@ -11,13 +11,14 @@ from megac.errors import UnsupportedModelError
 from megac.ir.graph import Heads
 from megac.models.builder import CannotLower, Value
 
+MAX_VECTOR = 1 << 20  # elements of a parameter that the kernel uses other than as a matrix
+
 # Ops that only move elements. They run as they are, on element ids.
-MOVEMENTS = frozenset(
-    {
-        *("view", "_unsafe_view", "reshape", "expand", "squeeze", "unsqueeze", "t", "transpose", "permute"),
-        *("slice", "select", "split", "split_with_sizes", "unbind", "alias", "detach", "clone", "repeat", "flip"),
-    }
-)
+TRANSPOSITIONS = frozenset({"t", "transpose", "permute", "alias", "detach"})
+MOVEMENTS = TRANSPOSITIONS | {
+    *("view", "_unsafe_view", "reshape", "expand", "squeeze", "unsqueeze"),
+    *("slice", "select", "split", "split_with_sizes", "unbind", "clone", "repeat", "flip"),
+}
 
 
 def op_name(node: fx.Node) -> str:
@@ -104,6 +105,13 @@ def _topk(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     return x.builder.top(x, k, dim)
 
 
+def _batched_product(x: Value, y: Value) -> Value:
+    """Small blocks, as some adapters have. The translator sees to it that one side is the same for every token."""
+    if x.ids.numel() * y.ids.shape[2] > MAX_VECTOR:
+        raise CannotLower(f"for more than {MAX_VECTOR} products")
+    return _sum(x.moved(x.ids[:, :, None]) * y.moved(y.ids.mT[:, None]), [-1])
+
+
 def _attention(query: Value, key: Value, value: Value, scale: float, window: int, softcap: float) -> Value:
     (batch, heads, length, size), kv_heads = query.ids.shape, key.ids.shape[1]
     if (batch, length) != (1, 1) or not key.ids.shape == value.ids.shape == (1, kv_heads, 1, size) or heads % kv_heads:
@@ -137,6 +145,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "softplus": _softplus,
     "_softmax": _softmax,
     "topk": _topk,
+    "bmm": _batched_product,
+    "zeros_like": lambda x, **_: x.builder.constant(0, tuple(x.ids.shape)),
     "sum": _sum,
     "mean": _mean,
     "native_layer_norm": _layer_norm,

@@ -37,7 +37,7 @@ def _live(trace: Capture) -> list[fx.Node]:
 
 
 def _sizes(node: fx.Node) -> list[int]:
-    values = node.meta["val"]
+    values = node.meta.get("val", ())  # torch notes none for a sparse tensor
     return [value.numel() for value in (values if isinstance(values, list | tuple) else [values])]
 
 

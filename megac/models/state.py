@@ -1,115 +1,108 @@
-"""What a trace takes for granted about a model besides its tensors: its modules, hooks and adapters' switches."""
+"""What a trace takes for granted about a live model. Each call looks again, so it follows whatever has changed."""
 
-import dis
-import inspect
-import math
-import numbers
-from collections.abc import Iterator
-from functools import partial
-from types import CodeType
+import weakref
 from typing import Any
 
 import torch
 
-_DEPTH = 6  # of containers and functions
-_MOST_ITEMS = 1 << 20  # of a tensor whose contents are followed
-_STOCK = ("torch.", "transformers.")
-_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+from megac.models import adapters, patches
+from megac.models.adapters import Places
+from megac.models.closures import values_of
 
-# What the code of a plain hook may name, besides its variables. None of it has a side effect, or tells a
-# prompt from a new token.
-_LIBRARIES = (torch, torch.nn.functional, math)
-_NAMES = {name for space in (torch.Tensor, *_LIBRARIES) for name in dir(space) if not name.endswith("_")}
-_NAMES |= {"isinstance", "tuple", "list"}
-_NAMES -= {"shape", "size", "numel", "nelement", "stride", "data", "item", "tolist", "numpy", "save", "load"}
-_EFFECTS = {"STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "STORE_DEREF", "IMPORT_NAME"}
+_BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {"forward"}
+_SCALARS = (bool, int, float)
+_MOST_READ = 4096  # numbers of a buffer that are compared; a larger one counts by its identity
 
 
-class _Opaque(Exception):
-    """Something whose changes megac cannot follow."""
+class Snapshot:
+    """A model as it is now.
 
+    A tensor's *role* is its name, with an adapter's place for the adapter's name and without idle adapter layers.
+    """
 
-def structure(model: torch.nn.Module) -> object:
-    """Equal for as long as a trace of the model holds."""
-    modules = list(model.modules())
-    forwards = [vars(module).get("forward") or type(module).forward for module in modules]
-    foreign = [module for module in modules[1:] if not type(module).__module__.startswith(_STOCK)]
-    switches = [_read(value) for module in foreign for name, value in vars(module).items() if name not in _BOOKKEEPING]
-    hooks = [(held[key], _read(held[key], hook=True)) for module in modules for held, key in _users_hooks(module)]
-    return modules[1:], forwards, switches, hooks
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.structure: list[object] = []  # equal wherever one trace serves
+        self.weights: dict[str, torch.Tensor] = {}  # by role
+        self.roles: dict[str, str] = {}  # by name
+        self.obstacle: str | None = "a global forward hook" if patches.has_global_hooks() else None
+        self._outermost = type(model).__name__
+        self._visit(model, "", "", in_adapter=False)
 
-
-def remove_opaque_hooks(model: torch.nn.Module) -> list[str]:
-    """Remove each hook but the plain ones, which only compute from tensors and numbers. Returns their modules."""
-    paths = []
-    for path, module in model.named_modules():
-        with_kwargs = module._forward_pre_hooks_with_kwargs | module._forward_hooks_with_kwargs
-        for held, key in list(_users_hooks(module)):
-            if key in with_kwargs or _read(held[key], hook=True) is None:
-                del held[key]
-                paths.append(path or type(model).__name__)
-    return paths
-
-
-def has_global_hooks() -> bool:
-    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
-
-
-def _users_hooks(module: torch.nn.Module) -> Iterator[tuple[dict, int]]:
-    """transformers adds hooks of its own to collect outputs. They change nothing."""
-    for held in (module._forward_pre_hooks, module._forward_hooks):
-        for key, hook in held.items():
-            if not getattr(hook, "__globals__", {}).get("__name__", "").startswith("transformers."):
-                yield held, key
-
-
-def _read(thing: Any, hook: bool = False) -> object:
-    """All the values that a thing holds or can read, or None if it is opaque. A hook may not use its module."""
-    function, bound = (thing.func, len(thing.args)) if isinstance(thing, partial) else (thing, 0)
-    try:
-        values = _values(thing, _DEPTH)
-    except (_Opaque, ValueError):  # a closure may have an empty cell
-        return None
-    if hook and inspect.isfunction(function):
-        code = function.__code__
-        module = code.co_varnames[min(bound, code.co_argcount)]
-        used = (
-            step.argval if isinstance(step.argval, tuple) else (step.argval,) for step in dis.get_instructions(code)
+    def _visit(self, module: torch.nn.Module, name: str, role: str, in_adapter: bool) -> None:
+        """`name` and `role` are empty or end with a dot."""
+        places, forward, hooks = (
+            adapters.places_in(module),
+            patches.forward_of(module, not name),
+            patches.hooks_of(module),
         )
-        return None if any(module in names for names in used) else values
-    return None if hook else values
+        if forward is None or None in hooks:
+            what = "the replaced forward of" if forward is None else "the forward hook on"
+            self.obstacle = self.obstacle or f"{what} {name[:-1] or self._outermost}"
+        if places is not None and adapters.will_unmerge(module):
+            self.obstacle = self.obstacle or "an adapter that is both merged and disabled"
+        plain = forward is type(module).forward and not hooks
+        if places is not None and plain and (inner := adapters.wrapped_if_idle(module, places)):
+            return self._visit(module.get_submodule(inner), f"{name}{inner}.", role, in_adapter)
+        if in_adapter and plain and type(module) in (torch.nn.Dropout, torch.nn.Identity):  # dropout is never applied
+            return None
+
+        # An adapter's modules count by what they are. Others count by identity, and by their numeric settings.
+        self.structure += [role, type(module) if in_adapter or not name else weakref.ref(module), forward, hooks]
+        if in_adapter or (name and not type(module).__module__.startswith(patches.STOCK)):
+            self.structure.append(_attributes(module, places))
+        else:
+            self.structure += [
+                v for k, v in vars(module).items() if type(v) in _SCALARS and k[0] != "_" and k != "training"
+            ]
+        self._take(module, name, role, {}, in_adapter, places)
+        for own, place, scale in adapters.by_place(adapters.scales_of(module), places) if places else ():
+            self._add(f"{name}scaling.{own}", f"{role}scaling.{place}", scale)
+        return None
+
+    def _take(
+        self, module: torch.nn.Module, name: str, role: str, keys: Places, in_adapter: bool, places: Places | None
+    ) -> None:
+        """A module's tensors and children. `keys` are the places of its own keys, and `places` of its children's."""
+        for own, place, parameter in _entries(module._parameters, keys):
+            self._add(name + own, role + place, parameter)
+        for _, place, buffer in _entries(module._buffers, keys):
+            self.structure += [place, _value(buffer) if buffer.numel() <= _MOST_READ else id(buffer)]
+        for own, place, child in _entries(module._modules, keys):
+            if places is not None and hasattr(child, "keys"):
+                self._take(child, f"{name}{own}.", f"{role}{place}.", places, True, None)
+            else:
+                self._visit(child, f"{name}{own}.", f"{role}{place}.", in_adapter)
+
+    def _add(self, name: str, role: str, tensor: torch.Tensor) -> None:
+        self.roles[name], self.weights[role] = role, tensor
+        self.structure += [role, tensor.shape, tensor.dtype, tensor.device, getattr(tensor, "format", None)]
 
 
-def _values(thing: Any, depth: int) -> object:
-    if thing is None or isinstance(thing, numbers.Number | str | torch.dtype | torch.device):
-        return repr(thing)
-    if any(thing is library for library in _LIBRARIES):
-        return thing.__name__
-    if isinstance(thing, torch.Tensor):
-        if thing.layout != torch.strided or thing.is_meta or thing.numel() > _MOST_ITEMS:
-            raise _Opaque
-        return thing.shape, thing.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-    if isinstance(thing, dict):
-        parts = [*thing, *thing.values()]
-    elif isinstance(thing, list | tuple | set):
-        parts = list(thing)
-    elif isinstance(thing, partial):
-        parts = [thing.func, *thing.args, *thing.keywords.values()]
-    elif inspect.isfunction(thing):
-        names = _names(thing.__code__)
-        if names - _NAMES - thing.__globals__.keys():
-            raise _Opaque
-        parts = [thing.__globals__[name] for name in sorted(names & thing.__globals__.keys())]
-        parts += [cell.cell_contents for cell in thing.__closure__ or ()]
-        parts += [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
-    else:
-        raise _Opaque
-    if not depth:
-        raise _Opaque
-    return [_values(part, depth - 1) for part in parts]
+def _entries(held: dict, keys: Places) -> list[tuple[str, str, Any]]:
+    entries = adapters.by_place(held, keys) if keys else ((key, key, value) for key, value in held.items())
+    return [entry for entry in entries if entry[2] is not None]
 
 
-def _names(code: CodeType) -> set[str]:
-    if any(step.opname in _EFFECTS for step in dis.get_instructions(code)):
-        raise _Opaque
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def _attributes(module: torch.nn.Module, places: Places | None) -> dict[str, object]:
+    """Of a module that is not torch's or transformers' own. Any of them may be a switch."""
+    found = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+    if places is None:
+        return {name: _value(value) for name, value in found.items()}
+    for name in adapters.SCALE_SETTINGS if adapters.scales_of(module) else ():
+        found.pop(name, None)
+    found["_active_adapter"] = [places.get(name) for name in module.active_adapters]  # type: ignore[union-attr]
+    described: dict[str, object] = {}
+    for name, value in found.items():
+        if isinstance(value, dict | set):
+            held = value if isinstance(value, dict) else dict.fromkeys(value)
+            described[name] = [(place, _value(item)) for _, place, item in adapters.by_place(held, places)]
+        else:
+            described[name] = _value(value)
+    return described
+
+
+def _value(thing: Any) -> object:
+    """Its contents, or failing that its identity. An object with no attributes is as good as any of its class."""
+    if (values := values_of(thing)) is not None:
+        return values
+    return type(thing) if getattr(thing, "__dict__", None) == {} and not callable(thing) else id(thing)

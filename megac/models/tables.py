@@ -8,6 +8,7 @@ from torch import fx
 
 from megac.models.branches import first_failing, first_raising
 from megac.models.capture import Capture
+from megac.models.hooks import PROBED_POSITIONS
 from megac.models.replay import replay
 
 
@@ -20,6 +21,15 @@ class Tables:
         self.widths: dict[str, int] = {}
         self.lookups: dict[str, str] = {}  # the parameter that a table's rows come from, if any does
         self.positions = capture.positions  # that the model has values for
+        self.switch = PROBED_POSITIONS  # the first position that needs the long tables
+        self.long: Tables | None = None
+
+    def ends_at_branch(self) -> bool:
+        return self.positions == self._capture.positions < PROBED_POSITIONS
+
+    def extend(self, long: "Tables") -> None:
+        """Once a sequence reaches the end of these, all of its positions take the long ones, as in longrope."""
+        self.switch, self.long, self.positions = self.positions, long, long.positions
 
     def name(self, node: fx.Node) -> str:
         if node not in self._names:
@@ -43,7 +53,7 @@ class Tables:
 
     def evaluate(self, node: fx.Node, position: torch.Tensor) -> torch.Tensor:
         inputs = self._capture.buffers | {self._capture.position: position.view(1, 1)}
-        return replay(node, inputs, self._capture.module).flatten()
+        return replay(node, inputs.get, self._capture.module).flatten()
 
     def compute(
         self, positions: int, weights: Mapping[str, torch.Tensor], device: torch.device

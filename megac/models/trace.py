@@ -1,5 +1,6 @@
 """From a HuggingFace causal language model to the op graph of one decode step."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,7 +10,9 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from megac.errors import UnsupportedModelError
 from megac.ir.graph import ITEM_BYTES, DType, Graph, Heads, MatVec, Node, Parameter, Source
-from megac.models.capture import capture
+from megac.models.adapters import named_scales
+from megac.models.capture import Capture, capture
+from megac.models.derived import Derived
 from megac.models.sequence_axis import MANY, check_tokenwise
 from megac.models.tables import Tables
 from megac.models.translate import Translator
@@ -22,36 +25,58 @@ _FEWEST_POSITIONS = 4
 class Traced:
     graph: Graph
     tables: Tables
-    sources: dict[str, Parameter]  # the model's own tensors that the graph and the tables depend on
-    observed: list[str]  # modules with hooks that only transformers can run
+    derived: Derived
+    sources: dict[str, Parameter]  # the model's own tensors that the graph, the tables and the derived ones depend on
+    cache_layers: list[int]  # for each attention, its layer in a transformers cache
 
 
 def trace(model: PreTrainedModel) -> Traced:
     """Run the model's own forward on fake tensors. It needs no weights, and the model is not touched."""
-    windows = _cache_windows(model)
-    tensors, captured = dict(model.named_parameters(remove_duplicate=False)), capture(model)
-    translator = Translator(captured, dict(tensors))
-    nodes, tables, copies = translator.run(), translator.tables, translator.matrices.copies
-    check_tokenwise(captured, capture(model, MANY))
+    traced = _trace(model, 0)
+    if traced.tables.positions < _FEWEST_POSITIONS:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} treats position {traced.tables.positions} unlike those before it, which megac "
+            "cannot lower. Run this model with transformers instead."
+        )
+    if traced.tables.ends_at_branch():
+        with suppress(UnsupportedModelError):  # as for dynamic RoPE, and the context then ends at the branch
+            long = _trace(model, traced.tables.positions)
+            if long.graph == traced.graph and not traced.derived.names:
+                traced.tables.extend(long.tables)
+    return traced
+
+
+def _trace(model: PreTrainedModel, start: int) -> Traced:
+    windows, captured = _cache_windows(model), capture(model, 1, start)
+    translator = Translator(captured, dict(model.named_parameters(remove_duplicate=False)) | named_scales(model))
+    nodes, tables, derived = translator.run(), translator.tables, translator.derived
+    tensors, copies = translator.matrices.tensors, translator.matrices.copies
+    check_tokenwise(captured, capture(model, MANY, start))
+    layers = _cache_layers(model, nodes, captured, windows)
+    used = _weights(nodes)
+    names = [copies[name][0].tensor if name in copies else name for name in [*used, *tables.lookups.values()]]
+    known = {name: _parameter(name, tensors[name]) for name in [*names, *derived.parameters()]}
+    made = {name: Parameter(shape, known[copy.tensor].dtype) for name, (copy, shape) in copies.items()}
+    made |= {name: _parameter(name, t.stored()) for name, t in tensors.items() if isinstance(t, Coded)}
+    parameters = {name: made.get(name) or known[name] for name in used}
+    graph = Graph(nodes, parameters, tables.widths, {name: copy for name, (copy, _) in copies.items()})
+    sources = {name: parameter for name, parameter in known.items() if name not in derived.names.values()}
+    return Traced(graph, tables, derived, sources, layers)
+
+
+def _cache_layers(model: PreTrainedModel, nodes: tuple[Node, ...], captured: Capture, windows: list[int]) -> list[int]:
+    """The config may count layers that have been removed from the model. Each that is left must attend once."""
     traced = [node.operation.window for node in nodes if isinstance(node.operation, Heads)]
-    if traced != windows:
+    if traced == windows:
+        return list(range(len(windows)))
+    layers = [layer for layer in captured.attending if isinstance(layer, int) and 0 <= layer < len(windows)]
+    live = {getattr(module, "layer_idx", None) for module in model.modules()} - {None}
+    if not layers or len(layers) != len(live) or set(layers) != live or [windows[k] for k in layers] != traced:
         raise UnsupportedModelError(
             f"{type(model).__name__} has cache layers with the windows {windows}, and its calls of transformers' "
             f"attention hook have {traced}. Run this model with transformers instead."
         )
-    if tables.positions < _FEWEST_POSITIONS:
-        raise UnsupportedModelError(
-            f"{type(model).__name__} treats position {tables.positions} unlike those before it, which megac cannot "
-            "lower. Run this model with transformers instead."
-        )
-    used = _weights(nodes)
-    names = [copies[name][0].tensor if name in copies else name for name in [*used, *tables.lookups.values()]]
-    sources = {name: _parameter(name, tensors[name]) for name in names}
-    made = {name: Parameter(shape, sources[copy.tensor].dtype) for name, (copy, shape) in copies.items()}
-    made |= {name: _parameter(name, t.stored()) for name, t in tensors.items() if isinstance(t, Coded)}
-    parameters = {name: made.get(name) or sources[name] for name in used}
-    graph = Graph(nodes, parameters, tables.widths, {name: copy for name, (copy, _) in copies.items()})
-    return Traced(graph, tables, sources, captured.observed)
+    return layers
 
 
 def _cache_windows(model: PreTrainedModel) -> list[int]:

@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_map_only
 from megac.ir.graph import Node, Source
 from megac.models.builder import Builder, CannotLower, Value
 from megac.models.capture import Capture
+from megac.models.derived import Derived, followers
 from megac.models.matrices import Matrices
-from megac.models.rules import MOVEMENTS, RULES, op_name, refusal
+from megac.models.rules import MAX_VECTOR, MOVEMENTS, RULES, TRANSPOSITIONS, op_name, refusal
 from megac.models.tables import Tables
 
 _TOKEN = object()
-_MAX_VECTOR = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,19 +32,19 @@ class _Parameter:
 class Translator:
     def __init__(self, capture: Capture, tensors: dict[str, torch.Tensor]) -> None:
         self.capture, self.tables, self.builder = capture, Tables(capture), Builder()
-        self.matrices = Matrices(self.builder, tensors)
-        self.positional = {capture.position}
+        self.derived = Derived(capture)
+        self.matrices = Matrices(self.builder, tensors | self.derived.shapes())
+        self.positional, self.by_token = followers(capture, capture.position), followers(capture, capture.token)
         self.values: dict[fx.Node, Any] = {capture.token: _TOKEN}  # all that depends on the token or a parameter
-        for node, name in capture.parameters.items():
+        for node, name in (capture.parameters | self.derived.names).items():
             shape = node.meta["val"].shape
             self.values[node] = _Parameter(name, shape, torch.empty(shape, device="meta"))
 
     def run(self) -> tuple[Node, ...]:
         graph = self.capture.module.graph
         for node in graph.nodes:
-            if self.positional.intersection(node.all_input_nodes):
-                self.positional.add(node)
-            if node.op == "call_function" and any(arg in self.values for arg in node.all_input_nodes):
+            wanted = node.op == "call_function" and node in self.derived.live and node not in self.values
+            if wanted and any(arg in self.values for arg in node.all_input_nodes):
                 self.builder.module = node.meta["module"]
                 try:
                     self.values[node] = self.translate(node)
@@ -65,7 +65,8 @@ class Translator:
             return self.multiply(*args)
         if name == "addmm" and not node.kwargs:
             return self.multiply(*args[1:]) + self.vector(args[0])
-        if name not in RULES:
+        # A product of two activations is attention that bypasses the hook, and whose cache the trace would hide.
+        if name not in RULES or (name == "bmm" and self.by_token.issuperset(node.all_input_nodes)):
             raise CannotLower
         args, kwargs = tree_map_only(fx.Node, self.vector, (tuple(args), dict(node.kwargs)))
         return RULES[name](*args, **kwargs)
@@ -78,7 +79,7 @@ class Translator:
             return source[node.args[1]]
         if any(isinstance(arg, torch.dtype) for arg in node.args):
             raise CannotLower("to reinterpret bits")
-        if isinstance(source, _Parameter) and op_name(node) in ("t", "transpose", "permute", "alias", "detach"):
+        if isinstance(source, _Parameter) and op_name(node) in TRANSPOSITIONS:
             return _Parameter(source.name, source.shape, node.target(source.view, *node.args[1:], **node.kwargs))
         value = self.vector(node.args[0])
         ids = node.target(value.ids.contiguous(), *node.args[1:], **node.kwargs)
@@ -130,7 +131,7 @@ class Translator:
             return operand
         if not isinstance(operand, _Parameter):
             raise CannotLower("on the token id")
-        if operand.view.numel() > _MAX_VECTOR:
+        if operand.view.numel() > MAX_VECTOR:
             raise CannotLower(f"on the whole of {operand.name}")
         whole = self.builder.value(Source("weight", operand.name), (), tuple(operand.shape))
         return whole.moved(whole.ids.as_strided(operand.view.shape, operand.view.stride()))

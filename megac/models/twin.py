@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from megac.errors import UnsupportedModelError
+from megac.models.patches import undecorate
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -16,12 +17,14 @@ def twin(model: PreTrainedModel, parameter: Convert, buffer: Convert) -> PreTrai
     memo: dict[int, object] = {id(b): buffer(b) for b in model.buffers()}
     memo |= {id(p): torch.nn.Parameter(parameter(p.detach()), requires_grad=False) for p in model.parameters()}
     try:
-        return copy.deepcopy(model, memo).eval()
+        result = copy.deepcopy(model, memo).eval()
     except Exception as error:
         raise UnsupportedModelError(
             f"megac traces a copy of the model, and this one cannot be copied ({error}). "
             "Remove the attribute or hook that holds that object."
         ) from error
+    undecorate(model, result)
+    return result
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

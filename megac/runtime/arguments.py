@@ -8,6 +8,7 @@ from megac.ir import block
 from megac.quantise.coded import Coded
 
 SEEN, BANNED = 1, 2  # the bits of a token's mark
+NO_DRAW = -2  # in place of a token, where the logits give no distribution to sample from
 
 
 class SequenceArgument(Structure):

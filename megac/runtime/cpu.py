@@ -12,7 +12,7 @@ from megac.ir import block
 from megac.ir.ops import Attention, Map, Op, Product, Route, Scan, extent
 from megac.ir.schedule import Task, program_order
 from megac.quantise.coded import Coded
-from megac.runtime.arguments import BANNED, SEEN
+from megac.runtime.arguments import BANNED, NO_DRAW, SEEN
 from megac.runtime.attend import attend, attend_part, merge_parts, true_fp32
 from megac.runtime.executor import Evaluate, Member, Request, Sampling, Tensors, bound_weights, check_request
 from megac.runtime.experts import Chosen, choose
@@ -24,7 +24,7 @@ _CPU = torch.device("cpu")
 
 
 class CpuBackend:
-    device, most_given = _CPU, 1
+    device, most_given, watchdog = _CPU, 1, False
 
     def executor(self, certified: Certified) -> "CpuExecutor":
         return CpuExecutor(certified)
@@ -232,11 +232,12 @@ class _Flight:
                 rows = zip(logits, members, tokens, strict=True)
                 logits = torch.stack([_draw(_adjusted(*row, sampling, step), sampling, generator) for row in rows])
             if step + 1 < len(members[0].given):
-                tokens = [member.given[step + 1] for member in members]
+                told = tokens = [member.given[step + 1] for member in members]
             else:
-                tokens = logits.argmax(1).tolist()
+                failed = ~logits.amax(1).isfinite() & bool(sampling and sampling.temperature)
+                told, tokens = (logits.argmax(1).masked_fill(failed, token).tolist() for token in (NO_DRAW, 0))
                 finished = [done or token in request.stops for done, token in zip(finished, tokens, strict=True)]
-            yield tokens
+            yield told
             if all(finished):
                 return
 

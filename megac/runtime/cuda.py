@@ -36,6 +36,7 @@ class CudaBackend:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.target = device, driver.device_target(device)
+        self.watchdog = driver.has_watchdog(device)
         cubin = cache.build(checksum_source(self.target.sms), self.target.arch).cubin
         self.summer = driver.Kernel(cubin, "megac_checksum", _CHECKSUM_THREADS, 0, device)
         self.dequantisers: dict[tuple[Format, torch.dtype], driver.Kernel] = {}

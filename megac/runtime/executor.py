@@ -75,6 +75,7 @@ class Executor(Protocol):
 class Backend(Protocol):
     device: torch.device
     most_given: int  # for up to this many tokens, decode steps are quicker than a prefill
+    watchdog: bool  # whether a kernel is killed after a few seconds
 
     def executor(self, certified: Certified) -> Executor: ...
 

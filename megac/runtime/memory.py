@@ -1,11 +1,13 @@
-"""Running out of memory, as one clear message."""
+"""Running out of memory, or a fault of the GPU, as one clear message."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from megac.errors import DeviceError
+from megac.errors import DeviceError, MegacError
+
+_NO_GPU_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")  # outside torch's own allocator
 
 
 @contextmanager
@@ -13,13 +15,25 @@ def room_for(what: str, size: int | None, device: torch.device, advice: str) -> 
     what += f" ({size / 1e9:.2f} GB)" if size else ""
     try:
         yield
-    except torch.OutOfMemoryError:
-        free, total = torch.cuda.mem_get_info(device)
-        raise DeviceError(
-            f"There is too little GPU memory for {what}: "
-            f"{device} has {free / 1e9:.2f} of {total / 1e9:.2f} GB free. {advice}"
-        ) from None
+    except MegacError:
+        raise
     except RuntimeError as error:
-        if "can't allocate memory" not in str(error):
-            raise
-        raise DeviceError(f"There is too little main memory for {what}. {advice}") from None
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, torch.OutOfMemoryError) or any(sign in cause for sign in _NO_GPU_MEMORY):
+            raise DeviceError(f"There is too little GPU memory for {what}{_free(device)}. {advice}") from None
+        if "can't allocate memory" in cause:
+            raise DeviceError(f"There is too little main memory for {what}. {advice}") from None
+        if isinstance(error, torch.AcceleratorError) or cause.startswith("CUDA error"):
+            raise DeviceError(
+                f"The GPU failed ({cause}). After a fault, by megac or by other code, CUDA does not let a process use "
+                "the GPU again: restart it."
+            ) from error
+        raise
+
+
+def _free(device: torch.device) -> str:
+    try:
+        free, total = torch.cuda.mem_get_info(device)
+    except (RuntimeError, ValueError):  # there may be no room even for CUDA's context
+        return ""
+    return f": {device} has {free / 1e9:.2f} of {total / 1e9:.2f} GB free"

@@ -11,6 +11,7 @@ from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.index import IDENTITY
 from megac.ir.ops import Attention, Map, Op, Product, Route, Work, buffers_read
 from megac.quantise.coded import Coded
+from megac.runtime import watchdog
 from megac.runtime.attend import attend, true_fp32
 from megac.runtime.executor import Backend, Evaluate, Tensors
 from megac.runtime.experts import Chosen, choose
@@ -86,7 +87,8 @@ class Prefill:
 
     def run(self, weights: Tensors, tables: Tensors, work: list[tuple[Sequence, list[int]]]) -> None:
         """Append tokens to sequences, which must have room for them."""
-        device, size = self.backend.device, _CHUNK[self.backend.device.type]
+        device = self.backend.device
+        size = watchdog.PREFILL_TOKENS if self.backend.watchdog else _CHUNK[device.type]
         chunk: list[tuple[Sequence, list[int]]] = []
         room = room_for("the prompt's activations", None, device, "Free some, or shorten the prompt.")
         with room, true_fp32(device), self.backend.current():

@@ -48,6 +48,7 @@ class Sequence:
         self.schedule, self.capacity = schedule, capacity
         self.tokens: list[int] = []
         self.prompt_length = 0
+        self.long = False  # whether its keys come from the model's long tables
         size = cost.cache_bytes(schedule, capacity)
         with room_for(f"a KV cache of {capacity} positions", size, device, "Free some, or use a shorter context."):
             self.storage = torch.empty(size, dtype=torch.uint8, device=device)
@@ -80,6 +81,13 @@ class Sequence:
             cache[..., :length, :] = other.caches[name][..., :length, :]
         self.tokens = other.tokens[:length]
 
+    def is_finite(self, length: int) -> bool:
+        """Of the first positions. In a prefill, a NaN spoils those before it too, since a masked weight of 0 keeps it.
+
+        A spoiled position stays so through all later layers and spreads to all of its values, so a few of those tell.
+        """
+        return all(bool(cache[-1, 1, 0, :length, 0].isfinite().all()) for cache in self.caches.values())
+
     def shared_length(self, tokens: list[int]) -> int:
         most = min(len(self.tokens), len(tokens))
         for first in range(0, most, _GRAIN):  # slices compare far faster than a loop
@@ -109,15 +117,15 @@ class Pool:
             return sequence
         larger = self.new(max(positions, sequence.capacity * 5 // 4))
         larger.copy_from(sequence, len(sequence.tokens))
-        larger.prompt_length = sequence.prompt_length
+        larger.prompt_length, larger.long = sequence.prompt_length, sequence.long
         return larger
 
-    def take(self, prompt: list[int], positions: int, in_use: list[Sequence]) -> Sequence:
+    def take(self, prompt: list[int], positions: int, in_use: list[Sequence], long: bool) -> Sequence:
         """A sequence that holds as much of the prompt, short of its last token, as any that is kept or in use."""
         source, shared = None, 0
         for other in (*reversed(self.kept), *in_use):
             may_be_longer = other.tokens[shared : shared + 1] == prompt[shared : shared + 1]
-            if may_be_longer and (length := other.shared_length(prompt)) > shared:
+            if other.long == long and may_be_longer and (length := other.shared_length(prompt)) > shared:
                 source, shared = other, length
         usable = min(shared, len(prompt) - 1)
         if (
@@ -129,7 +137,7 @@ class Pool:
         else:
             sequence = self.new(positions)
             sequence.copy_from(source or sequence, usable)
-        sequence.prompt_length = len(prompt)
+        sequence.prompt_length, sequence.long = len(prompt), long
         return sequence
 
     def keep(self, sequences: list[Sequence]) -> None:

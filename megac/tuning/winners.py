@@ -8,6 +8,7 @@ from pathlib import Path
 from megac import stored
 from megac.errors import MegacError
 from megac.ir import serial
+from megac.ir.schedule import Schedule
 from megac.schedule.knobs import Variant
 from megac.tuning.job import Job
 from megac.tuning.records import Winner, stored_winners, untuned
@@ -52,10 +53,17 @@ def schedule_of(job: Job, winner: Winner, folder: Path, may_pack: bool = True) -
     """A whole schedule serves only what it was made for. The rest takes the last settings that won."""
     if winner.schedule and not job.variant.samples:
         try:
-            certified = job.adopted(serial.load(folder / winner.schedule))
+            certified = job.adopted(_lengthened(serial.load(folder / winner.schedule), job.max_context))
             stored.check_computes(certified.schedule, job.graph)
             if may_pack or not any(weight.packed for weight in certified.schedule.weights):
                 return certified
         except MegacError as error:
             logger.warning("megac: the schedule in %s does not serve here, so its settings do (%s)", folder, error)
     return job.planned(changed(winner.settings, {} if may_pack else {"packed": None}))
+
+
+def _lengthened(schedule: Schedule, context: int) -> Schedule:
+    """The model may reach further than when it was tuned, as one with longrope does. The result is validated again."""
+    if schedule.max_context >= context:
+        return schedule
+    return replace(schedule, max_context=context, caches=tuple(replace(c, positions=context) for c in schedule.caches))

@@ -4,6 +4,7 @@ import copy
 import threading
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import megac
 from megac.generation import by_token, in_kernel
 from tests import tiny
+from tests.sweep.verdict import MATCHES, judge
 
 pytestmark = pytest.mark.filterwarnings("error:megac", "ignore:Using the model-agnostic", "ignore:You are calling")
 
@@ -81,13 +83,18 @@ IN_KERNEL = {
     "default length": {},
     "max_length": dict(max_length=9),
     "max_new_tokens beats max_length": dict(max_new_tokens=4, max_length=30),
+    "a length that is a float": dict(max_new_tokens=6.0),
+    "a length that is no whole number": dict(max_length=7.5),
+    "a length from numpy": dict(max_new_tokens=np.int64(6)),
+    "no limit but the EOS": dict(max_new_tokens=10**12, eos_token_id=list(range(128))),
+    "an infinite length": dict(max_new_tokens=float("inf"), eos_token_id=list(range(128))),
     "a long prompt": dict(input_ids=LONG, max_new_tokens=8),
     "a passed config": dict(generation_config=hf.GenerationConfig(max_new_tokens=5)),
     "kwargs beat a passed config": dict(
         generation_config=hf.GenerationConfig(max_new_tokens=5, repetition_penalty=9.0), repetition_penalty=1.0
     ),
     "repetition": dict(repetition_penalty=1.5, max_new_tokens=40),
-    "repetition counts pads": dict(PADDED, repetition_penalty=0.3),
+    "repetition with padding": dict(PADDED, repetition_penalty=0.3),
     "left padding": dict(PADDED),
     "holes in an inferred mask": dict(
         input_ids=[[5, 0, 0, 6, 7]], attention_mask=None, pad_token_id=0, eos_token_id=255
@@ -233,6 +240,19 @@ def test_a_passed_cache_is_used_and_extended(pair, name, only_new):
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("given", ["whole", "whole, with a mask", "new"])
+def test_an_unpadded_row_goes_on_from_a_filled_cache(pair, loops, given):
+    results = []
+    for model in pair():
+        ids, cache = torch.tensor(LONG, device=model.device), hf.DynamicCache(config=model.config)
+        first = model.generate(ids, past_key_values=cache, max_new_tokens=4)
+        ids = torch.cat([first, first[:, :3]], 1)
+        mask = {} if given == "whole" else dict(attention_mask=torch.ones_like(ids))
+        second = model.generate(ids[:, 43:] if given == "new" else ids, past_key_values=cache, max_new_tokens=9, **mask)
+        results.append((second.tolist(), cache.get_seq_length()))
+    assert results[0] == results[1] and loops == [in_kernel] * 2
+
+
 def test_stopping_criteria_get_transformers_arguments(pair):
     seen = []
 
@@ -281,6 +301,27 @@ def test_text_streamers(pair, tokenizer, capsys):
     assert texts[0] == texts[1] and all(texts[0])
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(do_sample=True, temperature=0.0),
+        dict(max_tokens=3),
+        dict(max_length=2),
+        dict(input_ids=torch.tensor([[999]])),
+        dict(input_ids="text"),
+        dict(num_beams=2),
+        dict(position_ids=torch.tensor(ONE)),  # the hand-over's warning is an error here
+        dict(logits_processor=[lambda ids, scores: 1 / 0]),
+    ],
+    ids=str,
+)
+def test_a_streamer_is_ended_once_after_any_error(pair, settings):
+    streamer = Recorder()
+    with pytest.raises((megac.InputError, UserWarning, ZeroDivisionError)):
+        pair()[0].generate(**dict(input_ids=torch.tensor(ONE), streamer=streamer) | settings)
+    assert streamer.calls.count("end") == 1
+
+
 def test_pipeline(pair, tokenizer, loops):
     results = []
     for model in pair():
@@ -295,6 +336,11 @@ def test_pipeline(pair, tokenizer, loops):
             )
         )
     assert results[0] == results[1] and loops == [by_token, in_kernel, by_token]
+
+
+@pytest.mark.parametrize("model_type", ["fuyu", "got_ocr2"])
+def test_a_model_that_can_see_takes_text_in_the_kernel(model_type):
+    assert judge(model_type).kind == MATCHES
 
 
 FALLBACKS = {
@@ -318,6 +364,14 @@ def test_the_rest_goes_to_transformers_with_one_warning(pair, reason):
     ours = [str(warning.message) for warning in caught if "megac" in str(warning.message)]
     assert len(ours) == 1 and reason in ours[0]
     assert torch.equal(result, reference.generate(**FALLBACKS[reason](reference, ids), max_new_tokens=6))
+
+
+@pytest.mark.parametrize("entry", ["generate_batch", "paged"])
+def test_continuous_batching_is_handed_over(pair, entry):
+    """The warning is an error here, so transformers starts none of its threads."""
+    compiled, _ = pair("llama-fp32")
+    with pytest.raises(UserWarning, match="cannot serve continuous batching"):
+        compiled.generate_batch(ONE) if entry != "paged" else both([compiled], cache_implementation="paged")
 
 
 def test_forward_config_save_and_moves(device, tmp_path):

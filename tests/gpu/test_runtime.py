@@ -1,6 +1,9 @@
 """What a call costs and leaves on the GPU. These tests need the GPU to themselves."""
 
 import gc
+import subprocess
+import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 import megac
 from megac.generation.adapter import engine_of
 from megac.measure.verify import continuation, greedy, random_prompts
-from tests import tiny
+from tests import real, tiny
 from tests.gpu.peak import used_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
@@ -86,3 +89,42 @@ def test_too_little_memory_is_one_clear_error(llama):
     del ballast
     torch.cuda.empty_cache()
     assert len(continuation(compiled, [1], 4)) == 5
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_gpu_that_is_ever_fuller_gives_the_tokens_or_a_device_error(rows):
+    compiled = megac.compile(tiny.model("llama").cuda())
+    ids, outcomes = torch.tensor(random_prompts(compiled, [40] * rows), device="cuda"), set()
+    expected = greedy(compiled, ids, 8).tolist()
+    engine_of(compiled).release()
+    ballast = take_cached_memory()
+    for size in (1 << shift for shift in range(36, 8, -1)):
+        with suppress(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        if size <= 1 << 22:
+            try:
+                outcomes.add(compiled.generate(ids, max_new_tokens=8).tolist() == expected)
+            except megac.DeviceError as error:
+                outcomes.add("too little GPU memory" in str(error) and "refused")
+            engine_of(compiled).release()
+    del ballast
+    torch.cuda.empty_cache()
+    assert "refused" in outcomes and False not in outcomes and greedy(compiled, ids, 8).tolist() == expected
+
+
+def test_a_sticky_error_is_a_device_error():
+    """In a process of its own, which can never use the GPU again."""
+    script = """if True:
+        import megac, pytest, torch
+        from tests import tiny
+        compiled, ids = megac.compile(tiny.model("llama").cuda()), torch.tensor([[1, 2]])
+        compiled.generate(ids, max_new_tokens=2)
+        out_of_bounds = lambda ids, scores: scores + scores[:, ids[0, :1] + 10**6]
+        for processors in [out_of_bounds], []:
+            with pytest.raises(megac.DeviceError, match="restart"):
+                compiled.generate(ids, max_new_tokens=4, logits_processor=processors)
+        print("both raised")
+    """
+    result = subprocess.run([sys.executable, "-c", script], cwd=real.ROOT, capture_output=True, text=True, timeout=200)
+    assert "both raised" in result.stdout, result.stderr[-2000:]

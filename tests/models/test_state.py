@@ -1,24 +1,21 @@
-"""An adapter or a hook is honoured or refused, and never ignored."""
+"""What a user changes in a model takes effect, in the kernel or with a warning, and is never ignored."""
 
-from functools import wraps
+import copy
+import warnings
+from functools import partial, wraps
 from types import MethodType
 
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 import megac
-from megac.measure.verify import continuation
+from megac.measure.verify import continuation, greedy
 from tests import tiny
 
 PROMPT = [1, 2, 3, 4]
-
-
-def adapted(rank=4):
-    import peft  # the GPU tests run without it
-
-    config = peft.LoraConfig(r=rank, lora_alpha=16, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    return peft.get_peft_model(tiny.build("llama", torch.float32), config).eval()
+IN_KERNEL = pytest.mark.filterwarnings("error:megac's kernel")
 
 
 def follows(compiled, model):
@@ -27,29 +24,7 @@ def follows(compiled, model):
     return tokens
 
 
-@pytest.mark.filterwarnings("error:megac's kernel")
-def test_an_unmerged_adapter_is_compiled_in_and_its_switches_are_followed():
-    wrapper = adapted(rank=3)
-    model = wrapper.get_base_model()
-    compiled = megac.compile(model)
-    with_adapter = follows(compiled, model)
-    with wrapper.disable_adapter():
-        assert follows(compiled, model) != with_adapter
-    wrapper.merge_adapter()
-    assert follows(compiled, model) == with_adapter
-    assert follows(megac.compile(wrapper.merge_and_unload()), model) == with_adapter
-
-
-def test_a_wrapped_or_saved_adapter_is_refused(tmp_path):
-    wrapper = adapted()
-    wrapper.save_pretrained(tmp_path / "alone"), wrapper.save_pretrained(tmp_path / "beside")
-    tiny.build("llama").save_pretrained(tmp_path / "beside")
-    for source in (wrapper, tmp_path / "alone", tmp_path / "beside"):
-        with pytest.raises(megac.InputError, match=r"unmerged adapter.*merge_and_unload"):
-            megac.compile(source)
-
-
-@pytest.mark.filterwarnings("error:megac's kernel")
+@IN_KERNEL
 def test_a_steering_hook_is_compiled_in_and_what_it_reads_is_followed():
     model, steering = tiny.build("llama", torch.float32), {"strength": 1.0, "direction": torch.randn(64)}
     compiled = megac.compile(model)
@@ -96,6 +71,7 @@ def test_a_hook_that_collects_sees_each_step_and_nothing_else():
     assert [x.shape[1] for x in seen] == [4, 1, 1]
 
 
+@IN_KERNEL
 def test_a_patched_forward_is_followed():
     model = tiny.build("llama", torch.float32)
     compiled, mlp = megac.compile(model), model.model.layers[0].mlp
@@ -110,3 +86,204 @@ def test_a_global_hook_runs_in_transformers():
     with hook, pytest.warns(UserWarning, match="a global forward hook"):
         continuation(compiled, PROMPT, 2)
     assert seen.count(compiled.lm_head) == 2
+
+
+def shifted(method):
+    """It changes the first token that the method is given."""
+
+    @wraps(method)
+    def wrapper(*args, **kwargs):
+        inputs = method(*args, **kwargs)
+        return inputs | {"input_ids": inputs["input_ids"] + 1}
+
+    return wrapper
+
+
+def replace_preparation(model):
+    model.prepare_inputs_for_generation = shifted(model.prepare_inputs_for_generation)
+
+
+def subclass_preparation(model):
+    own = shifted(hf.LlamaForCausalLM.prepare_inputs_for_generation)
+    model.__class__ = type("Mine", (type(model),), {"prepare_inputs_for_generation": own})
+
+
+def subclass_loop(model):
+    def _sample(self, input_ids, **kwargs):
+        return hf.LlamaForCausalLM._sample(self, input_ids + 1, **kwargs)
+
+    model.__class__ = type("Mine", (type(model),), {"_sample": _sample})
+
+
+def replace_update(model):
+    def update(*args, real=model._update_model_kwargs_for_generation, **kwargs):
+        found = real(*args, **kwargs)
+        return found | {"position_ids": found["position_ids"] * 2}
+
+    model._update_model_kwargs_for_generation = update
+
+
+def wrap_forward(model):
+    def forward(input_ids, real=model.forward, **kwargs):
+        return real(input_ids=input_ids + (input_ids.shape[1] == 1), **kwargs)
+
+    model.forward = wraps(model.forward)(forward)
+
+
+def wrap_inner_forward(model):
+    real = model.model.norm.forward
+    model.model.norm.forward = lambda x: -real(x)
+
+
+def count_in_forward(model):
+    calls, mlp = [], model.model.layers[0].mlp
+    mlp.forward = MethodType(lambda self, x: calls.append(1) or type(self).forward(self, x) * len(calls), mlp)
+
+
+def replace_generate(model):
+    model.generate = partial(lambda real, ids, **kwargs: real(ids + 1, **kwargs), model.generate)
+
+
+def own_attention(model):
+    def attend(*args, **kwargs):
+        return -hf.integrations.sdpa_attention.sdpa_attention_forward(*args, **kwargs)[0], None
+
+    hf.AttentionInterface.register("negated", attend)
+    model.config._attn_implementation = "negated"
+
+
+REPLACED = {
+    replace_preparation: "a replaced prepare_inputs_for_generation",
+    subclass_preparation: "a replaced prepare_inputs_for_generation",
+    subclass_loop: "a replaced _sample",
+    replace_update: "a replaced _update_model_kwargs_for_generation",
+    wrap_forward: "the replaced forward of LlamaForCausalLM",
+    wrap_inner_forward: "the replaced forward of model.norm",
+    count_in_forward: "the replaced forward of model.layers.0.mlp",
+    replace_generate: "a replaced generate",
+    own_attention: "a replaced attention function",
+}
+
+
+@pytest.mark.parametrize("change", REPLACED, ids=lambda change: change.__name__)
+def test_code_between_the_loop_and_the_forward_runs_in_transformers(change):
+    plain, ours, theirs = (tiny.build("llama", torch.float32) for _ in range(3))
+    change(ours), change(theirs)
+    with pytest.warns(UserWarning, match=REPLACED[change]):
+        tokens = continuation(megac.compile(ours), PROMPT, 8)
+    assert tokens == continuation(theirs, PROMPT, 8) != continuation(plain, PROMPT, 8)
+
+
+def test_a_cache_that_changes_what_it_stores_runs_in_transformers():
+    class Negating(hf.DynamicCache):
+        def update(self, keys, values, *args, **kwargs):
+            return super().update(keys, -values, *args, **kwargs)
+
+    model = tiny.build("llama", torch.float32)
+    with pytest.warns(UserWarning, match="a Negating"):
+        tokens = greedy(megac.compile(model), [PROMPT], 8, past_key_values=Negating())
+    assert tokens.equal(greedy(model, [PROMPT], 8, past_key_values=Negating()))
+
+
+def test_a_change_that_cannot_be_compiled_runs_in_transformers():
+    model = tiny.build("llama", torch.float32)
+    compiled, mlp = megac.compile(model), model.model.layers[0].mlp
+    mlp.act_fn, usual = torch.nn.Hardshrink(), mlp.act_fn
+    with pytest.warns(UserWarning, match=r"as it has been changed \(model.layers.0.mlp.act_fn uses aten.hardshrink"):
+        follows(compiled, model)
+    mlp.act_fn = usual
+    with warnings.catch_warnings(action="error"):
+        follows(compiled, model)
+
+
+def compile_forward(model):
+    model.forward = torch.compile(model.forward)
+
+
+def compile_layers(model):
+    layers = model.model.layers
+    layers[0], layers[1].forward = torch.compile(layers[0]), torch.compile(layers[1].forward)
+
+
+def compile_generate(model):
+    model.generate = torch.compile(model.generate)
+
+
+def train(model):
+    """As a Trainer leaves it."""
+    from accelerate import Accelerator
+
+    model.gradient_checkpointing_enable(), model.enable_input_require_grads()
+    Accelerator(mixed_precision="bf16", cpu=True).prepare_model(model, device_placement=False).train()
+
+
+def dispatch(model):
+    from accelerate import dispatch_model
+
+    dispatch_model(model, {"": "cpu"}, force_hooks=True)
+
+
+TOOLS = [compile_forward, compile_layers, compile_generate, torch.nn.Module.compile, torch.compile, train, dispatch]
+
+
+@IN_KERNEL
+@pytest.mark.parametrize("when", ["before", "after", "before a conversion"])
+@pytest.mark.parametrize("tool", TOOLS, ids=lambda tool: tool.__qualname__)
+def test_a_tool_that_changes_no_value_leaves_the_call_in_the_kernel(tool, when):
+    model = tiny.build("llama")
+    expected = continuation(tiny.reference(model), PROMPT, 8)
+    compile = partial(megac.compile, precision="exact", dtype="float32" if "conversion" in when else None)
+    first, second = (compile, tool) if when == "after" else (tool, compile)
+    for step in first, second:
+        model = model if (result := step(model)) is None else result
+    with torch.compiler.set_stance("force_eager"):
+        assert continuation(model, PROMPT, 8) == expected
+
+
+@IN_KERNEL
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("resized", ["compiled", "original"])
+def test_resizing_the_vocabulary_is_followed_by_both_models(resized, tied, device):
+    model = tiny.build("llama", torch.float32, tie_word_embeddings=tied).to(device)
+    compiled = megac.compile(model)
+    follows(compiled, model)
+    for size in (301, 100):
+        (compiled if resized == "compiled" else model).resize_token_embeddings(size, mean_resizing=False)
+        assert model.lm_head.out_features == compiled.lm_head.out_features == size
+        assert continuation(compiled, [1, size - 1], 12) == continuation(model, [1, size - 1], 12)
+
+
+@IN_KERNEL
+@pytest.mark.parametrize("removed", [1, 3])
+def test_layers_that_are_removed_are_gone_whatever_the_config_says(removed):
+    model = tiny.build("llama", torch.float32, num_hidden_layers=4)
+    compiled = megac.compile(model)
+    before = follows(compiled, model)
+    del model.model.layers[removed]
+    tokens = follows(compiled, model)
+    start = greedy(compiled, [PROMPT], 4, return_dict_in_generate=True)
+    for other in (compiled, model):
+        rest = greedy(other, start.sequences, 8, past_key_values=copy.deepcopy(start.past_key_values))
+        assert rest[0].tolist() == tokens != before
+
+
+@IN_KERNEL
+def test_buffers_and_settings_of_transformers_modules_are_followed():
+    model = tiny.model("experts").float()
+    compiled = megac.compile(model)
+    runs = [follows(compiled, model)]
+    model.model.rotary_emb.inv_freq.data /= 16
+    runs.append(follows(compiled, model))
+    model.model.layers[0].mlp.gate.top_k = 1
+    runs.append(follows(compiled, model))
+    assert len(set(map(tuple, runs))) == 3
+
+
+@IN_KERNEL
+def test_a_parametrised_weight_is_followed():
+    model = tiny.build("llama", torch.float32)
+    layer = torch.nn.utils.parametrizations.weight_norm(model.model.layers[0].mlp.down_proj).requires_grad_(False)
+    compiled = megac.compile(model)
+    before = follows(compiled, model)
+    layer.parametrizations.weight.original0.data *= -2
+    assert follows(compiled, model) != before

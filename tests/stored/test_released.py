@@ -89,6 +89,13 @@ def test_tuning_records_are_found_and_read_whole(quantize, in_flight, trials, mo
     assert len(Study.of(job, 8).trials()) == trials and not caplog.text
 
 
+def test_a_whole_schedule_that_won_serves_a_longer_context(monkeypatch):
+    job = replace(tuned_job(None), max_context=4096)
+    monkeypatch.setenv("MEGAC_TUNING_DIR", str(HERE / "tuning-v1"))
+    schedule = Winners(job)(Variant(), 8).schedule
+    assert (schedule.max_context, schedule.ring.in_flight) == (4096, 4)
+
+
 def test_a_new_field_of_a_weight_format_orphans_no_winner():
     @dataclass(frozen=True)
     class Later(Format):

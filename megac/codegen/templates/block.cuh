@@ -9,6 +9,7 @@ constexpr u32 FINISHED = ~0u;
 // Keep these in step with megac/runtime/arguments.py.
 
 enum Mark : u8 { SEEN = 1, BANNED = 2 };
+constexpr u32 NO_DRAW = -2u;  // what the host is told in place of a token that could not be sampled
 
 struct Sequence {
   u8* cache;

@@ -86,7 +86,7 @@ template <class Op> DEVICE void choose(Consumer& c, int, int) {
     goes_on = !warp_max((ends && !given) | c.shared.ended[sequence]);
     if (c.lane == 0) c.shared.tokens[sequence] = token, c.shared.ended[sequence] = !goes_on;
     if (c.lane == 0 && block_index() == 0 && !halted && launch.sequences[sequence].capacity)
-      store_to_host(launch.tokens + c.step * BATCH + sequence, token);
+      store_to_host(launch.tokens + c.step * BATCH + sequence, Op::SAMPLED && !given && pick.id == NO_DRAW ? NO_DRAW : token);
   }
   if constexpr (BATCH == 1) c.stopped = sync_threads_any<CONSUMERS>(halted || (chooses && !goes_on));
   else c.stopped = sync_threads_any<CONSUMERS>(halted) | !sync_threads_any<CONSUMERS>(goes_on);

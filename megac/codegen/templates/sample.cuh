@@ -141,7 +141,8 @@ template <class Op> struct Sampler {
   DEVICE Pick draw() {
     const Pick best = Pick::best_of<SMS>(c, c.launch.arena + Op::picks(At{sequence, 0}));
     top = logit_of(best.rank);
-    if (options.temperature == 0 || top - top != 0) return best;
+    if (options.temperature == 0) return best;
+    if (top - top != 0) return {best.rank, NO_DRAW};  // it is NaN or infinite, so there is no distribution
     if (options.top_k) shortlist(), keep(options.top_k, [](u32) { return 1u; });
     if (options.top_p < 1) keep_top_p();
     const float least = logf(options.min_p);
