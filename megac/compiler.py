@@ -93,8 +93,9 @@ def compile(
     options.fit_context(context, traced.tables.positions)
     with _room_for_weights(where, checkpoint.shell):
         placed = checkpoint.load(where)
+    stale = checkpoint.adapter or _dtypes_differ(placed, traced.sources)
     with _room_for_kernel(where):
-        return compiled_model(placed, build(placed, None if _dtypes_differ(placed, traced.sources) else traced), build)
+        return compiled_model(placed, build(placed, None if stale else traced), build)
 
 
 def _engine(

@@ -5,7 +5,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from megac.errors import InputError
 from megac.models import load
-from megac.models.compressed import compressed_model
+from megac.models.compressed import compressed_model, compressed_shell
+from megac.models.configs import read_config, read_generation_config
+from megac.models.failures import loading
 from megac.models.quantised import quantised_model
 from megac.models.trace import Traced, trace
 from megac.models.twin import twin
@@ -21,29 +23,40 @@ class Checkpoint:
     ) -> None:
         """`implied` stands for `quantize` unless the checkpoint is quantised."""
         self.name, self.dtype = load.source_of(name), dtype
-        self.config: PreTrainedConfig = load.load_config(name)
+        self.base, self.adapter = load.find(name)
+        self.config: PreTrainedConfig = read_config(self.base)
+        self.generation_config = read_generation_config(self.base)
         self.settings = getattr(self.config, "quantization_config", None)
         if self.settings and quantize:
             raise InputError(f"{name} is quantised already. Leave `quantize` out, or start from the original.")
         self.quantize = None if self.settings else quantize or implied
         self.plain = self.shell = load.load_shell(self.config, dtype)
+        if self.adapter and not self.settings:
+            self.adapter.add_to(self.plain)
         self.traced: Traced = trace(self.plain)
         self.graph = self.traced.graph  # of the unquantised model
-        if self.settings or self.quantize:
-            self.shell = self._convert(self.plain, None, _CPU)
-            self.traced = trace(self.shell)
-
-    def _convert(self, model: PreTrainedModel, name: load.Source | None, device: torch.device) -> PreTrainedModel:
         if self.quantize:
-            return quantised_model(model, self.graph, self.quantize, None, device)
-        return compressed_model(model, self.graph, self.settings or {}, name, device)
+            self.shell = quantised_model(self.plain, self.graph, self.quantize, None, _CPU)
+        elif self.settings:
+            with loading(self.base, "config"):
+                self.shell = compressed_shell(self.plain, self.graph, self.settings)
+            if self.adapter:
+                self.adapter.add_to(self.shell)
+        if self.shell is not self.plain:
+            self.traced = trace(self.shell)
 
     def load(self, device: torch.device) -> PreTrainedModel:
         if self.settings:
-            with load.loading(self.name, "weights"):
-                return self._convert(self.plain, self.name, device)
-        model = load.load_pretrained(self.name, self.dtype)  # mapped from its files, on the CPU
-        return self._convert(model, None, device) if self.quantize else placed(model, device, None, None)
+            with loading(self.base, "weights"):
+                model = compressed_model(self.plain, self.graph, self.settings, self.base, device)
+        else:
+            model = load.load_weights(self.base, self.config, self.dtype)  # mapped from its files, on the CPU
+        model.generation_config = self.generation_config
+        if self.adapter:
+            self.adapter.load_into(model)
+        if self.quantize:
+            return quantised_model(model, self.graph, self.quantize, None, device)
+        return model if self.settings else placed(model, device, None, None)
 
 
 def placed(

@@ -1,6 +1,5 @@
 """Read a config's `quantization_config`: the compressed-tensors schemes that megac runs, and a refusal of the rest."""
 
-import re
 from dataclasses import dataclass
 from math import gcd
 from typing import Any
@@ -8,9 +7,11 @@ from typing import Any
 from megac.errors import InputError, UnsupportedModelError
 from megac.ir import block
 from megac.ir.graph import Codes, Format
+from megac.models.patterns import Patterns
 
 _CODES: dict[tuple[str, int], Codes] = {("int", 8): "int8", ("int", 4): "int4", ("float", 8): "fp8"}
 _FILES = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_MOST_GROUPS = 4096
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,15 @@ def check_settings(settings: Any, name: str) -> None:
         ):
             if present:
                 raise refuse(f"compressed-tensors and {what}")
+        if len(_groups(settings)) > _MOST_GROUPS:
+            raise refuse(f"more than {_MOST_GROUPS} config groups")
         for group in _groups(settings):
             if isinstance(found := _scheme(settings, group), str):
                 raise refuse(f"compressed-tensors' {found}")
-        scheme_for(settings, [""], "")
-    except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
+        Targets(settings, name).scheme_for([""], "")
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"The quantization_config of {name} is damaged ({type(error).__name__}: {error}).") from None
 
 
@@ -82,16 +87,29 @@ def _scheme(settings: dict[str, Any], group: dict[str, Any]) -> Scheme | str:
     return Scheme(format, file == "pack-quantized", rows, columns)
 
 
-def scheme_for(settings: dict[str, Any], paths: list[str], kind: str) -> Scheme | None:
-    """For a module with one of these paths. A name comes before a pattern, and that before a class."""
+class Targets:
+    """Which scheme the settings give to each module."""
 
-    def rank(target: str) -> int:
-        if target.startswith("re:"):
-            return 2 * any(re.match(target[3:], path) for path in paths)
-        return 3 if target in paths else int(target == kind)
+    def __init__(self, settings: dict[str, Any], name: str) -> None:
+        self._patterns = Patterns(f"the quantization_config of {name}")
+        self._ignored = _split(settings.get("ignore") or [])
+        self._groups = [(_split(group["targets"]), _scheme(settings, group)) for group in _groups(settings)]
 
-    if any(map(rank, settings.get("ignore") or ())):
-        return None
-    group = max(_groups(settings), key=lambda group: max(map(rank, group["targets"]), default=0), default=None)
-    found = _scheme(settings, group) if group and any(map(rank, group["targets"])) else None
-    return found if isinstance(found, Scheme) else None
+    def scheme_for(self, paths: list[str], kind: str) -> Scheme | None:
+        """For a module with one of these paths. A name comes before a pattern, and that before a class."""
+
+        def rank(names: set[str], patterns: list[str]) -> int:
+            if not names.isdisjoint(paths):
+                return 3
+            return 2 if any(self._patterns.matches(p, path) for p in patterns for path in paths) else kind in names
+
+        ranked = [(rank(*targets), scheme) for targets, scheme in self._groups]
+        best, found = max(ranked, key=lambda pair: pair[0], default=(0, None))
+        return found if not rank(*self._ignored) and best and isinstance(found, Scheme) else None
+
+
+def _split(targets: list[str]) -> tuple[set[str], list[str]]:
+    """The names, and the patterns."""
+    if isinstance(targets, str):
+        raise TypeError(f"{targets!r:.80} must be in a list")
+    return set(targets), [target[3:] for target in targets if target.startswith("re:")]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
+from transformers.utils import cached_file, has_file
 
 from megac.errors import InputError
 
@@ -48,8 +48,19 @@ class Source:
 
     def file(self, name: str) -> Path | None:
         """The file's place on this machine, fetched if need be; or None if the model has no such file."""
-        found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.options)
+        lenient = dict(_raise_exceptions_for_missing_entries=False, _raise_exceptions_for_gated_repo=False)
+        found = cached_file(self.name, name, **lenient, **self.options)
         return Path(found) if found else None
+
+    def has(self, name: str) -> bool:
+        """This fetches nothing."""
+        options = self.options
+        return has_file(self.name, Path(options.pop("subfolder"), name).as_posix(), **options)
+
+    def check_reachable(self, name: str) -> None:
+        """A file also seems absent if the hub is gated or out of reach. This raises the hub's error in that case."""
+        if not os.path.isdir(self.name):
+            cached_file(self.name, name, **self.options)
 
 
 Name = str | os.PathLike[str] | Source

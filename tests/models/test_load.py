@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, BertConfig, T5Config
 
 import megac
-from megac.models import load
+from megac.models import load, source
 from tests import real, tiny
 
 
@@ -29,7 +29,7 @@ def test_the_hub_refuses(monkeypatch, error, message):
     def refuse(*args, **kwargs):
         raise OSError("long text") from error("no", response=mock.MagicMock(headers={}))
 
-    monkeypatch.setattr(AutoConfig, "from_pretrained", refuse)
+    monkeypatch.setattr(source, "cached_file", refuse)
     with pytest.raises(megac.InputError, match=message):
         megac.compile("someone/something")
 

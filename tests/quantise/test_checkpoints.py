@@ -48,6 +48,7 @@ def llama(**changes):
     )
 
 
+@pytest.mark.filterwarnings("error:The model does not use")
 @pytest.mark.parametrize(
     ("preset", "weights"),
     [
@@ -123,6 +124,11 @@ def test_other_formats_and_damage_are_refused_by_name(tmp_path):
     [
         ("config says symmetric", {"model.layers.0.mlp.up_proj.weight_zero_point": torch.ones(384, 1)}),
         ("activation order", {"model.layers.0.mlp.down_proj.weight_g_idx": torch.arange(384) % 3}),
+        (r"holds model\.layers\.0\.self_attn\.k_scale", {"model.layers.0.self_attn.k_scale": torch.ones(1)}),
+        (r"holds .*up_proj\.input_scale", {"model.layers.0.mlp.up_proj.input_scale": torch.ones(1)}),
+        (r"holds .*weight_scale_inv", {"model.layers.0.mlp.up_proj.weight_scale_inv": torch.ones(1)}),
+        ("norm.weight as int8 codes", {"model.norm.weight": torch.ones(128, dtype=torch.int8)}),
+        (r"norm.weight is \(5,\), and its config says \(128,\)", {"model.norm.weight": torch.ones(5)}),
         ("Set tie_word_embeddings", {"lm_head.weight": torch.zeros(256, 128, dtype=torch.bfloat16)}),
     ],
 )
@@ -142,7 +148,7 @@ def test_the_index_names_the_shards_and_the_config_may_have_the_older_key(tmp_pa
     with pytest.raises(megac.InputError, match="no index"):
         megac.compile(tmp_path, device="cpu")
     index = {"weight_map": dict.fromkeys(tensors, "shard.safetensors")}
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index), "utf-8-sig")
     assert torch.equal(megac.compile(tmp_path, device="cpu").get_parameter(f"{name}.weight").dense(), expected)
     with pytest.raises(megac.InputError, match="For random weights"):
         load.load_random(load.load_config(tmp_path), None, torch.device("cpu"))
