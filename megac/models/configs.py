@@ -62,13 +62,20 @@ def read_generation_config(source: Source) -> GenerationConfig:
     if data is None:
         file, data = CONFIG_NAME, read_settings(source, CONFIG_NAME) or {}
     with loading(source, file), staged({GENERATION_CONFIG_NAME: data}) as folder:
-        for key, default in GenerationConfig._get_default_generation_params().items():
-            # A string would fail only in mid-call, or pass: "false" counts as true.
-            value = None if (key, data.get(key)) == ("early_stopping", "never") else data.get(key)
-            if isinstance(default, int | float) and not isinstance(value, int | float | None):
-                wanted = "true or false" if isinstance(default, bool) else "a number"
-                raise InputError(f"The {file} of {source} has {key}={value!r:.40}. Make it {wanted}, unquoted.")
+        _check_unquoted(data, f"The {file} of {source}")
         return GenerationConfig.from_pretrained(folder, **{"_from_model_config": True} if file == CONFIG_NAME else {})
+
+
+def _check_unquoted(data: dict[str, Any], file: str) -> None:
+    """transformers lets a string in. It then fails in mid-call, or passes: "false" counts as true."""
+    defaults = GenerationConfig._get_default_generation_params()
+    for key, value in data.items():
+        numeric = isinstance(defaults.get(key), int | float) and (key, value) != ("early_stopping", "never")
+        tokens = key in ("bos_token_id", "eos_token_id", "pad_token_id")
+        for each in value if tokens and isinstance(value, list) else [value]:
+            if (numeric or tokens) and (not isinstance(each, int | float | None) or each != each):
+                wanted = "true or false" if isinstance(defaults.get(key), bool) else "a number"
+                raise InputError(f"{file} has {key}={each!r:.40}. Make it {wanted}, without quotes.")
 
 
 def check_config(config: PreTrainedConfig, kind: type, name: str) -> None:

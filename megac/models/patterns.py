@@ -5,7 +5,7 @@ import time
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 from megac.errors import InputError
 

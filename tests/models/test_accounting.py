@@ -164,3 +164,11 @@ def test_shards_load_as_in_transformers_and_their_index_is_checked(tmp_path):
         index.write_text(text)
         with pytest.raises(megac.InputError, match=message):
             load.load_pretrained(tmp_path, None)
+
+
+def test_a_wrong_tensor_that_transformers_converts_is_named(tmp_path):
+    original = saved(tmp_path, "olmo_hybrid", num_hidden_layers=4)
+    assert_same(load.load_pretrained(tmp_path, None), original)
+    edit_tensors(tmp_path, {"model.layers.0.linear_attn.k_conv1d.weight": torch.ones(3, 3)})
+    with pytest.raises(megac.InputError, match=r"k_conv1d\.weight is \(3, 3\), and its config says"):
+        load.load_pretrained(tmp_path, None)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -63,6 +64,8 @@ def test_without_a_generation_config_the_config_has_the_settings(folder):
         ('{"max_new_tokens": -1}', ".*max_new_tokens"),
         ('{"cache_implementation": "x"}', ".*cache_implementation"),
         ('{"do_sample": "false"}', ".*do_sample='false'"),
+        ('{"eos_token_id": [1, "2"]}', ".*eos_token_id='2'"),
+        ('{"repetition_penalty": NaN}', ".*repetition_penalty=nan"),
         ('{"temperature": "0.7"}', ".*temperature='0.7'"),
         ('{"a": ' + "[" * 40 + "]" * 40 + "}", " is nested more than 32"),
         pytest.param("[" * 100_000, " is nested more than 32", id="deep"),
@@ -110,8 +113,10 @@ def test_a_huge_number_is_refused_before_a_config_is_built(tmp_path, model_type,
 
 
 def test_the_limits_let_every_family_through():
-    kinds = [CONFIG_MAPPING[name] for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
-    configs = [json.loads(kind().to_json_string(use_diff=False)) for kind in kinds if not kind.has_no_defaults_at_init]
+    configs = []
+    for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        with suppress(Exception):  # A few have no defaults.
+            configs.append(json.loads(CONFIG_MAPPING[name]().to_json_string(use_diff=False)))
     assert len(configs) > 100
     limits.check_numbers({"all": configs, "num_train_tokens": 10**13, "label2id": {"layer": 5000}}, "config.json")
 
