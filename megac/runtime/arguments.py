@@ -29,8 +29,8 @@ class SamplingArgument(Structure):
 
 class Launch(Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("arena", "addresses", "maps", "halt", "stops", "given", "tokens", "logits")),
-        ("timeline", c_void_p),
+        *((name, c_void_p) for name in ("arena", "addresses", "maps", "halt", "cancel", "stops", "given", "tokens")),
+        *((name, c_void_p) for name in ("logits", "timeline")),
         *((name, c_int) for name in ("stop_count", "given_steps", "steps")),
         ("sampling", SamplingArgument),
         ("sequences", SequenceArgument * max(block.BATCHES)),

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import time
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import cast
 
 import torch
@@ -71,8 +71,8 @@ class CudaBackend:
 
 
 class _Running:
-    def __init__(self, done: torch.cuda.Event, halt: torch.Tensor, began: torch.cuda.Event | None = None) -> None:
-        self.done, self.halt, self.began = done, halt, began
+    def __init__(self, done: torch.cuda.Event, began: torch.cuda.Event | None = None) -> None:
+        self.done, self.began = done, began
 
     def seconds(self) -> float:
         """Of a timed launch."""
@@ -86,16 +86,6 @@ class _Running:
         time.sleep(_POLL_SECONDS)  # unlike a synchronize, this lets Python raise KeyboardInterrupt
         return False
 
-    def cancel(self) -> None:
-        """Have the copy engine write the halt word, and wait: the kernel must not outlive the tensors that it uses."""
-        word, device = ctypes.c_int64(-1), self.halt.device
-        while not self.done.query():
-            with suppress(KeyboardInterrupt), driver.on_device(device):
-                stream = driver.side_stream(device)
-                driver.call("cuMemcpyHtoDAsync", self.halt.data_ptr(), ctypes.addressof(word), 8, stream)
-                driver.call("cuStreamSynchronize", stream)
-                time.sleep(_POLL_SECONDS)
-
 
 class CudaExecutor(KernelExecutor):
     def __init__(self, certified: Certified, device: torch.device, timeline: bool = False) -> None:
@@ -106,7 +96,6 @@ class CudaExecutor(KernelExecutor):
             raise DeviceError(
                 f"The schedule needs {schedule.sms} blocks at once; {device} holds {self.kernel.resident_blocks}."
             )
-        driver.side_stream(device)  # now, since there may be no memory for it when a launch is cancelled
         super().__init__(certified, device, timeline)
 
     def encode(self, description: TensorMap) -> bytes:
@@ -141,6 +130,7 @@ class CudaExecutor(KernelExecutor):
                 self.kernel.launch(self.schedule.sms, launch, together=True)
                 _LAST_LAUNCH[self.device] = stream.record_event(torch.cuda.Event(enable_timing=flight.request.timed))
             except KeyboardInterrupt:
-                _Running(stream.record_event(), flight.halt).cancel()
+                flight.running = _Running(stream.record_event())
+                flight.cancel()
                 raise
-            return _Running(_LAST_LAUNCH[self.device], flight.halt, began)
+            return _Running(_LAST_LAUNCH[self.device], began)

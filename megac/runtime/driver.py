@@ -74,13 +74,6 @@ def on_device(device: torch.device) -> Iterator[None]:
 
 
 @cache
-def side_stream(device: torch.device) -> Any:
-    """A stream that waits for no other."""
-    with on_device(device):
-        return call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)
-
-
-@cache
 def has_watchdog(device: torch.device) -> bool:
     """Whether the driver kills a kernel that runs for more than a few seconds, as it does on a GPU with a display."""
     call("cuInit", 0)

@@ -3,8 +3,9 @@
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from math import prod
 from typing import Protocol
 
 import torch
@@ -71,8 +72,6 @@ class Running(Protocol):
     def ended(self) -> bool:
         """Whether the kernel has ended. If it has not, this takes a moment."""
 
-    def cancel(self) -> None: ...
-
 
 class KernelFlight:
     """A launch's own tensors. The kernel writes its tokens into the host's memory, where they are polled."""
@@ -86,9 +85,10 @@ class KernelFlight:
         self.views = [member.sequence.view(schedule) for member in members]
         self.halt = torch.empty(1, dtype=torch.int64, device=device)
         shape = request.steps, schedule.batch
-        self.tokens = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        self.arrived = self.tokens.numpy()[:, : len(members)]
-        self.arrived[:] = _NOT_YET
+        # The host and the kernel both reach this memory: the tokens, and after them the word that cancels.
+        self.shared = torch.empty(prod(shape) + 1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self.arrived = self.shared.numpy()[:-1].reshape(shape)[:, : len(members)]
+        self.arrived[:], self.shared.numpy()[-1] = _NOT_YET, 0
         self.all_logits = self.halt.new_empty(
             (*shape, schedule.vocabulary() * request.keep_logits), dtype=torch.float32
         )
@@ -103,9 +103,10 @@ class KernelFlight:
         request, sampling = self.request, self.request.sampling or Sampling()
         launch = Launch(
             halt=self.halt.data_ptr(),
+            cancel=self.shared.data_ptr() + self.shared.nbytes - 4,
             stops=self.words.data_ptr(),
             given=self.words.data_ptr() + 4 * len(self.stops),
-            tokens=self.tokens.data_ptr(),
+            tokens=self.shared.data_ptr(),
             logits=self.all_logits.data_ptr() if request.keep_logits else None,
             timeline=None if self.timeline is None else self.timeline.data_ptr(),
             stop_count=len(self.stops),
@@ -120,6 +121,13 @@ class KernelFlight:
             state = member.sequence.capacity, self.starts[k], member.given[0], member.finished
             launch.sequences[k] = SequenceArgument(*(None if t is None else t.data_ptr() for t in tensors), *state)
         return launch
+
+    def cancel(self) -> None:
+        """Stop the kernel at the end of its step, and wait: it must not outlive the tensors that it uses."""
+        self.shared.numpy()[-1], ended = 1, False
+        while not ended:
+            with suppress(KeyboardInterrupt):
+                ended = self.running.ended()
 
     def logits(self) -> torch.Tensor:
         return self.all_logits[:, : len(self.request.members)]
@@ -195,4 +203,4 @@ class KernelExecutor(ABC):
             yield flight
         finally:
             if not flight.complete:  # else nothing is left for it but to exit
-                flight.running.cancel()
+                flight.cancel()

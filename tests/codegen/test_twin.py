@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from megac.runtime.executor import Member, Request
+from megac.runtime.sequence import Sequence
 from tests import tiny
 from tests.marks import slow_but
 from tests.twin.executor import TwinExecutor
@@ -77,3 +79,14 @@ def test_ties_and_nan_follow_torchs_argmax():
     assert lowered.decode(executor, [1], 3).tokens == [1, 0, 0]
     head[[200, 77]] = torch.nan
     assert lowered.decode(executor, [1], 3).tokens == [1, 77, 77]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cancelled_launch_ends_on_every_sm_within_a_step(seed):
+    lowered = tiny.lowered("llama-fp32", sms=3, chunk=1024)
+    executor = twin(lowered, seed=seed)
+    executor.bind(dict(lowered.model.named_parameters(remove_duplicate=False)), lowered.tables)
+    start = executor.start
+    executor.start = lambda launch, flight: (flight.shared[-1:].fill_(1), start(launch, flight))[1]
+    with executor.launch(Request([Member(Sequence(lowered.schedule, 60, executor.device), [1])], 60)) as flight:
+        assert int(flight.halt) == -1 and (flight.arrived[1:] < 0).all()

@@ -66,9 +66,6 @@ class Ended:
     def ended(self):
         return True
 
-    def cancel(self):
-        pass
-
 
 class TwinExecutor(KernelExecutor):
     """`edit` may change the source first. Each launch takes the next seed."""
@@ -95,7 +92,7 @@ class TwinExecutor(KernelExecutor):
         beyond = [rows[..., launch.steps :, :].clone() for rows in unwritten]
         for rows in unwritten:
             rows.fill_(torch.nan)
-        own = [self.arena, self.addresses, self.maps, flight.halt.zero_(), flight.tokens, flight.words]
+        own = [self.arena, self.addresses, self.maps, flight.halt.zero_(), flight.shared, flight.words]
         own += [view.maps for view in flight.views] + [flight.timeline] * self.records_timeline
         self.seed += 1
         tensors = own + self.inputs + [sequence.storage for sequence in sequences]

@@ -60,8 +60,8 @@ inline void store_relaxed(u64* p, u64 word) { twin::store(p, word, 8); }
 inline void increment_relaxed(u32* p) { twin::check_global(p, 4, 4), twin::later(twin::latency(), [p] { ++*p; }); }
 inline void increment_release(u32* p) { twin::land_all(twin::sm()), increment_relaxed(p); }
 inline void store_to_host(u32* p, u32 word) { twin::store(p, word, 4); }
-inline u64 load_halt(const u64* p) { return load_relaxed(p); }
-inline void raise_halt(u64* p, u64 x) { twin::check_global(p, 8, 8), *p = std::max(*p, x); }
+inline u32 load_from_host(const u32* p) { return load_relaxed(p); }
+inline void raise_to(u64* p, u64 x) { twin::check_global(p, 8, 8), *p = std::max(*p, x); }
 
 template <class Word> inline u32 load_constant(const Word* p) { return twin::check_global(p, sizeof *p, sizeof *p), *p; }
 inline void load_constant2(u32* to, const void* p) { twin::check_global(p, 8, 8), memcpy(to, p, 8); }

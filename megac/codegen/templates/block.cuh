@@ -30,7 +30,8 @@ struct Launch {
   u32* arena;
   const u64* addresses;  // of the vector weights and the tables
   const TensorMap* maps;
-  u64* halt;  // RUNNING; else the complement of the earliest place at which a wait gave up, or of 0 to cancel
+  u64* halt;  // RUNNING; else the complement of the earliest place at which a wait gave up, or of 0 once cancelled
+  const u32* cancel;  // in the host's memory, which is the only place where PTX lets the host write during a launch
   const u32* stops;
   const u32* given;  // [given_steps, BATCH]: tokens to take in place of the chosen ones
   u32* tokens;  // [steps, BATCH], in the host's memory
@@ -117,11 +118,11 @@ struct Role {
       const u32 now = nanoseconds(), gap = polls == POLLS_A_CHECK ? 0 : now - last;
       waited += gap < LONGEST_GAP ? gap : LONGEST_GAP;
       last = now;
-      skip = !all(waited <= PATIENCE_NS && (awaited == COPY || load_halt(launch.halt) == RUNNING));
+      skip = !all(waited <= PATIENCE_NS && (awaited == COPY || load_relaxed(launch.halt) == RUNNING));
       static_assert(PATIENCE_NS + LONGEST_GAP < 1u << 31, "`zero` would not be 0");
       const u32 zero = waited >> 31;  // keeps this word from being computed ahead, for every wait
       const u64 place = (u64)(step + 1 + zero) << 40 | (u64)(turn + zero) << 24 | (block_index() + zero) << 14 | awaited << 12;
-      if (skip && !own) raise_halt(launch.halt, ~(place | detail));
+      if (skip && !own) raise_to(launch.halt, ~(place | detail));
     }
   }
 };

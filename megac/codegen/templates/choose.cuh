@@ -77,7 +77,7 @@ template <class Op> DEVICE void choose(Consumer& c, int, int) {
   // An SM that gives up says so before it signals. Its picks may be garbage.
   bool halted = c.gave_up || c.ring_failed, goes_on = false;
   if (chooses) {
-    const u64 halt = load_halt(launch.halt);
+    const u64 halt = load_relaxed(launch.halt);
     const Pick pick = Pick::best_of<Op::COUNT>(c, launch.arena + Op::picks(At{sequence, Op::SAMPLED ? 2 * sequence : 0}));
     halted |= halt != RUNNING;
     if (!given) token = pick.id < VOCABULARY ? pick.id : 0;

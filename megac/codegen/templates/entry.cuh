@@ -24,7 +24,11 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
     if (thread == CONSUMERS - 1) store_flag(&shared.steps_done, FINISHED);
   } else if (!BULK_COPIES || thread == CONSUMERS) {
     Producer p(shared, launch);
-    for (; p.step < launch.steps && !p.ended && !p.finished(); p.step++) run_step(p);
+    for (; p.step < launch.steps && !p.ended && !p.finished(); p.step++) {
+      // One producer asks the host once a step. Its ring is still full of the last step's head, which hides the trip.
+      if (p.step && block_index() == 0 && load_from_host(launch.cancel)) raise_to(launch.halt, ~0ull);
+      run_step(p);
+    }
     p.drain();
   }
 }

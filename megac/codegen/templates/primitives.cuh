@@ -93,13 +93,12 @@ DEVICE void increment_release(u32* p) { asm volatile("red.release.gpu.global.inc
 DEVICE void store_to_host(u32* p, u32 word) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(p), "r"(word) : "memory");
 }
-// The host writes the halt word too, during a launch, and only .sys scope includes the host.
-DEVICE u64 load_halt(const u64* p) {
-  u64 word;
-  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(p) : "memory");
+DEVICE u32 load_from_host(const u32* p) {
+  u32 word;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(word) : "l"(p) : "memory");
   return word;
 }
-DEVICE void raise_halt(u64* p, u64 x) { asm volatile("red.relaxed.sys.global.max.u64 [%0], %1;" ::"l"(p), "l"(x) : "memory"); }
+DEVICE void raise_to(u64* p, u64 x) { asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(p), "l"(x) : "memory"); }
 
 // Global memory that nothing writes during a launch. Volatile, so that a load stays ahead of the wait that hides it.
 
