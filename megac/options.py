@@ -64,9 +64,9 @@ def fit_context(max_context: int, positions: int) -> int:
 
 def prompt_limit(config: Any) -> int | None:
     """The longest prompt that the model was made for. A scaled RoPE, such as YaRN, stretches what the config states."""
-    config = config.get_text_config()
+    config = config.get_text_config(decoder=True)
     stated, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
-    if not stated:
+    if not stated or stated < 1:
         return None
     kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # layers may differ in their RoPE
     scaled = ((kind.get("factor") or 1) * (kind.get("original_max_position_embeddings") or stated) for kind in kinds)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from megac import __version__
+from megac.cli.terminal import show
 from megac.codegen import nvrtc
 
 if TYPE_CHECKING:
@@ -114,16 +115,16 @@ def _kernel() -> str:
 
 def doctor() -> None:
     """Say what is installed, and run a small kernel on the GPU. Exits with 1 on any fault but the lack of a GPU."""
-    print(f"ok       {'megac':15}{__version__}, on Python {platform.python_version()}")
+    show(f"ok       {'megac':15}{__version__}, on Python {platform.python_version()}")
     checks: dict[str, Callable[[], str]] = {name: partial(_package, name) for name in _PACKAGES}
     on_gpu = {"GPU": _gpu, "driver": _driver, "time limit": _time_limit, "kernel": _kernel}
     broken = False
     for name, check in (checks | {"NVRTC": _nvrtc, "cache": _cache} | on_gpu).items():
         try:
-            print(f"ok       {name:15}{check()}")
+            show(f"ok       {name:15}{check()}")
         except Exception as error:  # whatever is broken, the doctor reports it
             fault = not isinstance(error, _NoGpuError)
-            print(f"{'failed' if fault and name in on_gpu else 'missing':9}{name:15}{error}")
+            show(f"{'failed' if fault and name in on_gpu else 'missing':9}{name:15}{error}")
             broken |= fault
             if name in on_gpu:  # the later checks would only say the same
                 break

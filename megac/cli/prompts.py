@@ -26,17 +26,6 @@ def surely_more(tokenizer: Any, text: str, tokens: int) -> bool:
     return False
 
 
-def trained_context(config: Any) -> int | None:
-    """The positions that a config provides for. Some state them before RoPE's scaling, and some after it."""
-    config = config.get_text_config(decoder=True)
-    if not (stated := getattr(config, "max_position_embeddings", None)) or stated < 1:
-        return None
-    rope = getattr(config, "rope_parameters", None) or {}
-    ropes = [kind for kind in rope.values() if isinstance(kind, dict)] or [rope]  # Kinds of layer may each have one.
-    scaled = ((r.get("factor") or 1) * (r.get("original_max_position_embeddings") or stated) for r in ropes)
-    return int(min(max(stated, *scaled), 1 << 40))
-
-
 class Prompter:
     """A model's tokenizer and its longest prompt. Neither needs the weights."""
 
@@ -45,7 +34,7 @@ class Prompter:
         from megac.models import load
 
         source = recipe.source()
-        trained = trained_context(load.load_config(source))
+        trained = options.prompt_limit(load.load_config(source))
         self.tokenizer = load.load_tokenizer(source)
         context = options.parse_context(recipe.max_context)
         context = serial.load(recipe.schedule).max_context if recipe.schedule else context

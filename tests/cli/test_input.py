@@ -8,10 +8,11 @@ import pytest
 from transformers import AutoConfig
 
 from megac.cli import text
-from megac.cli.prompts import Prompter, surely_more, trained_context
+from megac.cli.prompts import Prompter, surely_more
 from megac.cli.shared import Recipe
 from megac.ir import serial
 from megac.models.load import load_tokenizer
+from megac.options import prompt_limit
 from tests import real, tiny
 
 
@@ -111,7 +112,7 @@ def test_counting_in_pieces_never_overshoots(unit):
 )
 def test_scaled_positions_count(rope, positions):
     config = AutoConfig.for_model("qwen2", max_position_embeddings=32, rope_parameters=rope | {"rope_theta": 1e4})
-    assert trained_context(config) == positions
+    assert prompt_limit(config) == positions
 
 
 def test_verify_refuses_a_text_of_too_many_tokens(megac, talker, pipe, monkeypatch):

@@ -22,6 +22,7 @@ from megac.runtime.cuda import checksum_source
 from megac.schedule.knobs import Variant
 from megac.tuning.job import Job
 from tests import real, tiny
+from tests.marks import slow
 from tests.twin.executor import TwinExecutor
 
 ONE_OF_EACH = {target.arch: target for target in TARGETS.values()}
@@ -53,7 +54,11 @@ def test_an_a100_holds_no_more_weights_than_its_registers_take():
     assert nvrtc.compile_source(kernel, 80).local_bytes == 0
 
 
-@pytest.mark.parametrize("shape", sorted(path.name for path in real.SHAPES.iterdir()))
+SHAPES = sorted(path.name for path in real.SHAPES.iterdir())
+LIKE_LLAMA_8B = "llama-3.2-1b", "llama-3.2-3b", "mistral-7b-v0.3", "qwen2.5-0.5b", "qwen3-0.6b", "tinyllama-1.1b"
+
+
+@pytest.mark.parametrize("shape", [slow(shape) if shape in LIKE_LLAMA_8B else shape for shape in SHAPES])
 def test_every_shape_fits_99_kib_on_few_sms_or_many(shape):
     for quantize, target, precision, variant in (
         (None, TARGETS["rtx-5090"], "fast", Variant(1, True)),
