@@ -40,8 +40,6 @@ def load_config(name: Name) -> PreTrainedConfig:
 
 
 def check_causal(model: object) -> None:
-    if not isinstance(model, PreTrainedModel) and hasattr(model, "peft_config"):
-        raise _unmerged(type(model).__name__)
     if not isinstance(model, PreTrainedModel):
         raise InputError(f"Expected a hub id, a folder or a transformers model, and got {type(model).__name__}.")
     if not model.can_generate():
@@ -107,10 +105,3 @@ def _from_config(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrai
         vars(config).pop(_BESIDE, None)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype or torch.float32)
     return model.eval().requires_grad_(False)
-
-
-def _unmerged(name: str) -> InputError:
-    return InputError(
-        f"{name} is an unmerged adapter. Load it with peft, and compile `model.merge_and_unload()`. "
-        "One that cannot be merged, such as prompt tuning, runs only in transformers."
-    )

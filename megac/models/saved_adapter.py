@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,11 +69,12 @@ class Adapter:
             )
         return config
 
-    def _spelled_out(self, model: PreTrainedModel) -> dict[str, str]:
+    def _spelled_out(self, model: PreTrainedModel) -> dict[str, Any]:
         """peft matches patterns with no limit on the time, so it gets ones that only list the matching modules."""
         given = {key: self.settings.get(key) for key in ("target_modules", "exclude_modules")}
         given = {key: value for key, value in given.items() if isinstance(value, str) and value != "all-linear"}
-        if not given:
+        by_module = {key: self.settings[key] for key in ("rank_pattern", "alpha_pattern") if self.settings.get(key)}
+        if not given and not by_module:
             return {}
         # peft also tries parameters' names, and fused experts under the names that transformers saves them with.
         shapes = {key: torch.empty(parameter.shape, device="meta") for key, parameter in model.named_parameters()}
@@ -86,7 +88,23 @@ class Adapter:
             raise InputError(
                 f"The target_modules of {self.source} match no module of {self.base}. Check that it is the right base."
             )
-        return {key: "|".join(map(re.escape, matched)) for key, matched in found.items()}
+        spelled: dict[str, Any] = {key: "|".join(map(re.escape, matched)) for key, matched in found.items()}
+
+        def plain(pattern: str) -> str:
+            """peft matches these against the end of a name. One with no repeats or branches is quick as it is."""
+            if not set(pattern) & set("*+?{|"):
+                return pattern
+            matched = [name for name in names if patterns.matches(rf"(.*\.)?({pattern})", name, whole=True)]
+            return "^(" + "|".join(map(re.escape, matched)) + ")"
+
+        return spelled | {key: _first_wins(plain, held) for key, held in by_module.items()}
+
+
+def _first_wins(rename: Callable[[str], str], held: dict[str, Any]) -> dict[str, Any]:
+    renamed: dict[str, Any] = {}
+    for key, value in held.items():
+        renamed.setdefault(rename(key), value)
+    return renamed
 
 
 def _load_the_rest(model: PreTrainedModel, tensors: dict[str, torch.Tensor], report: Any) -> None:

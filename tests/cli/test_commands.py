@@ -148,11 +148,11 @@ def test_help_imports_nothing_heavy():
 def test_the_revision_reaches_the_loader(megac, folder, tmp_path, monkeypatch, command):
     asked = []
 
-    def load(name, **options):
+    def load(name, file, **options):
         asked.append((name, options["revision"]))
         raise OSError("no further")
 
-    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", load)
+    monkeypatch.setattr("megac.models.source.cached_file", load)
     monkeypatch.setattr("megac.compiler._target", lambda *_: None)
     monkeypatch.setattr("megac.options.parse_device", lambda _: SimpleNamespace(type="cuda"))
     monkeypatch.setattr("megac.cli.tune._target", lambda *_: None)

@@ -1,5 +1,6 @@
 """A folder with an adapter_config.json loads as its base model with the adapter in it."""
 
+import json
 import shutil
 import sys
 
@@ -57,6 +58,7 @@ def test_it_gives_pefts_tokens(tmp_path, beside):
         dict(target_modules=["embed_tokens", "lm_head"]),
         dict(trainable_token_indices=[1, 2]),
         dict(init_lora_weights="pissa"),
+        dict(rank_pattern={"0.*q_proj": 2, ".*q_proj": 3}, alpha_pattern={"layers.1.mlp.down_proj": 5}),
     ],
     ids=str,
 )
@@ -66,6 +68,14 @@ def test_other_settings_load_as_in_peft(tmp_path, changes):
     torch.testing.assert_close(logits(live), logits(model))
     adapter.add_to(shell := load.load_shell(live.config, None))
     assert shell.state_dict().keys() == live.state_dict().keys()
+    assert continuation(megac.compile(tmp_path / "adapter", device="cpu"), PROMPT, 6) == continuation(model, PROMPT, 6)
+
+
+def test_a_rank_pattern_that_would_backtrack_for_ever_is_answered(tmp_path):
+    model = adapted(tmp_path)
+    path = tmp_path / "adapter/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | dict(rank_pattern={"(.*.*)*x": 2})))
+    torch.testing.assert_close(logits(load.load_pretrained(tmp_path / "adapter", None)), logits(model))
 
 
 @pytest.mark.parametrize("quantised", ["no", "on loading", "already"])
