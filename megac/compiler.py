@@ -50,8 +50,8 @@ def compile(
     """Compile a causal language model. The result works as the original does, with `generate()` on the kernel.
 
     Args:
-        model: A hub id, a folder, or a loaded model. A loaded model is left as it was, and its weights
-            are shared unless `device`, `dtype` or `quantize` asks for others.
+        model: A hub id, a folder, a loaded model or a peft model. A loaded model's modules and weights are
+            shared, unless `device`, `dtype` or `quantize` asks for others.
         precision: "fast" (the default) keeps the KV cache in the model's dtype. "exact" keeps it in fp32
             and gives the tokens of transformers in fp32.
         max_context: The most tokens in a sequence, prompt included. By default the cache grows as needed.

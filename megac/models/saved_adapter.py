@@ -33,6 +33,11 @@ class Adapter:
             if isinstance(getattr(config, "init_lora_weights", None), str):  # Those methods read the base's weights.
                 config.init_lora_weights = True
             shell.add_adapter(config)
+        # A buffer that peft copies from a weight has no values here, and a trace needs some.
+        for module in shell.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer.is_meta:
+                    setattr(module, name, torch.zeros_like(buffer, device="cpu"))
         shell.eval().requires_grad_(False)
 
     def load_into(self, model: PreTrainedModel) -> None:
