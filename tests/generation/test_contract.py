@@ -313,7 +313,7 @@ def test_text_streamers(pair, tokenizer, capsys):
         dict(position_ids=torch.tensor(ONE)),  # the hand-over's warning is an error here
         dict(logits_processor=[lambda ids, scores: 1 / 0]),
     ],
-    ids=str,
+    ids=lambda settings: ", ".join(settings),
 )
 def test_a_streamer_is_ended_once_after_any_error(pair, settings):
     streamer = Recorder()
