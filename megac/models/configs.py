@@ -14,6 +14,7 @@ from megac.models.files import read_json, staged
 from megac.models.source import Source
 
 _SIZES = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 1 << 22) | {"num_hidden_layers": 1024}
+_NUMBERS_WITH_NO_DEFAULT = ("max_new_tokens", "min_new_tokens", "max_time", "min_p", "top_h", "guidance_scale")
 _OR_DELETE = "Correct it, or delete the file."
 
 
@@ -71,7 +72,12 @@ def _check_unquoted(data: dict[str, Any], file: str) -> None:
     defaults = GenerationConfig._get_default_generation_params()
     for key, value in data.items():
         numeric = isinstance(defaults.get(key), int | float) and (key, value) != ("early_stopping", "never")
-        tokens = key in ("bos_token_id", "eos_token_id", "pad_token_id")
+        numeric, tokens = (
+            numeric or key in _NUMBERS_WITH_NO_DEFAULT,
+            key.endswith("os_token_id") or key == "pad_token_id",
+        )
+        if tokens and value == []:
+            raise InputError(f"{file} has {key}=[]. Give at least one id, or null for none.")
         for each in value if tokens and isinstance(value, list) else [value]:
             if (numeric or tokens) and (not isinstance(each, int | float | None) or each != each):
                 wanted = "true or false" if isinstance(defaults.get(key), bool) else "a number"

@@ -101,8 +101,13 @@ class Layout:
         targets = {key: self._target(key)[0] for key in unused}
         reported = self._adjusted(set(), set(targets.values())).unexpected_keys
         keys = sorted(key for key in targets if targets[key] in reported)
+        used = *self.wanted, *(key for _, found in self._experts.values() for key in found.values())
         for key in keys:
-            if _QUANTISATION.search(key.rpartition(".")[2]):
+            # A "scale" of a part that the model lacks, such as a value head, is just another unused tensor.
+            (path, _, word), own = key.rpartition("."), targets[key].rpartition(".")[0]
+            if _QUANTISATION.search(word) and (
+                word.startswith("weight_") or any(f"{name}.".startswith((f"{path}.", f"{own}.")) for name in used)
+            ):
                 raise self._unannounced(key)
         return keys
 

@@ -129,8 +129,9 @@ def test_other_unused_tensors_are_a_warning_unless_transformers_ignores_them(mix
     edit_tensors(mixtral, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
     loaded(mixtral)
     unused = [f"{EXPERT}.4.w1.weight", "model.layers.0.self_attn.o_proj.bias", "norm.weight"]
+    edit_tensors(mixtral, {"value_head.reward_scale": torch.ones(1)})
     edit_tensors(mixtral, dict.fromkeys(unused, torch.zeros(64)))
-    with pytest.warns(UserWarning, match=f"does not use {', '.join(unused)}, which"):
+    with pytest.warns(UserWarning, match=f"does not use {', '.join(unused)} and 1 more, which"):
         assert torch.equal(loaded(mixtral).model.norm.weight, norm)
 
 

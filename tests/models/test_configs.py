@@ -67,6 +67,8 @@ def test_without_a_generation_config_the_config_has_the_settings(folder):
         ('{"eos_token_id": [1, "2"]}', ".*eos_token_id='2'"),
         ('{"repetition_penalty": NaN}', ".*repetition_penalty=nan"),
         ('{"temperature": "0.7"}', ".*temperature='0.7'"),
+        ('{"do_sample": true, "min_p": "0.1"}', ".*min_p='0.1'"),
+        ('{"eos_token_id": []}', ".*Give at least one id"),
         ('{"a": ' + "[" * 40 + "]" * 40 + "}", " is nested more than 32"),
         pytest.param("[" * 100_000, " is nested more than 32", id="deep"),
         pytest.param("{}" + " " * (32 << 20), " is larger than 32 MiB", id="large"),
