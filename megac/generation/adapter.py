@@ -17,7 +17,7 @@ from megac.generation import by_token, fallback, in_kernel, past
 from megac.generation.call import Call, Result
 from megac.generation.engine import Engine
 from megac.generation.engines import Build, Engines
-from megac.generation.prompt import Prompt, check_input, check_length, read_prompt
+from megac.generation.prompt import Prompt, check_forced, check_input, check_length, read_prompt
 from megac.generation.settings import kernel_settings
 from megac.models.patches import is_own
 from megac.models.quantised import is_quantised
@@ -26,7 +26,7 @@ from megac.runtime.executor import Tensors
 from megac.runtime.memory import room_for
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
-_SHARED = ("_modules", "_parameters", "_buffers", "peft_config")  # a tool that changes these changes both models
+_SHARED = {*vars(torch.nn.Module()), "peft_config"}  # submodules, tensors and hooks: a change to them changes both
 
 
 class _Compiled:
@@ -111,12 +111,15 @@ class _Compiled:
         call = Call(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
         cache = past.cache_in(arguments)
         inherited: Any = super()
-        found = fallback.reason_in_loop(self, inherited._sample) or _prepare(self, call, arguments)
+        now = Snapshot(self)
+        found = fallback.reason_in_loop(self, inherited._sample) or _prepare(self, now, call, arguments)
         if isinstance(found, str):
             fallback.hand_over(found, cache, self.dtype)
             given = dict(logits_processor=logits_processor, stopping_criteria=stopping_criteria, streamer=streamer)
             return inherited._sample(input_ids, generation_config=generation_config, **given, **arguments)
         result = _decode(self, call, cache, *found)
+        if call.runs_users_code:
+            fallback.warn_if_changed(self, now)
         if streamer is not None:
             streamer.end()
         as_dict = generation_config.return_dict_in_generate
@@ -147,14 +150,18 @@ def _refusals_as_input_errors() -> Iterator[None]:
         raise
 
 
-def _prepare(model: PreTrainedModel, call: Call, arguments: dict[str, Any]) -> tuple[Engine, Tensors, Prompt] | str:
+def _prepare(
+    model: PreTrainedModel, now: Snapshot, call: Call, arguments: dict[str, Any]
+) -> tuple[Engine, Tensors, Prompt] | str:
     """What the kernel needs for this call, or the reason why it cannot serve it."""
-    if reason := fallback.reason_in_arguments(call, arguments) or (now := Snapshot(model)).obstacle:
+    if reason := fallback.reason_in_arguments(call, arguments) or now.obstacle:
         return reason
     try:
         engine, weights = model._megac.find(model, now)
     except UnsupportedModelError as error:
         return f"the model as it has been changed ({error})"
+    if reason := fallback.reason_in_trace(engine.traced, len(call.input_ids)):
+        return reason
     cache = past.cache_in(arguments)
     cached = 0 if cache is None else int(cache.get_seq_length())
     prompt = read_prompt(call.input_ids, call.mask(arguments), cached, engine.schedule.vocabulary())
@@ -168,6 +175,7 @@ def _prepare(model: PreTrainedModel, call: Call, arguments: dict[str, Any]) -> t
 def _decode(model: PreTrainedModel, call: Call, cache: Any, engine: Engine, weights: Tensors, prompt: Prompt) -> Result:
     schedule, tables = engine.schedule, engine.traced.tables
     check_length(prompt, call, schedule.max_context, model.config, tables.positions)
+    check_forced(call.config, schedule.vocabulary())
     settings = kernel_settings(call, prompt, schedule.precision == "exact", schedule.vocabulary())
     outdated = past.will_be_outdated(prompt, call.new_tokens, tables.switch)
     prompt = prompt.without_cache() if outdated else prompt

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, MaxLengthCriteria
 
+from megac.models.patches import STOCK
+from megac.models.values import home
+
 
 @dataclass(frozen=True)
 class Call:
@@ -25,6 +28,13 @@ class Call:
     @property
     def may_stop_early(self) -> bool:
         return any(type(criterion) is not MaxLengthCriteria for criterion in self.criteria)
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Between the tokens."""
+        given = (*self.processors, *self.criteria)
+        stock = all(home(each).startswith(STOCK) and not hasattr(each, "_prefix_allowed_tokens_fn") for each in given)
+        return not stock or not (self.streamer is None or home(self.streamer).startswith(STOCK))
 
     def mask(self, arguments: dict[str, Any]) -> torch.Tensor | None:
         """From 5.18 on, transformers drops a mask that is all ones and notes its length."""

@@ -15,6 +15,8 @@ from megac.generation.prompt import Prompt
 from megac.ir.ops import Attention
 from megac.ir.schedule import Schedule
 from megac.models.patches import is_stock
+from megac.models.state import Snapshot
+from megac.models.trace import Traced
 
 _UNDERSTOOD = {
     "attention_mask",
@@ -77,6 +79,21 @@ def _only_stores(cache: Any) -> bool:
 def _is_nothing(given: Any) -> bool:
     """A model that can see gets an empty dict of its encoders' outputs, for a prompt with no image."""
     return given is None or given is False or (isinstance(given, dict) and all(map(_is_nothing, given.values())))
+
+
+def reason_in_trace(traced: Traced, rows: int) -> str | None:
+    if traced.stateful:
+        return f"the state that {traced.stateful} keeps"
+    return "a batch whose rows the model's own code mixes" if rows > 1 and traced.mixes_rows else None
+
+
+def warn_if_changed(model: Any, before: Snapshot) -> None:
+    if Snapshot(model).structure != before.structure:
+        warnings.warn(
+            "The model's modules, hooks or adapters changed during this call, and megac's kernel takes such a change "
+            "only from the next call on. End the call there, and make another.",
+            stacklevel=3,
+        )
 
 
 def reason_in_prompt(prompt: Prompt, position_ids: torch.Tensor | None, schedule: Schedule) -> str | None:

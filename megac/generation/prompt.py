@@ -50,6 +50,13 @@ def check_tokens(rows: list[list[int]], vocabulary: int) -> None:
             )
 
 
+def check_forced(config: Any, vocabulary: int) -> None:
+    """transformers indexes the logits with these, and on a GPU one out of range would fault."""
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        if (ids := getattr(config, name, None)) is not None and torch.as_tensor(ids).max() >= vocabulary:
+            raise InputError(f"{name}={ids} is outside the model's vocabulary, 0 to {vocabulary - 1}.")
+
+
 def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabulary: int) -> Prompt:
     """With a cache, `input_ids` are the whole sequence, or only the new tokens beside a mask of the whole."""
     ids, (count, width) = input_ids.cpu().numpy(), input_ids.shape

@@ -1,11 +1,12 @@
 """peft's layers and wrappers, known by their attributes so that megac need not import peft.
 
 A layer keeps each of its adapters' parts in dicts, under the adapter's name. One trace serves all adapters of the same
-shapes, since megac describes a layer by its active adapters' places in place of their names, and since it reads a
-LoRA's scale at run time, as it reads a weight.
+shapes, since megac describes a layer by its active adapters' *slots*, numbered from 0, in place of their names,
+and since it reads a LoRA's scale at run time, as it reads a weight.
 """
 
 import copy
+from collections.abc import Iterable
 from functools import lru_cache
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -15,17 +16,17 @@ from transformers import PreTrainedModel
 
 from megac.errors import InputError
 
-Places = dict[str, str | None]  # for each of a layer's adapters: its place among the active ones, or None
+Slots = dict[str, str | None]  # for each of a layer's adapters: its slot among the active ones, or None
 
-SCALE_SETTINGS = ("scaling", "lora_alpha", "use_rslora")  # of a LoRA layer: its scale, and what that was made from
+_SCALE_SETTINGS = ("scaling", "lora_alpha", "use_rslora")  # of a LoRA layer: its scale, and what that was made from
 
 
-def places_in(layer: Any) -> Places | None:
+def slots_in(layer: Any) -> Slots | None:
     """None unless it is a layer of peft's."""
     if not hasattr(type(layer), "adapter_layer_names"):
         return None
-    places: Places = {name: None for holder in layer.adapter_layer_names for name in _keys(layer, holder)}
-    return places | {name: f"#{k}" for k, name in enumerate(layer.active_adapters) if name in places}
+    slots: Slots = {name: None for holder in layer.adapter_layer_names for name in _keys(layer, holder)}
+    return slots | {name: f"#{k}" for k, name in enumerate(layer.active_adapters) if name in slots}
 
 
 def _keys(layer: torch.nn.Module, holder: str) -> Any:
@@ -33,17 +34,29 @@ def _keys(layer: torch.nn.Module, holder: str) -> Any:
     return found.keys() if hasattr(found, "keys") else ()
 
 
-def wrapped_if_idle(layer: torch.nn.Module, places: Places) -> str | None:
+def wrapped_if_idle(layer: torch.nn.Module, slots: Slots) -> str | None:
     """Where none of a layer's adapters acts, the name of the child that does all its work."""
-    if any(places.values()) or getattr(layer, "merged", False):
+    if any(slots.values()) or getattr(layer, "merged", False):
         return None
     return next((name for name in ("base_layer", "original_module") if name in layer._modules), None)
 
 
-def by_place(held: Any, places: Places) -> list[tuple[str, str, Any]]:
-    """The key, the place and the value of each entry of a dict that is not an inactive adapter's."""
-    entries = ((key, places.get(key, key), value) for key, value in held.items())
-    return sorted(((key, str(place), value) for key, place, value in entries if place is not None), key=itemgetter(1))
+def by_slot(held: Any, slots: Slots) -> list[tuple[str, str, Any]]:
+    """The key, the slot and the value of each entry of a dict that is not an inactive adapter's."""
+    if not held:
+        return []
+    entries = ((key, slots.get(key, key), value) for key, value in held.items())
+    return sorted(((key, str(slot), value) for key, slot, value in entries if slot is not None), key=itemgetter(1))
+
+
+def settings_of(layer: Any, names: Iterable[str], slots: Slots, scaled: bool) -> dict[str, Any]:
+    """Those attributes of a layer, with slots for names. `scaled` leaves out what the scales' tensors stand for."""
+    settings = {name: vars(layer)[name] for name in names if not (scaled and name in _SCALE_SETTINGS)}
+    for name, value in settings.items():
+        if value and isinstance(value, dict | set):
+            entries = by_slot(value if isinstance(value, dict) else dict.fromkeys(value), slots)
+            settings[name] = [entry[1:] for entry in entries]
+    return settings | {"_active_adapter": [slots.get(name) for name in layer.active_adapters]}
 
 
 def will_unmerge(layer: Any) -> bool:

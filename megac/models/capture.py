@@ -12,15 +12,17 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from megac.errors import MegacError, UnsupportedModelError
 from megac.models import hooks
 from megac.models.adapters import make_scales_parameters
 from megac.models.branches import Branches
 from megac.models.functional import make_functional
-from megac.models.patches import remove_untraceable
+from megac.models.patches import remove_untraceable, traced_code
+from megac.models.state import attributes
 from megac.models.twin import twin, widened
+from megac.models.values import LIBRARIES, Values, home
 
 _TRACING = threading.Lock()  # torch's tracer keeps global state
 
@@ -36,6 +38,7 @@ class Capture:
     buffers: dict[fx.Node, torch.Tensor]
     positions: int  # at which the model takes the branches that were traced
     attending: list[object]  # for each call of attention, the `layer_idx` of its module
+    stateful: str | None  # a user's module that changed itself, or what its forward reads, while it ran
 
 
 class _ModulePaths:
@@ -71,17 +74,28 @@ def _quiet() -> Iterator[None]:
         logger.disabled = before
 
 
-def capture(model: PreTrainedModel, tokens: int = 1, start: int = 0) -> Capture:
+def _users_state(shell: torch.nn.Module) -> dict[str, object]:
+    values, found = Values(), dict[str, object]()
+    for path, module in shell.named_modules():
+        code = [type(module).forward, *traced_code(module, not path)]
+        if not all(home(function).startswith(LIBRARIES) for function in code):
+            found[path or type(shell).__name__] = values(code), attributes(module, values)
+    return found
+
+
+def capture(model: PreTrainedModel, tokens: int = 1, start: int = 0, rows: int = 1) -> Capture:
     """Trace an fp32 twin of the model, so that the graph is the reference's and holds no rounding.
 
     A branch on the position goes the way that it does at `start`.
     """
     hooks.register()
     shell = twin(model, lambda p: widened(p.to("meta")), lambda b: widened(b).cpu())
-    shell.config._attn_implementation = shell.config._experts_implementation = hooks.IMPLEMENTATION
+    for config in (vars(module).get("config") for module in shell.modules()):  # a copied layer has one of its own
+        if isinstance(config, PreTrainedConfig):
+            config._attn_implementation = config._experts_implementation = hooks.IMPLEMENTATION
     remove_untraceable(shell)
     make_scales_parameters(shell)
-    paths = _ModulePaths(shell)
+    paths, before = _ModulePaths(shell), _users_state(shell)
     parameters = dict(shell.named_parameters(remove_duplicate=False))
     buffers = dict(shell.named_buffers(remove_duplicate=False))
     state = parameters | buffers
@@ -97,7 +111,7 @@ def capture(model: PreTrainedModel, tokens: int = 1, start: int = 0) -> Capture:
     with _TRACING, _quiet(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         with FakeTensorMode(allow_non_fake_inputs=True):
             fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in state.values()]
-            token, position = (torch.empty(1, tokens, dtype=torch.long, device="cpu") for _ in range(2))
+            token, position = (torch.empty(rows, tokens, dtype=torch.long, device="cpu") for _ in range(2))
         try:
             module = make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(token, position, fakes)
         except MegacError:
@@ -109,7 +123,7 @@ def capture(model: PreTrainedModel, tokens: int = 1, start: int = 0) -> Capture:
                 "It may branch on a tensor's value. Run this model with transformers instead."
             ) from error
     paths.label(module.graph)
-    positions = branches.positions() if tokens == 1 else 0
+    positions = branches.positions() if tokens == rows == 1 else 0
     make_functional(module.graph)
     token_node, position_node, *rest = module.graph.find_nodes(op="placeholder")
     names, modules = dict(zip(rest, state, strict=True)), dict(shell.named_modules())
@@ -122,4 +136,5 @@ def capture(model: PreTrainedModel, tokens: int = 1, start: int = 0) -> Capture:
         {node: buffers[name] for node, name in names.items() if name in buffers},
         positions,
         [getattr(modules.get(node.meta["module"]), "layer_idx", None) for node in attentions],
+        next((path for path, state in _users_state(shell).items() if state != before.get(path)), None),
     )

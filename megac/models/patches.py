@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from megac.models.closures import values_of_hook, values_of_method
+from megac.models.closures import is_plain_hook, is_plain_method
+from megac.models.values import LIBRARIES, home, names_in
 
 STOCK = ("torch.", "transformers.")
 
@@ -21,18 +22,13 @@ _TRANSPARENT = {
 }
 
 
-def _home(function: Any) -> str:
-    """The module that defines it. `__module__` would not do, since functools.wraps copies that."""
-    return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-
-
 def _undecorated(function: Any) -> tuple[Any, Any]:
     """The function under any transparent decorators, and the object that it is bound to, or None."""
     owner = None
     while True:
         if inspect.ismethod(function):
             function, owner = function.__func__, function.__self__
-        elif _home(function) in _TRANSPARENT and hasattr(function, "__wrapped__"):
+        elif home(function) in _TRANSPARENT and hasattr(function, "__wrapped__"):
             function = function.__wrapped__
         else:
             return function, owner
@@ -45,7 +41,7 @@ def is_stock(method: Any) -> bool:
 
 
 def _is_foreign(function: Any) -> bool:
-    return not _home(function).startswith(STOCK)
+    return not home(function).startswith(STOCK)
 
 
 def is_own(module: torch.nn.Module, name: str) -> bool:
@@ -61,18 +57,52 @@ def is_own(module: torch.nn.Module, name: str) -> bool:
     return same_module and function is _undecorated(getattr(type(owner), name, None))[0]
 
 
-def forward_of(module: torch.nn.Module, outermost: bool) -> object:
-    """What decides the module's forward, or None if a trace cannot stand in for it.
+def is_patched(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
 
-    The outermost forward is given the cache and the whole call's arguments, which a trace does not show it.
-    """
+
+def obstacle_in(module: torch.nn.Module, outermost: bool) -> str | None:
+    """What only transformers can run, in words that the module's name ends."""
+    if _forward(module, outermost) is None:
+        return "the replaced forward of"
+    plain = (_is_traceable(module, key, held[key]) for held, key in _users_hooks(module))
+    return None if all(plain) else "the forward hook on"
+
+
+def traced_code(module: torch.nn.Module, outermost: bool) -> list[Any]:
+    """The hooks, and the replacement for its class's forward, that a trace takes in."""
+    hooks = [held[key] for held, key in _users_hooks(module) if _is_traceable(module, key, held[key])]
+    forward = _forward(module, outermost)
+    return hooks if forward in (None, type(module).forward) else [forward, *hooks]
+
+
+def has_users_code(model: torch.nn.Module) -> bool:
+    """Whether a trace of it takes in any but the libraries' code."""
+    return any(
+        traced_code(module, module is model) or not home(type(module).forward).startswith(LIBRARIES)
+        for module in model.modules()
+    )
+
+
+def _forward(module: torch.nn.Module, outermost: bool) -> Any:
+    """The function that is the module's forward, or None if a trace cannot stand in for it."""
     if is_own(module, "forward") or _is_compiled_module(module):
-        return type(module).forward
+        return None if outermost and _overrides_with_cache(type(module)) else type(module).forward
     function, owner = _undecorated(vars(module)["forward"])
     if isinstance(function, partial) and len(function.args) == 1 and not function.keywords and owner is None:
         owner, function = function.args[0], function.func
-    values = values_of_method(function) if owner is module and not outermost else None
-    return values and (function, values)
+    # The outermost forward is given the cache and the whole call's arguments, which a trace does not show it.
+    return function if owner is module and not outermost and is_plain_method(function) else None
+
+
+def _overrides_with_cache(kind: Any) -> bool:
+    """Whether a user's subclass of a transformers model has a forward of its own that names the cache."""
+    forwards = [vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base)]
+    code = getattr(inspect.unwrap(kind.forward, stop=_is_foreign), "__code__", None)
+    if not code or is_stock(kind.forward) or not any(home(each).startswith("transformers.") for each in forwards):
+        return False
+    words = *names_in(code), *code.co_varnames, *code.co_consts
+    return any(isinstance(word, str) and word.isidentifier() and ("past_" in word or "cache" in word) for word in words)
 
 
 def _is_compiled_module(module: torch.nn.Module) -> bool:
@@ -80,22 +110,16 @@ def _is_compiled_module(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
-def hooks_of(module: torch.nn.Module) -> list[object]:
-    """Each hook with the values that it reads, or None in place of one that only transformers can run."""
-    return [_hook(module, key, held[key]) for held, key in _users_hooks(module)]
-
-
-def _hook(module: torch.nn.Module, key: int, hook: Any) -> object:
+def _is_traceable(module: torch.nn.Module, key: int, hook: Any) -> bool:
     with_kwargs = key in module._forward_pre_hooks_with_kwargs or key in module._forward_hooks_with_kwargs
-    values = None if with_kwargs else values_of_hook(hook)
-    return None if values is None else (hook, values)
+    return not with_kwargs and is_plain_hook(hook)
 
 
 def _users_hooks(module: torch.nn.Module) -> Iterator[tuple[dict, int]]:
     """transformers adds hooks of its own, to collect outputs and gradients. They change no value."""
     for held in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in held.items():
-            if not _home(hook).startswith("transformers."):
+            if not home(hook).startswith("transformers."):
                 yield held, key
 
 
@@ -116,8 +140,8 @@ def undecorate(original: torch.nn.Module, copy: torch.nn.Module) -> None:
 def remove_untraceable(shell: torch.nn.Module) -> None:
     """While a model has any of these, its calls go to transformers. The trace serves once they are gone."""
     for module in shell.modules():
-        if forward_of(module, module is shell) is None:
-            del module.forward
+        if _forward(module, module is shell) is None:
+            vars(module).pop("forward", None)
         for held, key in list(_users_hooks(module)):
-            if _hook(module, key, held[key]) is None:
+            if not _is_traceable(module, key, held[key]):
                 del held[key]

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 
 from megac.models import adapters, patches
-from megac.models.adapters import Places
-from megac.models.closures import values_of
+from megac.models.adapters import Slots
+from megac.models.values import Values
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {"forward"}
-_SCALARS = (bool, int, float)
-_MOST_READ = 4096  # numbers of a buffer that are compared; a larger one counts by its identity
+_NOT_READ = ("config", "generation_config", "peft_config", "name_or_path", "gradient_checkpointing")
 
 
 class Snapshot:
     """A model as it is now.
 
-    A tensor's *role* is its name, with an adapter's place for the adapter's name and without idle adapter layers.
+    A tensor's *role* is its name, with an adapter's slot for the adapter's name and without idle adapter layers.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -25,84 +24,76 @@ class Snapshot:
         self.weights: dict[str, torch.Tensor] = {}  # by role
         self.roles: dict[str, str] = {}  # by name
         self.obstacle: str | None = "a global forward hook" if patches.has_global_hooks() else None
-        self._outermost = type(model).__name__
+        self._outermost, self._values = type(model).__name__, Values()
+        self._forwards: dict[type, object] = {}
         self._visit(model, "", "", in_adapter=False)
 
     def _visit(self, module: torch.nn.Module, name: str, role: str, in_adapter: bool) -> None:
-        """`name` and `role` are empty or end with a dot."""
-        places, forward, hooks = (
-            adapters.places_in(module),
-            patches.forward_of(module, not name),
-            patches.hooks_of(module),
-        )
-        if forward is None or None in hooks:
-            what = "the replaced forward of" if forward is None else "the forward hook on"
-            self.obstacle = self.obstacle or f"{what} {name[:-1] or self._outermost}"
-        if places is not None and adapters.will_unmerge(module):
-            self.obstacle = self.obstacle or "an adapter that is both merged and disabled"
-        plain = forward is type(module).forward and not hooks
-        if places is not None and plain and (inner := adapters.wrapped_if_idle(module, places)):
-            return self._visit(module.get_submodule(inner), f"{name}{inner}.", role, in_adapter)
-        if in_adapter and plain and type(module) in (torch.nn.Dropout, torch.nn.Identity):  # dropout is never applied
+        """`name` and `role` are empty or end with a dot. This runs for each module in each call, so it is brief."""
+        kind, slots = type(module), adapters.slots_in(module)
+        added = self._added_code(module, name) if not name or patches.is_patched(module) else None
+        if slots is not None:
+            if adapters.will_unmerge(module):
+                self.obstacle = self.obstacle or "an adapter that is both merged and disabled"
+            if not added and (inner := adapters.wrapped_if_idle(module, slots)):
+                return self._visit(module.get_submodule(inner), f"{name}{inner}.", role, in_adapter)
+        if in_adapter and not added and kind in (torch.nn.Dropout, torch.nn.Identity):  # dropout is never applied
             return None
 
-        # An adapter's modules count by what they are. Others count by identity, and by their numeric settings.
-        self.structure += [role, type(module) if in_adapter or not name else weakref.ref(module), forward, hooks]
-        if in_adapter or (name and not type(module).__module__.startswith(patches.STOCK)):
-            self.structure.append(_attributes(module, places))
+        if kind not in self._forwards:
+            self._forwards[kind] = self._values(kind.forward), self._values.patches_under(kind.forward)
+        # An adapter's modules count by what they are, and all others by their identity.
+        identity = kind if in_adapter or not name else weakref.ref(module)
+        self.structure += role, identity, self._forwards[kind], added
+        if slots is None:
+            self.structure.append(attributes(module, self._values))
         else:
-            self.structure += [
-                v for k, v in vars(module).items() if type(v) in _SCALARS and k[0] != "_" and k != "training"
-            ]
-        self._take(module, name, role, {}, in_adapter, places)
-        for own, place, scale in adapters.by_place(adapters.scales_of(module), places) if places else ():
-            self._add(f"{name}scaling.{own}", f"{role}scaling.{place}", scale)
+            self._add_adapters(module, name, role, slots)
+        self._add_contents(module, name, role, in_adapter, slots)
         return None
 
-    def _take(
-        self, module: torch.nn.Module, name: str, role: str, keys: Places, in_adapter: bool, places: Places | None
-    ) -> None:
-        """A module's tensors and children. `keys` are the places of its own keys, and `places` of its children's."""
-        for own, place, parameter in _entries(module._parameters, keys):
-            self._add(name + own, role + place, parameter)
-        for _, place, buffer in _entries(module._buffers, keys):
-            self.structure += [place, _value(buffer) if buffer.numel() <= _MOST_READ else id(buffer)]
-        for own, place, child in _entries(module._modules, keys):
-            if places is not None and hasattr(child, "keys"):
-                self._take(child, f"{name}{own}.", f"{role}{place}.", places, True, None)
-            else:
-                self._visit(child, f"{name}{own}.", f"{role}{place}.", in_adapter)
+    def _added_code(self, module: torch.nn.Module, name: str) -> object:
+        if obstacle := patches.obstacle_in(module, outermost=not name):
+            self.obstacle = self.obstacle or f"{obstacle} {name[:-1] or self._outermost}"
+        return [self._values(function) for function in patches.traced_code(module, outermost=not name)]
 
-    def _add(self, name: str, role: str, tensor: torch.Tensor) -> None:
-        self.roles[name], self.weights[role] = role, tensor
-        self.structure += [role, tensor.shape, tensor.dtype, tensor.device, getattr(tensor, "format", None)]
+    def _add_contents(self, module: Any, name: str, role: str, in_adapter: bool, slots: Slots | None) -> None:
+        for key, parameter in module._parameters.items():
+            self._add_tensor(name + key, role + key, parameter)
+        for key, buffer in module._buffers.items():
+            self.structure += key, self._values(buffer)
+        for key, child in module._modules.items():
+            if slots is not None and hasattr(child, "keys"):
+                self._add_holder(child, f"{name}{key}.", f"{role}{key}.", slots)
+            elif child is not None:
+                self._visit(child, f"{name}{key}.", f"{role}{key}.", in_adapter)
 
+    def _add_adapters(self, layer: torch.nn.Module, name: str, role: str, slots: Slots) -> None:
+        scales = adapters.scales_of(layer)
+        for key, slot, scale in adapters.by_slot(scales, slots):
+            self._add_tensor(f"{name}scaling.{key}", f"{role}scaling.{slot}", scale)
+        settings = adapters.settings_of(layer, vars(layer).keys() - _BOOKKEEPING, slots, bool(scales))
+        self.structure.append({key: self._values(value) for key, value in settings.items()})
 
-def _entries(held: dict, keys: Places) -> list[tuple[str, str, Any]]:
-    entries = adapters.by_place(held, keys) if keys else ((key, key, value) for key, value in held.items())
-    return [entry for entry in entries if entry[2] is not None]
+    def _add_holder(self, holder: Any, name: str, role: str, slots: Slots) -> None:
+        """One of a peft layer's dicts of parameters, buffers or modules."""
+        for key, slot, parameter in adapters.by_slot(holder._parameters, slots):
+            self._add_tensor(name + key, role + slot, parameter)
+        for _, slot, buffer in adapters.by_slot(holder._buffers, slots):
+            self.structure += role + slot, self._values(buffer)
+        for key, slot, child in adapters.by_slot(holder._modules, slots):
+            self._visit(child, f"{name}{key}.", f"{role}{slot}.", in_adapter=True)
 
-
-def _attributes(module: torch.nn.Module, places: Places | None) -> dict[str, object]:
-    """Of a module that is not torch's or transformers' own. Any of them may be a switch."""
-    found = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
-    if places is None:
-        return {name: _value(value) for name, value in found.items()}
-    for name in adapters.SCALE_SETTINGS if adapters.scales_of(module) else ():
-        found.pop(name, None)
-    found["_active_adapter"] = [places.get(name) for name in module.active_adapters]  # type: ignore[union-attr]
-    described: dict[str, object] = {}
-    for name, value in found.items():
-        if isinstance(value, dict | set):
-            held = value if isinstance(value, dict) else dict.fromkeys(value)
-            described[name] = [(place, _value(item)) for _, place, item in adapters.by_place(held, places)]
-        else:
-            described[name] = _value(value)
-    return described
+    def _add_tensor(self, name: str, role: str, tensor: torch.Tensor | None) -> None:
+        if tensor is not None:
+            self.roles[name], self.weights[role] = role, tensor
+            self.structure += role, tensor.shape, tensor.dtype, tensor.device, tensor.__dict__.get("format")
 
 
-def _value(thing: Any) -> object:
-    """Its contents, or failing that its identity. An object with no attributes is as good as any of its class."""
-    if (values := values_of(thing)) is not None:
-        return values
-    return type(thing) if getattr(thing, "__dict__", None) == {} and not callable(thing) else id(thing)
+def attributes(module: torch.nn.Module, values: Values) -> dict[str, object]:
+    """Any attribute may be a setting. torch and transformers keep their own notes under private names."""
+    held = vars(module)
+    names = held.keys() - _BOOKKEEPING
+    if type(module).__module__.startswith(patches.STOCK):
+        return {name: values(held[name]) for name in names if name[0] != "_" and name not in _NOT_READ}
+    return {name: values(held[name]) for name in names if name not in _NOT_READ and name != "_megac"}

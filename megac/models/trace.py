@@ -13,6 +13,7 @@ from megac.ir.graph import ITEM_BYTES, DType, Graph, Heads, MatVec, Node, Parame
 from megac.models.adapters import named_scales
 from megac.models.capture import Capture, capture
 from megac.models.derived import Derived
+from megac.models.patches import has_users_code
 from megac.models.sequence_axis import MANY, check_tokenwise
 from megac.models.tables import Tables
 from megac.models.translate import Translator
@@ -28,6 +29,8 @@ class Traced:
     derived: Derived
     sources: dict[str, Parameter]  # the model's own tensors that the graph, the tables and the derived ones depend on
     cache_layers: list[int]  # for each attention, its layer in a transformers cache
+    stateful: str | None  # a user's module that keeps state, so that the graph holds for one token only
+    mixes_rows: bool  # whether a user's code makes one row of a batch depend on another
 
 
 def trace(model: PreTrainedModel) -> Traced:
@@ -41,7 +44,7 @@ def trace(model: PreTrainedModel) -> Traced:
     if traced.tables.ends_at_branch():
         with suppress(UnsupportedModelError):  # as for dynamic RoPE, and the context then ends at the branch
             long = _trace(model, traced.tables.positions)
-            if long.graph == traced.graph and not traced.derived.names:
+            if long.graph == traced.graph and not long.tables.ends_at_branch() and not traced.derived.names:
                 traced.tables.extend(long.tables)
     return traced
 
@@ -61,7 +64,16 @@ def _trace(model: PreTrainedModel, start: int) -> Traced:
     parameters = {name: made.get(name) or known[name] for name in used}
     graph = Graph(nodes, parameters, tables.widths, {name: copy for name, (copy, _) in copies.items()})
     sources = {name: parameter for name, parameter in known.items() if name not in derived.names.values()}
-    return Traced(graph, tables, derived, sources, layers)
+    return Traced(graph, tables, derived, sources, layers, captured.stateful, _mixes_rows(model, captured, start))
+
+
+def _mixes_rows(model: PreTrainedModel, captured: Capture, start: int) -> bool:
+    try:
+        if has_users_code(model):
+            check_tokenwise(captured, capture(model, 1, start, rows=MANY))
+    except UnsupportedModelError:
+        return True
+    return False
 
 
 def _cache_layers(model: PreTrainedModel, nodes: tuple[Node, ...], captured: Capture, windows: list[int]) -> list[int]:

@@ -310,6 +310,7 @@ def test_text_streamers(pair, tokenizer, capsys):
         dict(input_ids=torch.tensor([[999]])),
         dict(input_ids="text"),
         dict(num_beams=2),
+        dict(forced_eos_token_id=999),
         dict(position_ids=torch.tensor(ONE)),  # the hand-over's warning is an error here
         dict(logits_processor=[lambda ids, scores: 1 / 0]),
     ],

@@ -31,6 +31,7 @@ KINDS = {
     "saved modules": lambda: lora(modules_to_save=["lm_head", "norm"]),
     "trainable tokens": lambda: lora(trainable_token_indices=[1, 3]),
     "experts": lambda: lora(target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"]),
+    "replicated layers": lambda: lora(layer_replication=[(0, 2), (1, 2)]),
     "IA3": lambda: peft.IA3Config(**USUAL, feedforward_modules=["down_proj"]),
     "LoHa": lambda: peft.LoHaConfig(**USUAL),
     "VeRA": lambda: peft.VeraConfig(**USUAL),

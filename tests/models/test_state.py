@@ -3,7 +3,7 @@
 import copy
 import warnings
 from functools import partial, wraps
-from types import MethodType
+from types import MethodType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -172,6 +172,108 @@ def test_code_between_the_loop_and_the_forward_runs_in_transformers(change):
     with pytest.warns(UserWarning, match=REPLACED[change]):
         tokens = continuation(megac.compile(ours), PROMPT, 8)
     assert tokens == continuation(theirs, PROMPT, 8) != continuation(plain, PROMPT, 8)
+
+
+SETTINGS = SimpleNamespace(strength=1.0)
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.settings = inner, SimpleNamespace(strength=1.0)
+
+    def forward(self, x):
+        return self.inner(x) * self.settings.strength * SETTINGS.strength
+
+
+@IN_KERNEL
+def test_what_a_users_code_reads_is_followed(monkeypatch):
+    model = tiny.build("llama", torch.float32)
+    first, second = model.model.layers
+    first.mlp, second.mlp.vector = Scaled(first.mlp), torch.ones(64)
+    second.mlp.forward = MethodType(lambda self, x: type(self).forward(self, x) * self.vector, second.mlp)
+    compiled = megac.compile(model)
+    runs = [follows(compiled, model)]
+    for owner, name, value in (
+        (SETTINGS, "strength", -3.0),
+        (first.mlp.settings, "strength", 0.1),
+        (second.mlp, "vector", -torch.ones(64)),
+        (first.self_attn, "scaling", np.float32(3)),
+        (hf.models.llama.modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)),
+    ):
+        monkeypatch.setattr(owner, name, value)
+        runs.append(follows(compiled, model))
+    assert len(set(map(tuple, runs))) == 6
+
+
+class Counting(Scaled):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.inner(x) * (1 if self.calls < 3 else -3)
+
+
+class Recording(Scaled):
+    def forward(self, x):
+        self.settings.seen = x
+        return self.inner(x)
+
+
+@pytest.mark.parametrize("kind", [Counting, Recording])
+def test_a_module_that_keeps_state_runs_in_transformers(kind):
+    ours, theirs = (tiny.build("llama", torch.float32) for _ in range(2))
+    for model in ours, theirs:
+        model.model.layers[0].mlp = kind(model.model.layers[0].mlp)
+    with pytest.warns(UserWarning, match=r"the state that model\.layers\.0\.mlp keeps"):
+        assert continuation(megac.compile(ours), PROMPT, 8) == continuation(theirs, PROMPT, 8)
+
+
+def test_a_subclass_that_looks_at_the_cache_runs_in_transformers():
+    class Later(hf.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, **kwargs):
+            cache = kwargs.get("past_key_values", kwargs.get("cache"))
+            sign = -1 if cache and cache.get_seq_length() else 1
+            output = super().forward(input_ids, attention_mask, **kwargs)
+            output.logits = sign * output.logits
+            return output
+
+    model = tiny.build("llama", torch.float32)
+    model.__class__ = Later
+    with pytest.warns(UserWarning, match="the replaced forward of Later"):
+        assert continuation(megac.compile(model), PROMPT, 8) == continuation(model, PROMPT, 8)
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_batch_whose_rows_a_hook_mixes_runs_in_transformers(mixes):
+    model, prompts = tiny.build("llama", torch.float32), [PROMPT, PROMPT[::-1]]
+    model.model.layers[0].register_forward_hook((lambda _, __, x: 3 * x - 2 * x[:1]) if mixes else lambda _, __, x: -x)
+    compiled = megac.compile(model)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        follows(compiled, model)
+        assert greedy(compiled, prompts, 8).equal(greedy(model, prompts, 8))
+    assert sum("whose rows the model's own code mixes" in str(warning.message) for warning in caught) == mixes
+
+
+@IN_KERNEL
+def test_a_hook_on_the_original_is_on_the_compiled_model_too():
+    model, seen = tiny.build("llama", torch.float32), []
+    compiled = megac.compile(model)
+    with model.register_forward_hook(lambda *_: seen.append(1)), pytest.warns(UserWarning, match="the forward hook"):
+        continuation(compiled, PROMPT, 3)
+    continuation(compiled, PROMPT, 3)
+    assert len(seen) == 3
+
+
+def test_a_change_in_the_middle_of_a_call_is_reported():
+    model = tiny.build("llama", torch.float32)
+
+    def processor(ids, scores):
+        model.model.layers[0].self_attn.scaling = float(ids.shape[1])
+        return scores
+
+    with pytest.warns(UserWarning, match="changed during this call"):
+        greedy(megac.compile(model), [PROMPT], 3, logits_processor=[processor])
 
 
 def test_a_cache_that_changes_what_it_stores_runs_in_transformers():
