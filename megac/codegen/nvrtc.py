@@ -145,14 +145,11 @@ def _load(path: Path) -> Compiler:
 
 
 def options(arch: int) -> list[str]:
-    quiet = "--diag-suppress=177,550"  # generated code declares names that some formulas leave unused
-    return [
-        f"-arch=sm_{compiler_for(arch).arch_for(arch)}",
-        "-std=c++17",
-        "-default-device",
-        "--ptxas-options=-v",
-        quiet,
-    ]
+    compiler = compiler_for(arch)
+    flags = [f"-arch=sm_{compiler.arch_for(arch)}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
+    flags.append("--diag-suppress=177,550")  # generated code declares names that some formulas leave unused
+    # From 12.9 on, NVRTC keeps results in the driver's cache, and one from there has no log of registers and spills.
+    return flags + ["--no-cache"] * (compiler.version >= (12, 9))
 
 
 def compile_source(source: str, arch: int) -> Compiled:

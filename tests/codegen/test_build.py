@@ -73,6 +73,12 @@ def test_the_cache_follows_the_compiler(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*/kernel.cubin"))) == 3
 
 
+def test_a_kernel_that_the_driver_has_seen_still_reports_its_registers(device):
+    """The driver's own cache exists only where there is a GPU."""
+    first, second = (nvrtc.compile_source(checksum_source(5), 90) for _ in range(2))
+    assert first.registers == second.registers > 0
+
+
 def test_a_compile_error_shows_the_log():
     with pytest.raises(megac.DeviceError, match=r'(?s)could not compile the kernel for sm_90.*"nothing" is undefined'):
         nvrtc.compile_source("__global__ void broken() { nothing(); }", 90)

@@ -132,7 +132,7 @@ def test_a_model_that_cannot_be_copied():
     [
         ("lfm2", dict(layer_types=["conv", "full_attention"], num_key_value_heads=2)),
         ("bloom", {}),
-        ("gptj", dict(rotary_dim=8)),
+        ("mpt", {}),
     ],
 )
 def test_models_that_would_trace_wrongly_are_refused(model_type, changes):
