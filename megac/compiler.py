@@ -15,9 +15,11 @@ from megac.generation.engine import Engine
 from megac.ir import serial
 from megac.ir.schedule import Precision, Schedule
 from megac.ir.target import CPU, Target
-from megac.models import adapters, load, prepare
-from megac.models.quantised import is_quantised
-from megac.models.source import locate
+from megac.models import load
+from megac.models.live import adapters
+from megac.models.load import prepare
+from megac.models.load.quantised import is_quantised
+from megac.models.load.source import locate
 from megac.models.trace import Traced, trace
 from megac.quantise.coded import parts_of
 from megac.runtime.cpu import CpuBackend

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from megac.generation.adapter import uncompiled_model
 from megac.ir.target import TARGETS
-from megac.models.prepare import placed
+from megac.models.load.prepare import placed
 from megac.models.trace import trace
 from megac.runtime.executor import Member, Request, copy_weights, pack_weights, stored_forms
 from megac.runtime.sequence import Sequence

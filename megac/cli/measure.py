@@ -77,7 +77,7 @@ def _loss(compiled: Any, name: Any, original: str | None, random_weights: bool, 
     from megac.generation.adapter import engine_of, uncompiled_model
     from megac.measure import loss
     from megac.models import load
-    from megac.models.quantised import is_quantised
+    from megac.models.load.quantised import is_quantised
 
     if not is_quantised(compiled):
         if sample is not None or original:
@@ -120,7 +120,7 @@ def bench(
 ) -> None:
     """Check generate(), then time it beside the ceiling, cuBLAS and transformers. Needs a GPU."""
     from megac.measure import bench as measure
-    from megac.models.quantised import is_quantised
+    from megac.models.load.quantised import is_quantised
     from megac.options import parse_device
 
     if parse_device(device).type != "cuda":

@@ -36,7 +36,7 @@ def quantize_that_fits(checkpoint: Any, memory: Memory, target: str) -> str | No
     """The finest one. The shell has no weights, so quantising it only works out shapes."""
     import torch
 
-    from megac.models.quantised import FORMATS, quantised_model
+    from megac.models.load.quantised import FORMATS, quantised_model
 
     for name in () if checkpoint.settings else FORMATS:
         shell = quantised_model(checkpoint.plain, checkpoint.graph, name, None, torch.device("cpu"))

@@ -73,7 +73,7 @@ class Recipe:
     def checkpoint(self) -> Any:
         """What the config alone tells."""
         from megac import options
-        from megac.models.prepare import Checkpoint
+        from megac.models.load.prepare import Checkpoint
 
         return Checkpoint(self.source(), options.parse_dtype(self.dtype), options.parse_quantize(self.quantize))
 

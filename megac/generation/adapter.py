@@ -19,9 +19,9 @@ from megac.generation.engine import Engine
 from megac.generation.engines import Build, Engines
 from megac.generation.prompt import Prompt, check_forced, check_input, check_length, read_prompt
 from megac.generation.settings import kernel_settings
-from megac.models.patches import is_own
-from megac.models.quantised import is_quantised
-from megac.models.state import Snapshot
+from megac.models.live.patches import is_own
+from megac.models.live.state import Snapshot
+from megac.models.load.quantised import is_quantised
 from megac.runtime.executor import Tensors
 from megac.runtime.memory import room_for
 

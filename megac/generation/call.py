@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, MaxLengthCriteria
 
-from megac.models.patches import STOCK
-from megac.models.values import home
+from megac.models.live.patches import STOCK
+from megac.models.live.values import home
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from megac.errors import UnsupportedModelError
 from megac.generation.engine import Engine
-from megac.models.state import Snapshot
+from megac.models.live.state import Snapshot
 from megac.runtime.executor import Tensors
 
 Build = Callable[[PreTrainedModel], Engine]

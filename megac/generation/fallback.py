@@ -14,8 +14,8 @@ from megac.generation.call import Call
 from megac.generation.prompt import Prompt
 from megac.ir.ops import Attention
 from megac.ir.schedule import Schedule
-from megac.models.patches import is_stock
-from megac.models.state import Snapshot
+from megac.models.live.patches import is_stock
+from megac.models.live.state import Snapshot
 from megac.models.trace import Traced
 
 _UNDERSTOOD = {

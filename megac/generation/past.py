@@ -9,7 +9,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from megac.errors import InputError
 from megac.generation.engine import Session
 from megac.generation.prompt import Prompt, check_tokens
-from megac.models.hooks import PROBED_POSITIONS
+from megac.models.trace.hooks import PROBED_POSITIONS
 from megac.runtime.sequence import UNKNOWN
 
 # Later releases of transformers call it `cache`, and still take the old name from users.

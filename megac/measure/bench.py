@@ -17,7 +17,7 @@ from megac.ir import cost
 from megac.ir.ops import Product
 from megac.measure.ceiling import ceiling_seconds, device_seconds
 from megac.measure.verify import Parity, Rows, greedy, random_prompts, verify
-from megac.models.quantised import is_quantised
+from megac.models.load.quantised import is_quantised
 
 SPAN = 128  # positions that are timed
 FOLLOW_UP = 32  # new prompt tokens after a cached prompt

@@ -11,8 +11,8 @@ import torch
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from megac.generation.adapter import engine_of, uncompiled_model
-from megac.models.hooks import PROBED_POSITIONS
-from megac.models.twin import twin, widened
+from megac.models.live.twin import twin, widened
+from megac.models.trace.hooks import PROBED_POSITIONS
 from megac.runtime.attend import true_fp32
 from megac.runtime.memory import room_for
 

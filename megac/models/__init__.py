@@ -1,1 +1,1 @@
-"""Load a HuggingFace model and trace it into the op graph."""
+"""From files to a HuggingFace model (`load`), and from that model as it is (`live`) to the op graph (`trace`)."""

@@ -152,7 +152,7 @@ def test_the_revision_reaches_the_loader(megac, folder, tmp_path, monkeypatch, c
         asked.append((name, options["revision"]))
         raise OSError("no further")
 
-    monkeypatch.setattr("megac.models.source.cached_file", load)
+    monkeypatch.setattr("megac.models.load.source.cached_file", load)
     monkeypatch.setattr("megac.compiler._target", lambda *_: None)
     monkeypatch.setattr("megac.options.parse_device", lambda _: SimpleNamespace(type="cuda"))
     monkeypatch.setattr("megac.cli.tune._target", lambda *_: None)

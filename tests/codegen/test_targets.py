@@ -14,7 +14,7 @@ from megac.codegen import nvrtc, prefill, source
 from megac.ir.target import MEMORY_BYTES, TARGETS
 from megac.measure.ceiling import read_source
 from megac.models import load
-from megac.models.quantised import quantised_model
+from megac.models.load.quantised import quantised_model
 from megac.models.trace import trace
 from megac.quantise.rounding import INT4
 from megac.runtime import driver

@@ -5,7 +5,7 @@ import torch
 import megac
 from megac.measure.verify import continuation, random_prompts
 from megac.models import load
-from megac.models.twin import twin
+from megac.models.live.twin import twin
 from tests import real
 
 

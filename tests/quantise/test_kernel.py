@@ -7,7 +7,7 @@ import megac
 from megac.ir.graph import Format
 from megac.ir.target import TARGETS
 from megac.measure.verify import random_prompts, verify
-from megac.models.quantised import uses, with_parameters
+from megac.models.load.quantised import uses, with_parameters
 from megac.models.trace import trace
 from megac.quantise.coded import Coded, Use
 from megac.runtime.cuda import CudaBackend, CudaExecutor

@@ -1,0 +1,1 @@
+"""A model as its user holds it, with adapters, hooks and patches: what has changed, and copies that leave it alone."""

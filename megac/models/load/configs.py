@@ -1,0 +1,102 @@
+"""Read and check a checkpoint's config and generation config."""
+
+import os
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.configuration_utils import get_configuration_file
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+from megac.errors import InputError, UnsupportedModelError
+from megac.models.load import limits, schemes
+from megac.models.load.failures import loading
+from megac.models.load.files import read_json, staged
+from megac.models.load.source import Source
+
+_SIZES = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 1 << 22) | {"num_hidden_layers": 1024}
+_NUMBERS_WITH_NO_DEFAULT = ("max_new_tokens", "min_new_tokens", "max_time", "min_p", "top_h", "guidance_scale")
+_OR_DELETE = "Correct it, or delete the file."
+
+
+def read_settings(source: Source, file: str, way_out: str = "Correct it.") -> dict[str, Any] | None:
+    """The content of one of the config files, within the limits; or None if there is no such file."""
+    with loading(source, "config"):
+        if not (path := source.file(file)):
+            return None
+        data = read_json(path, way_out=way_out)
+    if file == CONFIG_NAME and (versions := data.pop("configuration_files", None)):
+        with loading(source, "config"):
+            if (newer := get_configuration_file(versions)) != file:
+                return read_settings(source, newer)
+    limits.check_numbers(data, path)
+    return data
+
+
+def read_config(source: Source) -> PreTrainedConfig:
+    if os.path.isfile(source.name):
+        raise InputError(f"{source.name} is a file. Give the model's folder, or its hub id.")
+    data = read_settings(source, CONFIG_NAME)
+    with loading(source, "config"):
+        if data is None:
+            source.check_reachable(CONFIG_NAME)
+            raise InputError(f"{source} has no config.json, so it is not a HuggingFace model.")
+        with staged({CONFIG_NAME: data}) as folder:
+            try:
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            except ValueError as error:
+                raise ValueError(str(error).replace(str(folder), str(source))) from None
+        config.name_or_path = source.name
+        nested = vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
+    older = vars(config).pop("compression_config", None)  # compressed-tensors' first name, which transformers ignores
+    older = {"quant_method": "compressed-tensors"} | older if isinstance(older, dict) else None
+    if settings := getattr(config, "quantization_config", None) or nested or older:
+        config.quantization_config = settings
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise not_causal(f"{source} ({config.model_type})")
+    check_config(config, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], str(source))
+    return config
+
+
+def read_generation_config(source: Source) -> GenerationConfig:
+    """As in transformers, a model without the file has its settings in its config."""
+    file, data = GENERATION_CONFIG_NAME, read_settings(source, GENERATION_CONFIG_NAME, _OR_DELETE)
+    if data is None:
+        file, data = CONFIG_NAME, read_settings(source, CONFIG_NAME) or {}
+    with loading(source, file), staged({GENERATION_CONFIG_NAME: data}) as folder:
+        _check_unquoted(data, f"The {file} of {source}")
+        return GenerationConfig.from_pretrained(folder, **{"_from_model_config": True} if file == CONFIG_NAME else {})
+
+
+def _check_unquoted(data: dict[str, Any], file: str) -> None:
+    """transformers lets a string in. It then fails in mid-call, or passes: "false" counts as true."""
+    defaults = GenerationConfig._get_default_generation_params()
+    for key, value in data.items():
+        numeric = isinstance(defaults.get(key), int | float) and (key, value) != ("early_stopping", "never")
+        numeric, tokens = (
+            numeric or key in _NUMBERS_WITH_NO_DEFAULT,
+            key.endswith("os_token_id") or key == "pad_token_id",
+        )
+        if tokens and value == []:
+            raise InputError(f"{file} has {key}=[]. Give at least one id, or null for none.")
+        for each in value if tokens and isinstance(value, list) else [value]:
+            if (numeric or tokens) and (not isinstance(each, int | float | None) or each != each):
+                wanted = "true or false" if isinstance(defaults.get(key), bool) else "a number"
+                raise InputError(f"{file} has {key}={each!r:.40}. Make it {wanted}, without quotes.")
+
+
+def check_config(config: PreTrainedConfig, kind: type, name: str) -> None:
+    encoder = getattr(config, "is_decoder", True) is False and hasattr(config, "type_vocab_size")
+    saved_as = getattr(config, "architectures", None) or [kind.__name__]
+    generates = any(a == kind.__name__ or a.endswith(("CausalLM", "LMHeadModel", "Generation")) for a in saved_as)
+    if getattr(config, "is_encoder_decoder", False) or encoder or not generates:
+        raise not_causal(f"{name} ({saved_as[0]})")
+    for field, most in _SIZES.items():
+        size = getattr(config, field, None)
+        if isinstance(size, int) and not 1 <= size <= most:
+            raise InputError(f"{name} has {field}={size} in its config, outside 1 to {most}.")
+    if settings := getattr(config, "quantization_config", None):
+        schemes.check_settings(settings, name)
+
+
+def not_causal(name: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"{name} is not a causal language model. megac compiles decoder-only models.")

@@ -1,0 +1,93 @@
+"""Which of a model's matrices are quantised, and the copy of the model that holds them."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from transformers import PreTrainedModel
+
+from megac.errors import InputError
+from megac.ir.graph import Format, Graph, MatVec, Source, Top
+from megac.models.live.twin import twin
+from megac.quantise import rounding
+from megac.quantise.coded import Coded, Use
+
+FORMATS = {"int8": rounding.INT8, "int4": rounding.INT4}
+
+_LEAST_SIDE = 32  # a narrower matrix, such as a gate or an adapter, would save nothing
+
+
+def is_quantised(model: PreTrainedModel) -> bool:
+    return any(isinstance(parameter, Coded) for parameter in model.parameters())
+
+
+def uses(graph: Graph) -> dict[str, Use]:
+    """The parameters that are only multiplied by, and in only one way."""
+    found: dict[str, set[Use | None]] = {}
+    for operation in (node.operation for node in graph.nodes):
+        if isinstance(operation, MatVec):
+            copy = graph.copies.get(operation.weight)
+            found.setdefault(_source(graph, operation), set()).add(Use(bool(copy and copy.transposed), operation.stack))
+        elif isinstance(operation, Source):
+            found.setdefault(operation.name, set()).add(None)
+    return {name: use for name, (use, *others) in found.items() if use and not others}
+
+
+def _source(graph: Graph, product: MatVec) -> str:
+    return graph.copies[product.weight].tensor if product.weight in graph.copies else product.weight
+
+
+def formats(graph: Graph, quantize: str) -> dict[str, Format]:
+    """Routers stay as they are, since an error there changes the experts. The head is never below int8."""
+    products = [node.operation for node in graph.nodes if isinstance(node.operation, MatVec)]
+    routers = {_source(graph, product) for product in _routers(graph)}
+    wide = {_source(graph, p) for p in products if min(graph.parameters[p.weight].shape[-2:]) >= _LEAST_SIDE}
+    head = _source(graph, products[-1])
+    return {
+        name: rounding.INT8 if name == head else FORMATS[quantize] for name in uses(graph) if name in wide - routers
+    }
+
+
+def _routers(graph: Graph) -> Iterator[MatVec]:
+    """The last products before each choice of experts."""
+    scoring: set[int] = set()
+    for place, node in reversed(list(enumerate(graph.nodes))):
+        if isinstance(node.operation, MatVec) and place in scoring:
+            yield node.operation
+        elif isinstance(node.operation, Top) or place in scoring:
+            scoring.update(node.args)
+
+
+def with_parameters(
+    model: PreTrainedModel,
+    make: Callable[[str, torch.Tensor], torch.Tensor],
+    coded: Mapping[str, object],
+    device: torch.device,
+) -> PreTrainedModel:
+    """A copy whose parameters are made one by one. A quantised head is no longer tied to the embedding."""
+    result = twin(model, lambda parameter: parameter, lambda buffer: buffer.to(device))
+    made: dict[tuple[int, bool], torch.nn.Parameter] = {}
+    for name, parameter in list(result.named_parameters(remove_duplicate=False)):
+        key, (path, _, own) = (id(parameter), name in coded), name.rpartition(".")
+        if key not in made:
+            made[key] = torch.nn.Parameter(make(name, parameter), requires_grad=False)
+        setattr(result.get_submodule(path), own, made[key])
+    if len(made) > len({identity for identity, _ in made}):
+        result.config.tie_word_embeddings = False
+    return result
+
+
+def quantised_model(
+    model: PreTrainedModel, graph: Graph, quantize: str, dtype: torch.dtype | None, device: torch.device
+) -> PreTrainedModel:
+    """`graph` is the model's own. Its weights may lie anywhere, and go to the device tensor by tensor."""
+    if is_quantised(model):
+        raise InputError("This model is quantised already. Leave `quantize` out, or start from the original.")
+    chosen, ways = formats(graph, quantize), uses(graph)
+
+    def make(name: str, parameter: torch.Tensor) -> torch.Tensor:
+        where = parameter.device if parameter.is_meta else device
+        if name in chosen:
+            return rounding.quantised(name, parameter, chosen[name], ways[name], dtype or parameter.dtype, where)
+        return parameter.detach().to(where, dtype)
+
+    return with_parameters(model, make, chosen, device)

@@ -1,0 +1,137 @@
+"""Translate a captured aten graph into the op graph."""
+
+import operator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_map_only
+
+from megac.ir.graph import Node, Source
+from megac.models.trace.builder import Builder, CannotLower, Value
+from megac.models.trace.capture import Capture
+from megac.models.trace.derived import Derived, followers
+from megac.models.trace.matrices import Matrices
+from megac.models.trace.rules import MAX_VECTOR, MOVEMENTS, RULES, TRANSPOSITIONS, op_name, refusal
+from megac.models.trace.tables import Tables
+
+_TOKEN = object()
+
+
+@dataclass(frozen=True, eq=False)
+class _Parameter:
+    """A view of a parameter, kept as strides since a matrix has too many elements for ids."""
+
+    name: str
+    shape: torch.Size
+    view: torch.Tensor  # on the meta device
+
+
+class Translator:
+    def __init__(self, capture: Capture, tensors: dict[str, torch.Tensor]) -> None:
+        self.capture, self.tables, self.builder = capture, Tables(capture), Builder()
+        self.derived = Derived(capture)
+        self.matrices = Matrices(self.builder, tensors | self.derived.shapes())
+        self.positional, self.by_token = followers(capture, capture.position), followers(capture, capture.token)
+        self.values: dict[fx.Node, Any] = {capture.token: _TOKEN}  # all that depends on the token or a parameter
+        for node, name in (capture.parameters | self.derived.names).items():
+            shape = node.meta["val"].shape
+            self.values[node] = _Parameter(name, shape, torch.empty(shape, device="meta"))
+
+    def run(self) -> tuple[Node, ...]:
+        graph = self.capture.module.graph
+        for node in graph.nodes:
+            wanted = node.op == "call_function" and node in self.derived.live and node not in self.values
+            if wanted and any(arg in self.values for arg in node.all_input_nodes):
+                self.builder.module = node.meta["module"]
+                try:
+                    self.values[node] = self.translate(node)
+                except CannotLower as error:
+                    raise refusal(node, str(error)) from None
+        (output,) = graph.find_nodes(op="output")
+        return tuple(self.builder.nodes[: self.builder.flat(self.vector(output.all_input_nodes[0])) + 1])
+
+    def translate(self, node: fx.Node) -> Any:
+        name, args = op_name(node), node.args
+        if node.target is operator.getitem or name in MOVEMENTS:
+            return self.move(node)
+        if name == "embedding":
+            return self.embed(node)
+        if name == "experts":
+            return self.multiply_experts(*args)
+        if name == "mm":
+            return self.multiply(*args)
+        if name == "addmm" and not node.kwargs:
+            return self.multiply(*args[1:]) + self.vector(args[0])
+        # A product of two activations is attention that bypasses the hook, and whose cache the trace would hide.
+        if name not in RULES or (name == "bmm" and self.by_token.issuperset(node.all_input_nodes)):
+            raise CannotLower
+        args, kwargs = tree_map_only(fx.Node, self.vector, (tuple(args), dict(node.kwargs)))
+        return RULES[name](*args, **kwargs)
+
+    def move(self, node: Any) -> Any:
+        source = self.operand(node.args[0])
+        if source is _TOKEN:
+            return source
+        if isinstance(source, list):
+            return source[node.args[1]]
+        if any(isinstance(arg, torch.dtype) for arg in node.args):
+            raise CannotLower("to reinterpret bits")
+        if isinstance(source, _Parameter) and op_name(node) in TRANSPOSITIONS:
+            return _Parameter(source.name, source.shape, node.target(source.view, *node.args[1:], **node.kwargs))
+        value = self.vector(node.args[0])
+        ids = node.target(value.ids.contiguous(), *node.args[1:], **node.kwargs)
+        if isinstance(ids, torch.Tensor):
+            return value.moved(ids)
+        return self.matrices.halves(value, [value.moved(part) for part in ids])
+
+    def embed(self, node: Any) -> Value:
+        weight, index, shape = self.operand(node.args[0]), node.args[1], tuple(node.meta["val"].shape)
+        if not isinstance(weight, _Parameter) or not weight.view.is_contiguous():
+            raise CannotLower("on something other than a parameter")
+        if index not in self.values:
+            return self.builder.value(
+                Source("table", self.tables.lookup(node, weight.name, weight.shape[0])), (), shape
+            )
+        if self.values[index] is not _TOKEN or prod(shape) != weight.shape[1]:
+            raise CannotLower("for something other than the token's or the position's row")
+        return self.builder.value(Source("embedding", weight.name), (), shape)
+
+    def multiply(self, left: Any, right: Any) -> Value:
+        weight, x = self.operand(right), self.vector(left)
+        if not isinstance(weight, _Parameter) or x.ids.shape[0] != 1:
+            raise CannotLower("for something other than one vector times a parameter")
+        as_stored = weight.view.shape[::-1] == weight.shape and weight.view.T.is_contiguous()
+        return self.matrices.multiply(x, weight.name, transposed=not as_stored)
+
+    def multiply_experts(self, x: Any, experts: Any, chosen: Any, transposed: Any) -> Value:
+        weight = self.operand(experts)
+        if not isinstance(weight, _Parameter) or not weight.view.is_contiguous():
+            raise CannotLower("on something other than a parameter")
+        return self.matrices.multiply_experts(self.vector(x), weight.name, self.vector(chosen), transposed)
+
+    def operand(self, node: Any) -> Any:
+        """A translated node as it is. Any other becomes a constant or a view of a table."""
+        if node in self.values:
+            return self.values[node]
+        if op_name(node) in MOVEMENTS and node.op == "call_function" and isinstance(node.meta["val"], torch.Tensor):
+            return self.move(node)
+        shape = tuple(node.meta["val"].shape)
+        if node not in self.positional:
+            numbers = self.tables.evaluate(node, torch.tensor(0)).float()
+            if len(numbers.unique()) <= 1:
+                return self.builder.constant(numbers[:1].sum().item(), shape)
+        return self.builder.value(Source("table", self.tables.name(node)), (), shape)
+
+    def vector(self, node: Any) -> Value:
+        operand = self.operand(node)
+        if isinstance(operand, Value):
+            return operand
+        if not isinstance(operand, _Parameter):
+            raise CannotLower("on the token id")
+        if operand.view.numel() > MAX_VECTOR:
+            raise CannotLower(f"on the whole of {operand.name}")
+        whole = self.builder.value(Source("weight", operand.name), (), tuple(operand.shape))
+        return whole.moved(whole.ids.as_strided(operand.view.shape, operand.view.stride()))
