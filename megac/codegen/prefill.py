@@ -53,7 +53,7 @@ def render(work: Elementwise) -> str:
     formulas = [formula(total.args[0], work.columns, work.columns % 4 == 0) for total in sums]
     formulas.append(formula(work.expr, work.size, work.piece % 4 == 0))
     constants = {"THREADS": THREADS, "OPERANDS": max(len(work.operands), 1), "PIECE": work.piece}
-    return fill("formula.cu.j2", constants=constants, output=work.output, formulas=formulas)
+    return fill("prefill/formula.cu.j2", constants=constants, output=work.output, formulas=formulas)
 
 
 def _operand(work: Elementwise, name: str, load: Load, size: int, count: int) -> Operand:
@@ -67,4 +67,4 @@ def _operand(work: Elementwise, name: str, load: Load, size: int, count: int) ->
 
 def render_dense(format: Format, dtype: DType) -> str:
     """The kernel that dequantises a matrix."""
-    return fill("dense.cu.j2", coded=weight_type(Parameter((), dtype, format)), dtype=dtype, threads=THREADS)
+    return fill("prefill/dense.cu.j2", coded=weight_type(Parameter((), dtype, format)), dtype=dtype, threads=THREADS)

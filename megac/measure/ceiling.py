@@ -21,7 +21,7 @@ _LAUNCH_BYTES = 32 << 30  # a launch reads many tokens' worth, so that its own c
 
 
 def read_source() -> str:
-    return template("primitives.cuh") + (files("megac.measure") / "read.cu").read_text(encoding="utf-8")
+    return template("base/primitives.cuh") + (files("megac.measure") / "read.cu").read_text(encoding="utf-8")
 
 
 def device_seconds(run: Callable[[], object], repeats: int = 5) -> float:

@@ -28,7 +28,9 @@ _LAST_LAUNCH: dict[torch.device, torch.cuda.Event] = {}
 
 
 def checksum_source(blocks: int) -> str:
-    return f"{source.template('primitives.cuh')}\nconstexpr int BLOCKS = {blocks};\n{source.template('checksum.cu')}"
+    return (
+        f"{source.template('base/primitives.cuh')}\nconstexpr int BLOCKS = {blocks};\n{source.template('checksum.cu')}"
+    )
 
 
 class CudaBackend:

@@ -43,7 +43,7 @@ def precompiled(level):
 
 @cache
 def build(kernel, name):
-    primitives = source.template("primitives.cuh")
+    primitives = source.template("base/primitives.cuh")
     assert primitives in kernel
     level = "-O1" if name == source.KERNEL_NAME else "-Og"  # the others take longer to build than to run
     with tempfile.TemporaryDirectory() as folder:
