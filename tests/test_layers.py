@@ -1,32 +1,102 @@
-"""Each folder imports only from those before it, and knows nothing of what is not its job."""
+"""Each part of the package imports only the parts and the large libraries that its job needs."""
 
 import ast
+import shutil
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
 import megac
 
+PACKAGE = Path(megac.__file__).parent
+LIBRARIES = {"torch", "transformers", "cuda", "peft"}
+
+_MODELS = {"ir", "quantise", "torch", "transformers"}
+_PLANNING = {"ir", "schedule", "validator"}
+_RUNNING = _PLANNING | _MODELS | {"codegen", "runtime", "models.live", "models.trace"}
+
+# A part is a folder with all that no other line names, or a file at the root. Each may also import `errors`.
 ALLOWED = {
+    "errors": set(),
     "ir": set(),
     "quantise": {"ir", "torch"},
-    "models": {"ir", "quantise", "torch", "transformers"},
+    "models": set(),
+    "models.live": {"torch", "transformers"},
+    "models.trace": _MODELS | {"models.live"},
+    "models.load": _MODELS | {"models.live", "models.trace", "peft"},
     "schedule": {"ir"},
     "validator": {"ir"},
     "codegen": {"ir", "validator", "cuda"},
     "runtime": {"ir", "quantise", "validator", "codegen", "torch", "cuda"},
+    "options": {"ir", "torch"},
+    "fingerprint": {"ir"},
+    "stored": _PLANNING | {"fingerprint"},
+    "generation": _RUNNING | {"options", "models.load"},
+    "measure": _RUNNING | {"generation", "models.load"},
+    "tuning": _RUNNING | {"stored", "generation", "measure"},
+    "compiler": _RUNNING | {"options", "stored", "generation", "tuning", "models.load"},
+    "__init__": {"compiler"},
+    "cli": _RUNNING | {"options", "generation", "measure", "tuning", "models.load", "compiler"},
+    "__main__": {"cli"},
 }
 
 
-@pytest.mark.parametrize("folder", ALLOWED)
-def test_imports(folder):
-    imported = set()
-    for path in (Path(megac.__file__).parent / folder).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) else []
-            imported |= {name.removeprefix("megac.").split(".")[0] for name in names}
-    assert imported & {*ALLOWED, "torch", "transformers", "cuda", "generation", "measure", "tuning", "cli"} <= {
-        folder,
-        *ALLOWED[folder],
-    }
+def part_of(module):
+    """Of a dotted name within the package; or None for one of the package's own attributes."""
+    parts = [part for part in ALLOWED if f"{module}.".startswith(f"{part}.")]
+    return max(parts, key=len, default="compiler" if module == "compile" else None)
+
+
+def imported_by(path, package):
+    inside = ".".join(path.relative_to(package.parent).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), inside)
+            names = [f"{origin}.{alias.name}" for alias in node.names]
+        for first, _, rest in (name.partition(".") for name in names):
+            yield part_of(rest) if first == "megac" else first if first in LIBRARIES else None
+
+
+def faults(package):
+    found = []
+    for path in sorted(package.rglob("*.py")):
+        module = ".".join(path.relative_to(package).with_suffix("").parts)
+        if (part := part_of(module)) is None:
+            found.append(f"{module} is in no known part")
+        else:
+            barred = set(imported_by(path, package)) - ALLOWED[part] - {part, "errors", None}
+            found += [f"{module} imports {name}" for name in sorted(barred)]
+    return found
+
+
+def test_imports():
+    assert faults(PACKAGE) == []
+
+
+def test_the_rules_allow_no_cycle():
+    assert set(TopologicalSorter(ALLOWED).static_order()) == ALLOWED.keys() | LIBRARIES
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "fault"),
+    [
+        ("validator/races.py", "from megac.schedule.waits import add_waits", "validator.races imports schedule"),
+        ("validator/races.py", "from megac import stored", "validator.races imports stored"),
+        ("validator/races.py", "from ..schedule import waits", "validator.races imports schedule"),
+        ("runtime/cpu.py", "def later():\n    import transformers.utils", "runtime.cpu imports transformers"),
+        ("runtime/cpu.py", "from megac import compile", "runtime.cpu imports compiler"),
+        ("models/trace/rules.py", "from megac.models import load", "models.trace.rules imports models.load"),
+        ("generation/past.py", "import megac.tuning.job", "generation.past imports tuning"),
+        ("ir/deeper/new.py", "import torch", "ir.deeper.new imports torch"),
+        ("novel/new.py", "", "novel.new is in no known part"),
+    ],
+)
+def test_a_planted_import_is_found(tmp_path, file, line, fault):
+    package = shutil.copytree(PACKAGE, tmp_path / "megac", ignore=shutil.ignore_patterns("__pycache__", "templates"))
+    (package / file).parent.mkdir(exist_ok=True)
+    with (package / file).open("a") as source:
+        source.write(f"\n{line}\n")
+    assert faults(package) == [fault]
