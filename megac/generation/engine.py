@@ -90,26 +90,27 @@ class Engine:
             before, self._weights_seen = self._weights_seen, None
             try:
                 self._busy = True
-                session.unchanged = self._watch(weights, before)
-                session.weights = {**weights, **self._derive(weights, session.unchanged)}
+                session.forget_if_changed = self._watch(weights, before)
+                session.weights = {**weights, **self._derive(weights, session.forget_if_changed)}
                 yield session
             finally:
                 self._busy = False
-                self.pool.keep(session.sequences if session.unchanged() or session.current else [])
+                self.pool.keep([] if session.forget_if_changed() and not session.current else session.sequences)
 
-    def _derive(self, weights: Tensors, unchanged: Callable[[], bool]) -> Tensors:
+    def _derive(self, weights: Tensors, forget_if_changed: Callable[[], bool]) -> Tensors:
         """The copies. They, and tables that come from a weight, are made again when the weights have changed."""
         if self.traced.graph.copies or self.traced.derived.names or self.traced.tables.lookups:
-            unchanged()
+            forget_if_changed()
         if self.copies is None:
             derived = self.traced.derived.compute(weights, self.backend.device)
             self.copies = derived | copy_weights(self.traced.graph, {**weights, **derived})
         return {**self.copies, **stored_forms(self.traced.graph, weights)}
 
     def _watch(self, weights: Tensors, before: object) -> Callable[[], bool]:
-        """Start to find out whether the weights are as before. If not, asking forgets what came from them.
+        """Start a checksum of the weights, since `p.data += ...` leaves a parameter's version as it was.
 
-        `p.data += ...` leaves a parameter's version as it was, so only its contents can tell.
+        The function that is returned waits for it, and tells whether the weights have changed since the last call. If
+        so, it first drops the kept sequences and all else that came from the old ones.
         """
         for name, known in self.traced.sources.items():
             check_tensor(name, weights.get(name), known, self.backend.device)
@@ -118,14 +119,14 @@ class Engine:
         checksum = self.backend.checksum(list(dict(zip(pointers, tensors, strict=True)).values()))
 
         @cache
-        def unchanged() -> bool:
+        def forget_if_changed() -> bool:
             seen = pointers, int(checksum)
             if seen != before:
                 self._forget()
             self._weights_seen = seen
-            return seen == before
+            return seen != before
 
-        return unchanged
+        return forget_if_changed
 
 
 class Session:
@@ -134,7 +135,7 @@ class Session:
     def __init__(self, engine: Engine, weights: Tensors) -> None:
         self.engine, self.weights = engine, weights
         self.sequences: list[Sequence] = []
-        self.unchanged: Callable[[], bool] = lambda: False  # the weights, since the last call
+        self.forget_if_changed: Callable[[], bool] = lambda: True  # see Engine._watch
         self.current = False  # whether the sequences are known to hold nothing from older weights
         self._bound: dict[Variant, Tensors] = {}
         self._length = 0  # of the longest row at the first launch: a call keeps to the kernels that this chooses
@@ -178,7 +179,7 @@ class Session:
         reused = {k: len(s.tokens) for k, s in enumerate(self.sequences) if s.tokens[:1] not in ([], [UNKNOWN])}
         given = self._catch_up(rows, most_given)  # meanwhile a GPU reads the weights for their checksum
         finite = (self.sequences[k].is_finite(length) for k, length in reused.items())
-        if reused and not self.current and not (self.unchanged() and all(finite)):
+        if reused and not self.current and (self.forget_if_changed() or not all(finite)):
             for sequence in self.sequences:
                 sequence.tokens.clear()
             given = self._catch_up(rows, most_given)
@@ -223,7 +224,7 @@ class Session:
 
     def bind(self, executor: Executor) -> None:
         if any(weight.packed for weight in executor.schedule.weights):
-            self.unchanged()
+            self.forget_if_changed()
             self.engine.packed |= pack_weights(executor.schedule, {**self.weights, **self.engine.packed})
         executor.bind({**self.weights, **self.engine.packed}, self.engine.tables)
 

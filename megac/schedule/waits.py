@@ -76,7 +76,11 @@ def _leads(stages: tuple[Stage, ...], phases: list[Phase], plain: set[str]) -> d
 def _derive(
     stages: tuple[Stage, ...], phases: list[Phase], tagged: set[str], plain: set[str], released: dict[int, bool]
 ) -> dict[tuple[int, int], dict[int, bool]]:
-    """For each (phase, op): the phases that it waits for, and whether with acquire."""
+    """For each (phase, op): the phases that it waits for, and whether with acquire.
+
+    It walks a few runs of the program, and tracks for each SM which runs it knows to be done. A wait passes on all that
+    the signalling SMs knew, so an op needs no wait for a conflict that an earlier or a nearer wait already covers.
+    """
     buffers = tagged | plain | {op.output for phase in phases for op in phase.ops if isinstance(op, Scan)}
     written = [{r.buffer for task in phase.tasks for r in task.writes} & buffers for phase in phases]
     touched = [{r.buffer for task in phase.tasks for r in task.reads + task.writes} & buffers for phase in phases]
@@ -84,7 +88,9 @@ def _derive(
     @cache
     def conflict(earlier: int, place: int, op: int) -> bool | None:
         """None for no conflict; else whether it needs a fence."""
-        if earlier == place and released.get(place):  # or its next signals could stand in for its last
+        # A counter only sums signals. If a quick SM could signal a phase's next run before a slow one had signalled
+        # this run, the sum would be reached too soon. So a phase that signals waits for its own last run.
+        if earlier == place and released.get(place):
             return True
         before, tasks = phases[earlier].tasks, [task for task in phases[place].tasks if task.op == op]
         on_written, on_read = written[earlier] & touched[place], touched[earlier] & written[place]

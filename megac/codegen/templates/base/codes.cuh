@@ -9,11 +9,18 @@ template <CodeKind KIND, int GROUP_COLUMNS, bool ZEROS> struct Coded : float16 {
 
   static DEVICE float scale(u32 word) { return from_bits(ZEROS ? word & ~255u : word) * (KIND == fp8 ? 256 : 1); }
 
-  // Bytes 0 and 2 of `codes`, in the row of this nibble. Under the exponent of 1024 a code counts in ones,
-  // or in a high nibble in sixteens.
+  // Turns bytes 0 and 2 of `codes` into two fp16 numbers, each its code less the zero point. In int4, `nibble` chooses
+  // which of a byte's two rows is meant.
+  //
+  // OR-ing an integer code into the mantissa of fp16 1024.0 (0x6400) gives 1024 + code exactly, and one FMA with 1.0
+  // (0x3c00) then subtracts 1024 + zero (0xe400 + zero). A high nibble arrives times 16, so its FMA multiplies by 1/16
+  // (0x2c00) and subtracts 64 + zero (0xd400 + 16 * zero).
+  //
+  // An FP8 code's sign, exponent and mantissa are only shifted into fp16's fields. The exponents' biases are 7 and 15,
+  // so the result is 1/256 of the number, which `scale` makes up for.
   static DEVICE u32 pair(u32 codes, int nibble, u32 word) {
     const u32 zero = ZEROS ? word & 255 : KIND == int8 ? 128 : 8;
-    if constexpr (KIND == fp8) return masked_or(codes << 7, 0x3f803f80, codes << 8 & 0x80008000);  // 1 / 256 of the number
+    if constexpr (KIND == fp8) return masked_or(codes << 7, 0x3f803f80, codes << 8 & 0x80008000);
     else if (nibble) return fma_f16_pairs(masked_or(codes, 0x00f000f0, 0x64006400), 0x2c002c00, 0xd400d400 + zero * 0x00100010);
     else return fma_f16_pairs(masked_or(codes, KIND == int8 ? 0x00ff00ff : 0x000f000f, 0x64006400), 0x3c003c00, 0xe400e400 + zero * 0x00010001);
   }
