@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import megac
-from megac import compiler
+from megac import api
 from megac.generation.adapter import engine_of
 from megac.ir import serial
 from megac.measure.verify import continuation
@@ -52,7 +52,7 @@ def test_a_compiled_model_compiles_again():
 
 
 def test_the_cpu_executor_is_announced_once(caplog):
-    compiler._announce_cpu.cache_clear()
+    api._announce_cpu.cache_clear()
     with caplog.at_level(logging.WARNING):
         for _ in range(2):
             megac.compile(tiny.model("llama"))

@@ -30,15 +30,15 @@ ALLOWED = {
     "validator": {"ir"},
     "codegen": {"ir", "validator", "cuda"},
     "runtime": {"ir", "quantise", "validator", "codegen", "torch", "cuda"},
-    "options": {"ir", "torch"},
-    "fingerprint": {"ir"},
-    "stored": _PLANNING | {"fingerprint"},
-    "generation": _RUNNING | {"options", "models.load"},
+    "compiler": _PLANNING,
+    "compiler.options": {"ir", "torch"},
+    "compiler.__init__": {"api"},  # for old pickles
+    "generation": _RUNNING | {"compiler.options", "models.load"},
     "measure": _RUNNING | {"generation", "models.load"},
-    "tuning": _RUNNING | {"stored", "generation", "measure"},
-    "compiler": _RUNNING | {"options", "stored", "generation", "tuning", "models.load"},
-    "__init__": {"compiler"},
-    "cli": _RUNNING | {"options", "generation", "measure", "tuning", "models.load", "compiler"},
+    "tuning": _RUNNING | {"compiler", "generation", "measure"},
+    "api": _RUNNING | {"compiler", "compiler.options", "generation", "models.load"},
+    "__init__": {"api"},
+    "cli": _RUNNING | {"compiler", "compiler.options", "generation", "measure", "tuning", "models.load", "api"},
     "__main__": {"cli"},
 }
 
@@ -46,7 +46,7 @@ ALLOWED = {
 def part_of(module):
     """Of a dotted name within the package; or None for one of the package's own attributes."""
     parts = [part for part in ALLOWED if f"{module}.".startswith(f"{part}.")]
-    return max(parts, key=len, default="compiler" if module == "compile" else None)
+    return max(parts, key=len, default="api" if module == "compile" else None)
 
 
 def imported_by(path, package):
@@ -84,12 +84,12 @@ def test_the_rules_allow_no_cycle():
     ("file", "line", "fault"),
     [
         ("validator/races.py", "from megac.schedule.waits import add_waits", "validator.races imports schedule"),
-        ("validator/races.py", "from megac import stored", "validator.races imports stored"),
+        ("validator/races.py", "from megac import schedule", "validator.races imports schedule"),
         ("validator/races.py", "from ..schedule import waits", "validator.races imports schedule"),
         ("runtime/cpu.py", "def later():\n    import transformers.utils", "runtime.cpu imports transformers"),
-        ("runtime/cpu.py", "from megac import compile", "runtime.cpu imports compiler"),
+        ("runtime/cpu.py", "from megac import compile", "runtime.cpu imports api"),
         ("models/trace/rules.py", "from megac.models import load", "models.trace.rules imports models.load"),
-        ("generation/past.py", "import megac.tuning.job", "generation.past imports tuning"),
+        ("generation/past.py", "import megac.tuning.study", "generation.past imports tuning"),
         ("ir/deeper/new.py", "import torch", "ir.deeper.new imports torch"),
         ("novel/new.py", "", "novel.new is in no known part"),
     ],

@@ -11,8 +11,8 @@ from dataclasses import replace
 import pytest
 
 import megac
-from megac import stored
 from megac.codegen import cache, nvrtc, source
+from megac.compiler import stored
 from megac.ir import serial
 from megac.ir.target import TARGETS
 from megac.validator.certify import certify

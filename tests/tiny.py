@@ -11,8 +11,9 @@ from megac.generation.adapter import uncompiled_model
 from megac.ir.target import TARGETS
 from megac.models.load.prepare import placed
 from megac.models.trace import trace
-from megac.runtime.executor import Member, Request, copy_weights, pack_weights, stored_forms
+from megac.runtime.request import Member, Request
 from megac.runtime.sequence import Sequence
+from megac.runtime.weights import copy_weights, pack_weights, stored_forms
 from megac.schedule.knobs import Knobs
 from megac.schedule.plan import plan
 from megac.validator.certify import certify

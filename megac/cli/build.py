@@ -10,13 +10,13 @@ import typer
 
 from megac.cli import shared, terminal
 from megac.cli.memory import RESERVE, memory_of, quantize_that_fits
+from megac.compiler.job import Job
+from megac.compiler.winners import Winners
 from megac.errors import InputError
 from megac.ir import block, cost, serial
 from megac.ir.schedule import Schedule
 from megac.ir.target import MEMORY_BYTES, READ_RATES, TARGETS, target_named
 from megac.schedule.knobs import Variant
-from megac.tuning.job import Job
-from megac.tuning.winners import Winners
 from megac.validator import certify
 
 
@@ -36,8 +36,8 @@ def compile(
     if os.path.isfile(output):
         raise InputError(f"{output} is a file. Give a folder for the output.")
     terminal.progress(f"tracing {model}")
-    from megac import options
     from megac.codegen import cache, source
+    from megac.compiler import options
 
     promise, context = options.parse_precision(precision or "fast"), options.parse_context(max_context)
     checkpoint = shared.Recipe(model, revision, precision, None, dtype, quantize).checkpoint()

@@ -31,10 +31,10 @@ def verify(
     as_json: shared.Json = False,
 ) -> None:
     """Compare tokens and logits with transformers in fp32 at every new position. Exits with 1 on a broken promise."""
+    from megac.compiler.options import UNLIMITED_CONTEXT
     from megac.generation.adapter import engine_of
     from megac.measure import verify as measure
     from megac.models.load import load_tokenizer
-    from megac.options import UNLIMITED_CONTEXT
 
     recipe = shared.Recipe(model, revision, precision, device, dtype, quantize, schedule, max_context, random_weights)
     source = recipe.source()
@@ -119,9 +119,9 @@ def bench(
     as_json: shared.Json = False,
 ) -> None:
     """Check generate(), then time it beside the ceiling, cuBLAS and transformers. Needs a GPU."""
+    from megac.compiler.options import parse_device
     from megac.measure import bench as measure
     from megac.models.load.quantised import is_quantised
-    from megac.options import parse_device
 
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac bench` needs a GPU. `megac generate` prints the CPU executor's speed.")

@@ -32,11 +32,11 @@ def profile(
     as_json: shared.Json = False,
 ) -> None:
     """Record each SM's timeline in the kernel, and rank the phases by the time that they lose. Needs a GPU."""
+    from megac.compiler.options import parse_device
     from megac.generation.adapter import engine_of
     from megac.measure import timeline, views
     from megac.measure.ceiling import ceiling_seconds
     from megac.measure.rig import rig
-    from megac.options import parse_device
     from megac.runtime.cuda import CudaExecutor
 
     variant = Variant(shared.kernel_batch(batch))

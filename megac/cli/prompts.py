@@ -30,7 +30,7 @@ class Prompter:
     """A model's tokenizer and its longest prompt. Neither needs the weights."""
 
     def __init__(self, recipe: Recipe) -> None:
-        from megac import options
+        from megac.compiler import options
         from megac.models import load
 
         source = recipe.source()

@@ -72,13 +72,13 @@ class Recipe:
 
     def checkpoint(self) -> Any:
         """What the config alone tells."""
-        from megac import options
+        from megac.compiler import options
         from megac.models.load.prepare import Checkpoint
 
         return Checkpoint(self.source(), options.parse_dtype(self.dtype), options.parse_quantize(self.quantize))
 
     def compiled(self) -> Any:
-        from megac import options
+        from megac.compiler import options
         from megac.models import load
         from megac.runtime.memory import room_for
 

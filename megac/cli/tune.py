@@ -12,15 +12,17 @@ import typer
 
 from megac.cli import shared, terminal, text
 from megac.codegen.cache import write_whole
+from megac.compiler import records
+from megac.compiler.job import Job
+from megac.compiler.settings import DEFAULTS, KNOBS, Settings, changed, check_settings, describe
+from megac.compiler.winners import schedule_of
 from megac.errors import DeviceError, InputError
 from megac.ir import serial
 from megac.ir.schedule import Schedule
 from megac.ir.target import TARGETS, Target, target_named
 from megac.schedule.knobs import Variant
-from megac.tuning import records
-from megac.tuning.job import Job
-from megac.tuning.space import DEFAULTS, KNOBS, Settings, changed, check_settings, describe, space_of
-from megac.tuning.winners import schedule_of
+from megac.tuning.space import space_of
+from megac.tuning.study import Study
 
 NamedTarget = Annotated[str, typer.Option(help=f"What to schedule for without a GPU: one of {', '.join(TARGETS)}.")]
 
@@ -44,7 +46,7 @@ def tune(
 ) -> None:
     """Search for the fastest schedule on this GPU, and store it for `megac.compile`. Run it again to go on."""
     first = None if start is None else changed(check_settings(_json(os.fsencode(start), "--start")), {})
-    from megac.options import parse_device
+    from megac.compiler.options import parse_device
     from megac.tuning.plot import plot
     from megac.tuning.tuner import tuner
 
@@ -93,13 +95,13 @@ def space(
     _: shared.AlwaysJson = True,
 ) -> None:
     """Print the search space and the incumbent as JSON. Needs only the config."""
-    from megac import options
+    from megac.compiler import options
 
     gpu, promise = _target(options.parse_device(device), target), options.parse_precision(precision or "fast")
     traced = shared.Recipe(model, revision, precision, device, dtype, quantize).checkpoint().traced
     longest = options.fit_context(options.UNLIMITED_CONTEXT, traced.tables.positions)
     job = Job(traced.graph, gpu, promise, longest, Variant(shared.kernel_batch(batch)))
-    study = records.Study.of(job, context)
+    study = Study.of(job, context)
     winner, values = study.winner(), space_of(job.planned({}).schedule, may_pack=True)
     if output:
         output = output / serial.FILE_NAME if os.path.isdir(output) else output

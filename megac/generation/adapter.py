@@ -22,8 +22,8 @@ from megac.generation.settings import kernel_settings
 from megac.models.live.patches import is_own
 from megac.models.live.state import Snapshot
 from megac.models.load.quantised import is_quantised
-from megac.runtime.executor import Tensors
 from megac.runtime.memory import room_for
+from megac.runtime.weights import Tensors
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _SHARED = {*vars(torch.nn.Module()), "peft_config"}  # submodules, tensors and hooks: a change to them changes both

@@ -8,7 +8,7 @@ from megac.errors import SamplingError
 from megac.generation.call import Call, Result
 from megac.generation.engine import Session, groups
 from megac.generation.prompt import check_tokens
-from megac.runtime.executor import Member, Request
+from megac.runtime.request import Member, Request
 
 
 def decode(session: Session, rows: list[list[int]], call: Call) -> Result:

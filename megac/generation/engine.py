@@ -12,20 +12,12 @@ from megac.ir import block
 from megac.models.trace import Traced
 from megac.quantise.coded import parts_of
 from megac.runtime import watchdog
-from megac.runtime.executor import (
-    Backend,
-    Executor,
-    Flight,
-    Request,
-    Tensors,
-    check_tensor,
-    copy_weights,
-    pack_weights,
-    stored_forms,
-)
+from megac.runtime.backend import Backend, Executor, Flight
 from megac.runtime.memory import room_for
 from megac.runtime.prefill import Prefill
+from megac.runtime.request import Request
 from megac.runtime.sequence import UNKNOWN, Pool, Sequence
+from megac.runtime.weights import Tensors, check_tensor, copy_weights, pack_weights, stored_forms
 from megac.schedule.fuse import fuse
 from megac.schedule.knobs import Variant
 from megac.validator.certify import Certified

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from megac.errors import UnsupportedModelError
 from megac.generation.engine import Engine
 from megac.models.live.state import Snapshot
-from megac.runtime.executor import Tensors
+from megac.runtime.weights import Tensors
 
 Build = Callable[[PreTrainedModel], Engine]
 

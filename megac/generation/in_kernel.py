@@ -11,7 +11,7 @@ from megac.generation.engine import Session, groups
 from megac.generation.settings import Settings
 from megac.ir import block
 from megac.runtime.arguments import BANNED, NO_DRAW, SEEN
-from megac.runtime.executor import Member, Request, Sampling
+from megac.runtime.request import Member, Request, Sampling
 
 
 def decode(session: Session, rows: list[list[int]], call: Call, settings: Settings) -> Result:

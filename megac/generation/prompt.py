@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from megac.compiler.options import UNLIMITED_CONTEXT, prompt_limit
 from megac.errors import InputError
 from megac.generation.call import Call
-from megac.options import UNLIMITED_CONTEXT, prompt_limit
 from megac.runtime.sequence import UNKNOWN
 
 

@@ -10,7 +10,7 @@ import transformers as hf
 from megac.generation.call import Call
 from megac.generation.engine import GROUP
 from megac.generation.prompt import Prompt
-from megac.runtime.executor import Sampling
+from megac.runtime.request import Sampling
 
 _WARPERS = (hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper)
 _ORDER = (

@@ -11,7 +11,8 @@ from megac.errors import InputError
 from megac.generation.adapter import engine_and_weights
 from megac.generation.engine import Session
 from megac.measure.verify import Rows, random_prompts
-from megac.runtime.executor import Executor, Member, Request
+from megac.runtime.backend import Executor
+from megac.runtime.request import Member, Request
 
 
 class Rig:

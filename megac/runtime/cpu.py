@@ -14,9 +14,11 @@ from megac.ir.schedule import Task, program_order
 from megac.quantise.coded import Coded
 from megac.runtime.arguments import BANNED, NO_DRAW, SEEN
 from megac.runtime.attend import attend, attend_part, merge_parts, true_fp32
-from megac.runtime.executor import Evaluate, Member, Request, Sampling, Tensors, bound_weights, check_request
+from megac.runtime.backend import Evaluate
 from megac.runtime.experts import Chosen, choose
 from megac.runtime.formula import Formula, Operands
+from megac.runtime.request import Member, Request, Sampling, check_request
+from megac.runtime.weights import Tensors, bound_weights
 from megac.validator.certify import Certified
 
 _BLOCK = 1 << 18  # weights that are widened to fp32 at a time: few enough to stay in the cache

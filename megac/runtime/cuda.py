@@ -15,7 +15,7 @@ from megac.ir.graph import DType, Format
 from megac.quantise.coded import Coded
 from megac.runtime import driver
 from megac.runtime.arguments import Launch, dense_argument, formula_argument
-from megac.runtime.executor import Evaluate
+from megac.runtime.backend import Evaluate
 from megac.runtime.launch import KernelExecutor, KernelFlight, TensorMap
 from megac.validator.certify import Certified
 

@@ -15,9 +15,10 @@ from megac.ir import block, cost
 from megac.ir.schedule import Schedule
 from megac.quantise.coded import parts_of
 from megac.runtime.arguments import Launch, SamplingArgument, SequenceArgument
-from megac.runtime.executor import Request, Sampling, Tensors, bound_weights, check_request, packed_name
 from megac.runtime.memory import room_for
+from megac.runtime.request import Request, Sampling, check_request
 from megac.runtime.stall import stall_error
+from megac.runtime.weights import Tensors, bound_weights, packed_name
 from megac.validator.certify import Certified
 
 MOMENTS = 8  # that a timeline holds for each SM in each phase

@@ -13,10 +13,11 @@ from megac.ir.ops import Attention, Map, Op, Product, Route, Work, buffers_read
 from megac.quantise.coded import Coded
 from megac.runtime import watchdog
 from megac.runtime.attend import attend, true_fp32
-from megac.runtime.executor import Backend, Evaluate, Tensors
+from megac.runtime.backend import Backend, Evaluate
 from megac.runtime.experts import Chosen, choose
 from megac.runtime.memory import room_for
 from megac.runtime.sequence import Sequence
+from megac.runtime.weights import Tensors
 
 _CHUNK = {"cuda": 16384, "cpu": 1024}  # tokens at a time, which bounds the activations' memory
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Knobs:
-    """None leaves a choice to the scheduler's rules. megac/tuning/space.py says what each does."""
+    """None leaves a choice to the scheduler's rules. megac/compiler/settings.py says what each does."""
 
     # Fusion, tiling and placement
     fuse: bool = True

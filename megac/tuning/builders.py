@@ -8,8 +8,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from concurrent.futures.process import BrokenProcessPool
 
 from megac.codegen import cache, source
-from megac.tuning.job import Job
-from megac.tuning.space import Settings
+from megac.compiler.job import Job
+from megac.compiler.settings import Settings
 from megac.validator.certify import Certified
 
 

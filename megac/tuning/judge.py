@@ -9,7 +9,7 @@ import torch
 from megac.ir.ops import Attention
 from megac.ir.schedule import Schedule
 from megac.measure.rig import Rig
-from megac.runtime.executor import Executor
+from megac.runtime.backend import Executor
 
 SPAN = 128  # positions from the context on, as `megac bench` times them
 LEAST_GAIN = 0.002  # of the incumbent's time, however quiet the GPU

@@ -4,7 +4,7 @@ import io
 
 from matplotlib.figure import Figure
 
-from megac.tuning.records import Trial
+from megac.compiler.records import Trial
 
 
 def plot(trials: list[Trial], title: str) -> bytes:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import chain, combinations
 from typing import Any
 
-from megac.tuning.records import Trial
-from megac.tuning.space import DEFAULTS, Settings, Space, changed
+from megac.compiler.records import Trial
+from megac.compiler.settings import DEFAULTS, Settings, changed
+from megac.tuning.space import Space
 
 _GAIN, _HARMLESS = 0.997, 1.004  # of the time before a change
 

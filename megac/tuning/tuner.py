@@ -10,22 +10,24 @@ from itertools import chain
 import torch
 from transformers import PreTrainedModel
 
-from megac import stored
 from megac.codegen import cache, source
+from megac.compiler import stored
+from megac.compiler.job import Job
+from megac.compiler.records import Trial, digest
+from megac.compiler.settings import Settings, changed
+from megac.compiler.winners import schedule_of
 from megac.errors import DeviceError, InputError, MegacError, UnsafeScheduleError, UnsupportedModelError
 from megac.generation.adapter import engine_of
 from megac.ir import cost
 from megac.ir.schedule import Schedule
 from megac.measure.rig import rig
 from megac.measure.verify import random_prompts, verify
-from megac.runtime.executor import Executor
+from megac.runtime.backend import Executor
 from megac.tuning import search
 from megac.tuning.builders import Builders
-from megac.tuning.job import Job
 from megac.tuning.judge import SPAN, Judge
-from megac.tuning.records import Study, Trial, digest
-from megac.tuning.space import Settings, changed, space_of
-from megac.tuning.winners import schedule_of
+from megac.tuning.space import space_of
+from megac.tuning.study import Study
 from megac.validator.certify import Certified
 
 _FAULTED = "It faulted the GPU."

@@ -153,8 +153,8 @@ def test_the_revision_reaches_the_loader(megac, folder, tmp_path, monkeypatch, c
         raise OSError("no further")
 
     monkeypatch.setattr("megac.models.load.source.cached_file", load)
-    monkeypatch.setattr("megac.compiler._target", lambda *_: None)
-    monkeypatch.setattr("megac.options.parse_device", lambda _: SimpleNamespace(type="cuda"))
+    monkeypatch.setattr("megac.api._target", lambda *_: None)
+    monkeypatch.setattr("megac.compiler.options.parse_device", lambda _: SimpleNamespace(type="cuda"))
     monkeypatch.setattr("megac.cli.tune._target", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     name, *rest = command.split()

@@ -10,9 +10,9 @@ from transformers import AutoConfig
 from megac.cli import text
 from megac.cli.prompts import Prompter, surely_more
 from megac.cli.shared import Recipe
+from megac.compiler.options import prompt_limit
 from megac.ir import serial
 from megac.models.load import load_tokenizer
-from megac.options import prompt_limit
 from tests import real, tiny
 
 
@@ -116,6 +116,6 @@ def test_scaled_positions_count(rope, positions):
 
 
 def test_verify_refuses_a_text_of_too_many_tokens(megac, talker, pipe, monkeypatch):
-    monkeypatch.setattr("megac.options.UNLIMITED_CONTEXT", 1000)
+    monkeypatch.setattr("megac.compiler.options.UNLIMITED_CONTEXT", 1000)
     pipe(b"word " * 100_000)
     assert "more than the 1000 tokens" in megac("verify", talker, "--text", "-", "--quantize", "int8")[0]

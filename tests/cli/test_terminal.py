@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from megac.cli import terminal
+from megac.compiler.records import Trial
 from megac.ir import serial
 from megac.ir.cost import phase_count
 from megac.measure import views
 from megac.measure.timeline import Timeline
 from megac.runtime.launch import MOMENTS
 from megac.tuning.plot import plot
-from megac.tuning.records import Trial
 from tests import tiny
 from tests.validator.build import edit
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from megac.compiler.settings import KNOBS
 from megac.ir import serial
 from megac.ir.expr import Apply, Const
 from megac.runtime.driver import device_target
-from megac.tuning.space import KNOBS
 from tests.validator.build import edit
 
 

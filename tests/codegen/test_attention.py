@@ -7,7 +7,7 @@ import megac
 from megac.generation.adapter import engine_of
 from megac.ir.ops import Attention
 from megac.runtime.cpu import CpuExecutor
-from megac.runtime.executor import Member, Request
+from megac.runtime.request import Member, Request
 from megac.runtime.sequence import Sequence
 from megac.schedule.knobs import Variant
 from tests import tiny

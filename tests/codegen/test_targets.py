@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import megac
-from megac import stored
 from megac.codegen import nvrtc, prefill, source
+from megac.compiler import stored
+from megac.compiler.job import Job
 from megac.ir.target import MEMORY_BYTES, TARGETS
 from megac.measure.ceiling import read_source
 from megac.models import load
@@ -20,7 +21,6 @@ from megac.quantise.rounding import INT4
 from megac.runtime import driver
 from megac.runtime.cuda import checksum_source
 from megac.schedule.knobs import Variant
-from megac.tuning.job import Job
 from tests import real, tiny
 from tests.marks import slow
 from tests.twin.executor import TwinExecutor

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megac.runtime.executor import Member, Request
+from megac.runtime.request import Member, Request
 from megac.runtime.sequence import Sequence
 from tests import tiny
 from tests.marks import slow_but

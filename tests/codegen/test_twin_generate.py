@@ -26,7 +26,7 @@ from tests.twin.executor import TwinBackend
     ],
 )
 def test_a_padded_batch_matches_the_reference(monkeypatch, name, batch):
-    monkeypatch.setattr("megac.compiler.CpuBackend", TwinBackend)
+    monkeypatch.setattr("megac.api.CpuBackend", TwinBackend)
     model = tiny.model(name)
     ids = torch.randint(1, 40, (batch, 6)) * (torch.arange(6) >= torch.arange(batch)[:, None] % 4)
     settings = dict(attention_mask=ids != 0, max_new_tokens=3, pad_token_id=0, return_dict_in_generate=True)

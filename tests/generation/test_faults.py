@@ -36,7 +36,7 @@ def test_a_later_nan_does_not_spoil_a_kept_prefix(name, precision, number, devic
 
 
 def test_the_generated_kernel_reports_that_it_cannot_sample(monkeypatch):
-    monkeypatch.setattr("megac.compiler.CpuBackend", TwinBackend)
+    monkeypatch.setattr("megac.api.CpuBackend", TwinBackend)
     _, compiled = poisoned("llama-fp32", "fast", "cpu")
     with pytest.raises(RuntimeError, match="No token can be sampled"):
         greedy(compiled, [[255]], 3, do_sample=True)

@@ -39,7 +39,7 @@ def steady(where):
     model.model.layers[0].self_attn.o_proj.weight[:] = 0
     with pytest.MonkeyPatch.context() as patch:
         if where == "twin":
-            patch.setattr("megac.compiler.CpuBackend", TwinBackend)
+            patch.setattr("megac.api.CpuBackend", TwinBackend)
         return megac.compile(model.to("cuda" if where == "cuda" else "cpu"))
 
 

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import megac
 from megac.measure.verify import continuation
 from megac.runtime.driver import device_target
-from megac.runtime.executor import Member, Request
+from megac.runtime.request import Member, Request
 from megac.runtime.sequence import Sequence
 from megac.validator.certify import Certified
 from tests import real, tiny

@@ -11,15 +11,16 @@ from pathlib import Path
 import pytest
 
 import megac
+from megac.compiler.job import Job
+from megac.compiler.records import untuned
+from megac.compiler.winners import Winners
 from megac.generation.adapter import engine_of
 from megac.ir import serial
 from megac.ir.graph import Format
 from megac.ir.target import TARGETS, Target
 from megac.measure.verify import continuation, greedy
 from megac.schedule.knobs import Variant
-from megac.tuning.job import Job
-from megac.tuning.records import Study, untuned
-from megac.tuning.winners import Winners
+from megac.tuning.study import Study
 from megac.validator.certify import certify
 from tests import tiny
 from tests.twin.executor import TwinExecutor

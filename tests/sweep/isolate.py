@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 import torch
 import transformers
 
-import megac.compiler  # noqa: F401  imported once, before the forks
+import megac.api  # noqa: F401  imported once, before the forks
 from tests.sweep.verdict import CRASHED, Verdict, judge
 
 TIME_LIMIT = 120  # seconds for one type

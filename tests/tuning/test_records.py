@@ -6,7 +6,7 @@ from dataclasses import asdict
 import pytest
 
 from megac import InputError
-from megac.tuning import records
+from megac.compiler import records
 
 BLANK = records.Winner("abc", [1.0, 2.0], "Some GPU", 4, "fast", 1, 8)
 TRIAL = records.Trial("timed", {"held": 4}, ms=1.0, incumbent_ms=2.0, noise=0.002)

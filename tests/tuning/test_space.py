@@ -3,12 +3,13 @@ from dataclasses import fields
 import pytest
 
 from megac.codegen import source
+from megac.compiler.job import Job
+from megac.compiler.settings import KNOBS
 from megac.ir.target import TARGETS
 from megac.models import load
 from megac.models.trace import trace
 from megac.schedule.knobs import Knobs
-from megac.tuning.job import Job
-from megac.tuning.space import KNOBS, space_of
+from megac.tuning.space import space_of
 from tests import real
 
 

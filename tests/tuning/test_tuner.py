@@ -13,18 +13,19 @@ import torch
 
 import megac
 from megac.codegen import source
+from megac.compiler import records
+from megac.compiler.job import Job
+from megac.compiler.winners import Winners
 from megac.generation.adapter import engine_of
 from megac.ir import serial
 from megac.ir.target import TARGETS, Target
 from megac.measure.rig import rig
 from megac.runtime.driver import device_target
 from megac.schedule.knobs import Variant
-from megac.tuning import records, tuner
+from megac.tuning import tuner
 from megac.tuning.builders import Builders
-from megac.tuning.job import Job
 from megac.tuning.judge import Judge
 from megac.tuning.plot import plot
-from megac.tuning.winners import Winners
 from tests import tiny
 from tests.twin.executor import TwinExecutor
 from tests.validator.build import edit

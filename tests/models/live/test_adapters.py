@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import megac
-from megac import compiler
+from megac import api
 from megac.generation.engine import Engine
 from megac.measure.verify import continuation, random_prompts, verify
 from tests import tiny
@@ -57,7 +57,7 @@ def follows(compiled, model):
 
 
 def nothing_compiles():
-    return mock.patch.object(compiler, "trace", side_effect=AssertionError("the model was traced again"))
+    return mock.patch.object(api, "trace", side_effect=AssertionError("the model was traced again"))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from megac import stored
+from megac.compiler import stored
+from megac.compiler.settings import Settings
 from megac.errors import InputError
 from megac.ir.graph import Graph
 from megac.ir.schedule import Precision, Schedule
 from megac.ir.target import Target
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.plan import plan
-from megac.tuning.space import Settings
 from megac.validator.certify import Certified, certify
 
 

@@ -8,7 +8,9 @@ from functools import cache, partial
 import torch
 from transformers import PreTrainedModel
 
-from megac import options, stored
+from megac.compiler import options, stored
+from megac.compiler.job import Job
+from megac.compiler.winners import Winners
 from megac.errors import InputError
 from megac.generation.adapter import compiled_model
 from megac.generation.engine import Engine
@@ -27,8 +29,6 @@ from megac.runtime.cuda import CudaBackend
 from megac.runtime.driver import device_target
 from megac.runtime.memory import room_for
 from megac.schedule.knobs import Variant
-from megac.tuning.job import Job
-from megac.tuning.winners import Winners
 from megac.validator.certify import Certified, certify
 
 log = logging.getLogger("megac")

@@ -1,28 +1,20 @@
-"""What tuning keeps: for each model, GPU, precision, batch and context, a log of trials and the winner."""
+"""The format of what tuning keeps: a winner and a log of trials for each model, GPU, precision, batch and context."""
 
 import hashlib
 import json
 import logging
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from math import log2, prod
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-from filelock import FileLock, Timeout
-
-from megac.codegen.cache import write_whole
+from megac.compiler.settings import Settings, check_settings
 from megac.errors import InputError
-from megac.ir import serial
 from megac.ir.graph import ITEM_BYTES, Graph, Heads
-from megac.ir.schedule import Schedule
 from megac.ir.target import TARGETS, Target
-from megac.tuning.job import Job
-from megac.tuning.space import Settings, check_settings
 
 FORMAT, VERSION = "megac-tuning", 1
 LOG, PLOT, WINNER = "log.jsonl", "progress.png", "winner.json"
@@ -100,7 +92,7 @@ def stored_winners(model: str = "*") -> list[tuple[Winner, Path]]:
     found = []
     for path in sorted(tuning_dir().glob(f"{model}-*/{WINNER}")):
         try:
-            found.append((_read_winner(path), path.parent))
+            found.append((read_winner(path), path.parent))
         except InputError as error:
             log.warning("megac: %s", error)
     return found
@@ -143,7 +135,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 _Record = TypeVar("_Record", Winner, Trial)
 
 
-def _checked(record: _Record) -> _Record:
+def checked(record: _Record) -> _Record:
     for name, value in vars(record).items():
         wanted, test = _FIELDS[name]
         if not test(value):
@@ -151,7 +143,7 @@ def _checked(record: _Record) -> _Record:
     return record
 
 
-def _read(path: Path, most: int) -> bytes:
+def read_at_most(path: Path, most: int) -> bytes:
     with path.open("rb") as file:
         data = file.read(most + 1)
     if len(data) > most:
@@ -159,88 +151,13 @@ def _read(path: Path, most: int) -> bytes:
     return data
 
 
-def _read_winner(path: Path) -> Winner:
+def read_winner(path: Path) -> Winner:
     try:
-        data = json.loads(_read(path, MAX_WINNER_BYTES))
+        data = json.loads(read_at_most(path, MAX_WINNER_BYTES))
         if (data.pop("format"), data.pop("version")) != (FORMAT, VERSION):
             raise ValueError(f"this megac reads version {VERSION} of {FORMAT}")
-        return _checked(Winner(**data))
+        return checked(Winner(**data))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"Cannot use the tuning record {path} ({error!s:.400}). Delete it, or upgrade megac."
         ) from None
-
-
-class Study:
-    """One folder of records."""
-
-    def __init__(self, blank: Winner) -> None:
-        gpu = re.sub(r"[^a-z0-9]+", "-", blank.gpu.lower())
-        self.folder = (
-            tuning_dir() / f"{blank.model}-{gpu}-{blank.sms}-{blank.precision}-b{blank.batch}-c{blank.context}"
-        )
-        self.blank = blank
-
-    @staticmethod
-    def of(job: Job, context: int) -> "Study":
-        """For a named target, it is that of a live GPU of the name, if there is one."""
-        blank = untuned(job.graph, job.target, job.precision, job.variant.batch, context)
-        for winner, _ in stored_winners(blank.model) if job.target.name in TARGETS else ():
-            if winner.runs_on(job.target) and (study := Study(replace(blank, gpu=winner.gpu))).winner() == winner:
-                return study
-        return Study(blank)
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        lock = FileLock(self.folder / "lock", timeout=0)
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"Another megac is tuning in {self.folder}. Wait for it to end.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.folder}: {error.strerror}. Set MEGAC_TUNING_DIR.") from None
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def winner(self) -> Winner:
-        return _read_winner(self.folder / WINNER) if (self.folder / WINNER).exists() else self.blank
-
-    def crown(self, winner: Winner) -> None:
-        write_whole(self.folder / WINNER, json.dumps({"format": FORMAT, "version": VERSION, **asdict(winner)}).encode())
-
-    def trials(self) -> list[Trial]:
-        """A damaged line, or one that another version wrote, is passed over."""
-        path, trials = self.folder / LOG, []
-        try:
-            lines = _read(path, MAX_LOG_BYTES).splitlines() if path.exists() else []
-            if len(lines) > MAX_TRIALS:
-                raise ValueError(f"it has more than the {MAX_TRIALS} lines that it may have")
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot use the tuning log {path} ({error}). Delete it: the winner stays.") from None
-        for line in lines:
-            try:
-                data: dict[str, Any] = json.loads(line)
-                if data["version"] == VERSION:
-                    trials.append(_checked(Trial(**{known.name: data[known.name] for known in fields(Trial)})))
-            except (ValueError, KeyError, TypeError, RecursionError):
-                continue
-        return trials
-
-    def add(self, trial: Trial) -> None:
-        trial = replace(trial, reason=trial.reason and trial.reason[:MAX_REASON])
-        with (self.folder / LOG).open("a+b") as file:
-            file.seek(max(0, file.tell() - 1))
-            torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * torn + json.dumps({"version": VERSION, **asdict(trial)}).encode() + b"\n")
-
-    def keep_schedule(self, schedule: Schedule) -> str:
-        text = serial.dumps(schedule)
-        write_whole(self.folder / (name := f"schedule-{digest(text)}.json"), text.encode())
-        return name
-
-    def nearest(self, count: int) -> list[Winner]:
-        others = [winner for winner, folder in stored_winners() if folder != self.folder and winner.settings]
-        return sorted(others, key=self.blank.distance)[:count]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 
-from megac import fingerprint
+from megac.compiler import fingerprint
 from megac.errors import InputError
 from megac.ir.graph import Graph, Parameter
 from megac.ir.schedule import Schedule

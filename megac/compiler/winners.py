@@ -5,14 +5,14 @@ from dataclasses import replace
 from math import log
 from pathlib import Path
 
-from megac import stored
+from megac.compiler import stored
+from megac.compiler.job import Job
+from megac.compiler.records import Winner, stored_winners, untuned
+from megac.compiler.settings import changed
 from megac.errors import MegacError
 from megac.ir import serial
 from megac.ir.schedule import Schedule
 from megac.schedule.knobs import Variant
-from megac.tuning.job import Job
-from megac.tuning.records import Winner, stored_winners, untuned
-from megac.tuning.space import changed
 from megac.validator.certify import Certified
 
 logger = logging.getLogger("megac")

@@ -1,0 +1,54 @@
+"""What the CPU and the GPU both offer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Protocol, SupportsInt
+
+import torch
+
+from megac.codegen.prefill import Elementwise
+from megac.ir.schedule import Schedule
+from megac.quantise.coded import Coded
+from megac.runtime.request import Request
+from megac.runtime.weights import Tensors
+from megac.validator.certify import Certified
+
+Evaluate = Callable[[list[torch.Tensor], torch.Tensor], None]
+
+
+class Flight(Protocol):
+    def __iter__(self) -> Iterator[list[int]]:
+        """The members' next tokens, step by step as they come."""
+
+    def logits(self) -> torch.Tensor:
+        """fp32 [steps, members, vocabulary], before any processor. On a GPU they are ready in stream order."""
+
+
+class Executor(Protocol):
+    schedule: Schedule
+
+    def bind(self, weights: Tensors, tables: Tensors) -> None:
+        """Use these tensors, where they lie, for the launches that follow."""
+
+    def launch(self, request: Request) -> AbstractContextManager[Flight]:
+        """Leaving the context ends the launch, if it has not ended."""
+
+
+class Backend(Protocol):
+    device: torch.device
+    most_given: int  # for up to this many tokens, decode steps are quicker than a prefill
+    watchdog: bool  # whether a kernel is killed after a few seconds
+
+    def executor(self, certified: Certified) -> Executor: ...
+
+    def current(self) -> AbstractContextManager[None]:
+        """The context in which to call what `formula` returns."""
+
+    def formula(self, work: Elementwise) -> Evaluate:
+        """A function of contiguous operands that fills an output of [tokens, size] or [tokens, pieces, piece]."""
+
+    def dense(self, matrix: Coded, dtype: torch.dtype) -> torch.Tensor:
+        """Of a matrix in its stored form. Call it in the context `current`."""
+
+    def checksum(self, tensors: list[torch.Tensor]) -> SupportsInt:
+        """A GPU works on it until it is converted."""
