@@ -48,12 +48,12 @@ def quantize_that_fits(checkpoint: Any, memory: Memory, target: str) -> str | No
 
 def _sizes(shell: Any, graph: Any) -> tuple[int, int]:
     """Of all the weights, and of the copies. A quantised matrix is stored as the kernel reads it, and needs none."""
-    from megac.quantise.coded import Coded, parts_of
+    from megac.quantise.coded import Coded, tensors_of
 
     copied = (
         graph.parameters[name]
         for name, copy in graph.copies.items()
         if not isinstance(shell.get_parameter(copy.tensor), Coded)
     )
-    weights = sum(part.nbytes for parameter in shell.parameters() for part in parts_of(parameter))
+    weights = sum(part.nbytes for parameter in shell.parameters() for part in tensors_of(parameter))
     return weights, sum(prod(copy.shape) * ITEM_BYTES[copy.dtype] for copy in copied)

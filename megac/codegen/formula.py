@@ -100,14 +100,14 @@ def index_text(index: Index) -> str:
 def body(expr: Expr, operands: dict[Load, str], totals: list[Total]) -> Body:
     computed: dict[str, str] = {}
 
-    def emit(part: Expr) -> str:
-        match part:
+    def emit(node: Expr) -> str:
+        match node:
             case Const(value):
                 return literal(value)
             case Load():
-                return f"{operands[part]}[j]"
+                return f"{operands[node]}[j]"
             case Total():
-                return f"totals[{totals.index(part)}]"
+                return f"totals[{totals.index(node)}]"
             case Dot(matrix):
                 return f"dots[{matrix}]"
             case Apply(function, args):

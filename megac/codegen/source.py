@@ -10,12 +10,13 @@ from typing import Any
 import jinja2
 
 from megac import __version__
+from megac.codegen import arguments
 from megac.codegen.formula import Formula, Formulas, literal
 from megac.codegen.layout import Layout, box_strips, held_tiles, weight_type
 from megac.codegen.tally import Tally, affine
 from megac.ir import block
 from megac.ir.expr import Total, totals
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Scan, Split
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Split, SplitKV
 from megac.ir.schedule import Phase, Schedule, Task, Wait
 from megac.validator.certify import Certified
 
@@ -48,11 +49,20 @@ _HEADERS = (
     "tasks/past",
     "tasks/sweep",
     "tasks/heads",
-    "tasks/scan",
+    "tasks/split_kv",
     "tasks/attention",
     "tasks/map",
     "tasks/route",
 )
+_FUNCTIONS: dict[type, str] = {
+    Product: "product",
+    Attention: "attention",
+    SplitKV: "split_kv",
+    Map: "map",
+    Route: "route",
+    Sample: "sample",
+    Choose: "choose",
+}
 
 
 @dataclass(frozen=True)
@@ -102,6 +112,7 @@ def render(certified: Certified, timeline: bool = False) -> str:
     return fill(
         "kernel.cu.j2",
         headers=_HEADERS,
+        arguments=arguments.declarations(),
         arch=schedule.target.arch,
         bulk_copies=schedule.target.bulk_copies,
         **_Kernel(schedule).view(timeline),
@@ -137,7 +148,6 @@ class _Kernel:
         constants = {name: getattr(block, name) for name in _GEOMETRY} | {
             "SMS": schedule.sms,
             "BATCH": schedule.batch,
-            "MAX_BATCH": max(block.BATCHES),
             "PHASES": place,
             "TURNS": turn,
             "TIMELINE": int(timeline),
@@ -175,7 +185,7 @@ class _Kernel:
     def kind(self, name: str, place: int, op: Op, task: Task) -> _Kind:
         return _Kind(
             name,
-            function=type(op).__name__.lower(),
+            function=_FUNCTIONS[type(op)],
             waits=self.waits(place, task.waits),
             lead=self.waits(place, task.lead),
             signal=self.counters[task.signal.counter] if task.signal else None,
@@ -189,7 +199,7 @@ class _Kernel:
 
     def struct(self, name: str, place: int, op: Op) -> _Struct:
         comment, buffers = re.sub(r"[^A-Za-z0-9_.*]", "_", op.label)[:100], self.formulas.buffers
-        named = {key: getattr(op, key, None) for key in ("output", "picks", "ranks", "parts")}
+        named = {key: getattr(op, key, None) for key in ("output", "picks", "ordinals", "partials")}
         words = {key: self.formulas.first_word(buffer) for key, buffer in named.items() if isinstance(buffer, str)}
         if isinstance(op, Sample):
             return _Struct(name, comment, {}, {}, words, "", [], [])
@@ -208,12 +218,12 @@ class _Kernel:
                 functions["route_tag"] = self.writes.before(place, op.experts.route)
         elif isinstance(op, Route):
             types, constants, formulas = self.route(place, op)
-        elif isinstance(op, Attention | Scan):
+        elif isinstance(op, Attention | SplitKV):
             types, constants, formulas = self.attention(place, op)
-            if isinstance(op, Scan):
+            if isinstance(op, SplitKV):
                 functions["stamp"] = self.writes.before(place, op.output, 1)
-            elif op.parts is not None:
-                functions["stamp"] = self.writes.before(place, op.parts)
+            elif op.partials is not None:
+                functions["stamp"] = self.writes.before(place, op.partials)
             functions["window"] = _by_pass(op.windows or (op.shape.window,))
         else:
             types, constants, formulas = self.map(place, op)
@@ -244,13 +254,13 @@ class _Kernel:
             "TOTALS": len(ordered),
             "EARLY_TOTALS": len(early),
             "PICKS": str(op.picks).lower(),
-            "RANKS": str(op.ranks is not None).lower(),
+            "ORDINALS": str(op.ordinals is not None).lower(),
         }
         if weight.format:
             slots = (self.layout.vector_slots[op.matrices[k]] for k in (0, -1))
             constants |= dict(zip(("FIRST_SCALES", "LAST_SCALES"), slots, strict=True))
         if op.experts:
-            constants |= dict(zip(("PART_ROWS", "PART_COLUMNS"), op.part(), strict=True)) | {
+            constants |= dict(zip(("CHOSEN_ROWS", "CHOSEN_COLUMNS"), op.expert_shape(), strict=True)) | {
                 "EXPERTS": weight.shape[0],
                 "EXPERT_ROWS": weight.shape[1],
                 "ROUTE_TAGGED": str(self.formulas.buffers[op.experts.route].tagged).lower(),
@@ -261,10 +271,12 @@ class _Kernel:
         ]
         return {"Weight": weight_type(weight)}, constants, formulas
 
-    def attention(self, place: int, op: Attention | Scan) -> tuple[dict, dict, list[Formula]]:
+    def attention(self, place: int, op: Attention | SplitKV) -> tuple[dict, dict, list[Formula]]:
         shape, cache = op.shape, next(cache for cache in self.schedule.caches if cache.name == op.cache)
-        scan = op if isinstance(op, Scan) else None if op.parts is None else self.schedule.scans()[op.parts]
-        split = scan.split if scan else Split(0, block.KV_ROWS, 0)
+        split_kv = (
+            op if isinstance(op, SplitKV) else None if op.partials is None else self.schedule.split_kvs()[op.partials]
+        )
+        split = split_kv.split if split_kv else Split(0, block.KV_ROWS, 0)
         constants = {
             "TOGETHER": op.together,
             "SPLIT_ABOVE": split.above,

@@ -13,7 +13,7 @@ import numpy as np
 from megac.ir.expr import Apply, Const, Dot, Expr, Load, Select, Total
 from megac.ir.graph import Axis, Constant, Elementwise, Graph, Heads, Join, MatVec, Source, Sum, Top, View
 from megac.ir.index import Ints
-from megac.ir.ops import Attention, Map, Product, Route, Scan
+from megac.ir.ops import Attention, Map, Product, Route, SplitKV
 from megac.ir.schedule import Schedule, program_order
 
 _PRIME = 2**31 - 1
@@ -109,9 +109,9 @@ def of_schedule(schedule: Schedule) -> list[int]:
                 parts = zip((op.query, op.key, op.value), counts, strict=True)
                 args = [evaluate(expr, count * size, size) for expr, count in parts]
                 value, attentions = _opaque((op.shape_in(layer), attentions), len(args[0]), *args), attentions + 1
-                if op.parts is not None:  # they must come from this very query
-                    value = (value + buffers[op.parts][0] - _opaque("query", 1, args[0])) % _PRIME
-            elif isinstance(op, Scan):
+                if op.partials is not None:  # they must come from this very query
+                    value = (value + buffers[op.partials][0] - _opaque("query", 1, args[0])) % _PRIME
+            elif isinstance(op, SplitKV):
                 value = _opaque("query", 1, evaluate(op.query, op.shape.heads * op.shape.head_size, op.shape.head_size))
             elif isinstance(op, Map):
                 value = _sums(evaluate(op.term, op.size * op.width, 0), op.width)

@@ -10,7 +10,7 @@ import torch
 from megac.errors import InputError
 from megac.ir import block
 from megac.models.trace import Traced
-from megac.quantise.coded import parts_of
+from megac.quantise.coded import tensors_of
 from megac.runtime import watchdog
 from megac.runtime.backend import Backend, Executor, Flight
 from megac.runtime.memory import room_for
@@ -106,7 +106,7 @@ class Engine:
         """
         for name, known in self.traced.sources.items():
             check_tensor(name, weights.get(name), known, self.backend.device)
-        tensors = [part for name in self.traced.sources for part in parts_of(weights[name])]
+        tensors = [part for name in self.traced.sources for part in tensors_of(weights[name])]
         pointers = [tensor.data_ptr() for tensor in tensors]
         checksum = self.backend.checksum(list(dict(zip(pointers, tensors, strict=True)).values()))
 

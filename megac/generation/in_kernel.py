@@ -5,12 +5,12 @@ from itertools import chain
 
 import torch
 
+from megac.codegen.arguments import NO_DRAW, Mark
 from megac.errors import SamplingError
 from megac.generation.call import Call, Result
 from megac.generation.engine import Session, groups
 from megac.generation.settings import Settings
 from megac.ir import block
-from megac.runtime.arguments import BANNED, NO_DRAW, SEEN
 from megac.runtime.request import Member, Request, Sampling
 
 
@@ -104,7 +104,7 @@ def _marks(session: Session, call: Call, settings: Settings) -> torch.Tensor | N
     if settings.penalised is not None:
         ids = ids.where(settings.penalised.to(session.device), ids[:, -1:])
     marks = torch.zeros(len(ids), session.engine.schedule.vocabulary(), dtype=torch.uint8, device=session.device)
-    marks.scatter_(1, ids, SEEN)
+    marks.scatter_(1, ids, Mark.SEEN)
     if settings.banned:
-        marks[:, list(settings.banned)] |= BANNED
+        marks[:, list(settings.banned)] |= Mark.BANNED
     return marks

@@ -6,7 +6,7 @@ A stored schedule may have no byte to spare, so what a given schedule needs must
 
 from megac.ir.expr import totals
 from megac.ir.graph import ITEM_BYTES
-from megac.ir.ops import Attention, Product, Sample, Scan, operands
+from megac.ir.ops import Attention, Product, Sample, SplitKV, operands
 from megac.ir.schedule import Schedule, Weight
 
 WARPS = 8  # that compute; one more streams the weights
@@ -44,7 +44,7 @@ def chunk_columns(schedule: Schedule, op: Product) -> int:
     return whole if at_once else min(whole, schedule.ring.chunk)
 
 
-def attention_bytes(op: Attention | Scan, sequences: int, wide: bool) -> int:
+def attention_bytes(op: Attention | SplitKV, sequences: int, wide: bool) -> int:
     """The split queries, each warp's results, and two sets of sums over heads."""
     size = op.shape.head_size
     queries = sequences * (2 + wide) * 2 * (-(-size // 16) * 16 + 8)
@@ -62,8 +62,8 @@ def staging_bytes(schedule: Schedule) -> int:
             wide = weights[op.matrices[0]].column_bytes == 4
             rows, row = (schedule.batch, 4 * columns) if wide else (schedule.batch * parts(schedule), 2 * columns)
             needs.append(rows * (row + 16 * (rows > 1)))
-        elif isinstance(op, Attention | Scan):
-            needs.append(attention_bytes(op, 1 if isinstance(op, Scan) else schedule.batch, op.cache in wide_caches))
+        elif isinstance(op, Attention | SplitKV):
+            needs.append(attention_bytes(op, 1 if isinstance(op, SplitKV) else schedule.batch, op.cache in wide_caches))
         elif isinstance(op, Sample):
             needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS))
     return max(needs)

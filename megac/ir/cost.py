@@ -3,7 +3,7 @@
 from math import prod
 
 from megac.ir.graph import ITEM_BYTES
-from megac.ir.ops import Attention, Product, Scan, operands
+from megac.ir.ops import Attention, Product, SplitKV, operands
 from megac.ir.schedule import Cache, Phase, Schedule, Weight
 
 
@@ -49,10 +49,12 @@ def phase_bytes(schedule: Schedule, phase: Phase, layer: int, position: int) -> 
         if isinstance(op, Product):
             sequences = schedule.batch if op.experts else 1
             total += sequences * sum(matrix_bytes(weights[name], op.rows * op.columns) for name in op.matrices)
-        elif isinstance(op, Attention | Scan):
-            scan = op if isinstance(op, Scan) else None if op.parts is None else schedule.scans()[op.parts]
+        elif isinstance(op, Attention | SplitKV):
+            split_kv = (
+                op if isinstance(op, SplitKV) else None if op.partials is None else schedule.split_kvs()[op.partials]
+            )
             past = op.shape_in(layer).past(position)
-            if bool(scan and scan.split.count(past)) == (scan is op):
+            if bool(split_kv and split_kv.split.count(past)) == (split_kv is op):
                 size = 2 * op.shape.kv_heads * op.shape.head_size * ITEM_BYTES[dtypes[op.cache]]
                 total += schedule.batch * past * size
     return total

@@ -1,9 +1,25 @@
 """The kinds of work that a task can do. A task runs a range of one op's `extent`."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 from megac.ir.expr import Expr, Load, loads
 from megac.ir.graph import Axis, Heads
+
+# Kinds and fields that files, and the pickles that hold a schedule as objects, spell in another way.
+STORED_AS = {"SplitKV": "Scan", "ordinals": "ranks", "partials": "parts"}
+_OWN_NAMES = {stored: name for name, stored in STORED_AS.items()}
+
+
+def __getattr__(name: str) -> type:
+    if name in _OWN_NAMES and _OWN_NAMES[name] in globals():
+        return cast(type, globals()[_OWN_NAMES[name]])
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+class _Renamed:
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({_OWN_NAMES.get(name, name): value for name, value in state.items()})
 
 
 @dataclass(frozen=True)
@@ -16,11 +32,11 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Product:
+class Product(_Renamed):
     """output[i] = result(i), where `Dot(m)` is row i of `matrices[m]` times `input`.
 
     With `picks`, the results are the logits, and a task on SM s writes its best logit and that
-    logit's id to words 2s and 2s + 1 of the output. With `ranks` it first applies the repetition
+    logit's id to words 2s and 2s + 1 of the output. With `ordinals` it first applies the repetition
     penalty and the ban on early stops, and keeps every logit in that buffer for the sampler.
     """
 
@@ -32,7 +48,7 @@ class Product:
     result: Expr
     output: str
     picks: bool
-    ranks: str | None = None
+    ordinals: str | None = None
     first_rows: tuple[int, ...] = ()  # where in its weight, or in each expert, each matrix starts; 0 if none is given
     experts: Experts | None = None
 
@@ -40,7 +56,7 @@ class Product:
         """Each matrix's weight and first row."""
         return list(zip(self.matrices, self.first_rows or (0,) * len(self.matrices), strict=True))
 
-    def part(self) -> tuple[int, int]:
+    def expert_shape(self) -> tuple[int, int]:
         """The rows and columns that one expert gives, or else all."""
         if self.experts and self.experts.axis == "rows":
             return self.rows // self.experts.count, self.columns
@@ -48,7 +64,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(_Renamed):
     """Attends with a range of query heads. The first head of each group appends to the cache."""
 
     label: str
@@ -60,7 +76,7 @@ class Attention:
     output: str
     windows: tuple[int, ...] = ()  # one for each pass of the stage, if they differ; they replace the shape's
     together: int = 1  # the most query heads that share one read of their keys and values
-    parts: str | None = None  # the output of the `Scan` that reads a long past in this op's place
+    partials: str | None = None  # the output of the `SplitKV` that reads a long past in this op's place
 
     def shape_in(self, layer: int) -> Heads:
         return replace(self.shape, window=self.windows[layer]) if self.windows else self.shape
@@ -68,7 +84,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class Split:
-    """How a past of more than `above` positions is cut: into up to `most` parts, one for each `step` positions."""
+    """How a past of more than `above` positions is cut: into up to `most` splits, one for each `step` positions."""
 
     above: int
     step: int
@@ -79,10 +95,10 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Scan:
-    """Attends over parts of a long past, for the `Attention` that merges them. It is idle while the past is short.
+class SplitKV:
+    """Attends over splits of a long past, for the `Attention` that merges them. It is idle while the past is short.
 
-    Item (part * sequences + sequence) * kv_heads + kv_head serves all that KV head's query heads. For each it
+    Item (split * sequences + sequence) * kv_heads + kv_head serves all that KV head's query heads. For each it
     writes the top score, the sum of the weights and the weighted values, each with a stamp.
     """
 
@@ -128,11 +144,11 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Sample(_Renamed):
     """Draws a token for each of a range of sequences. Sequence s's pick goes to words 2s and 2s + 1 of the output."""
 
     label: str
-    ranks: str
+    ordinals: str
     picks: str
     sequences: int
     output: str
@@ -146,13 +162,13 @@ class Choose:
     picks: str
 
 
-Op = Product | Attention | Scan | Map | Route | Sample | Choose
+Op = Product | Attention | SplitKV | Map | Route | Sample | Choose
 Work = Product | Attention | Map | Route  # the ops that compute the model
 
 _FORMULAS: dict[type, tuple[str, ...]] = {
     Product: ("input", "result"),
     Attention: ("query", "key", "value"),
-    Scan: ("query",),
+    SplitKV: ("query",),
     Map: ("term",),
     Route: ("score",),
     Sample: (),
@@ -171,8 +187,8 @@ def operands(op: Op) -> list[Load]:
 
 def buffers_read(op: Op) -> list[str]:
     route = [op.experts.route] if isinstance(op, Product) and op.experts else []
-    parts = [op.parts] if isinstance(op, Attention) and op.parts is not None else []
-    return list(dict.fromkeys([load.name for load in operands(op) if load.space == "buffer"] + route + parts))
+    partials = [op.partials] if isinstance(op, Attention) and op.partials is not None else []
+    return list(dict.fromkeys([load.name for load in operands(op) if load.space == "buffer"] + route + partials))
 
 
 def extent(op: Op) -> int:
@@ -182,7 +198,7 @@ def extent(op: Op) -> int:
             return op.rows
         case Attention():
             return op.shape.heads
-        case Scan():
+        case SplitKV():
             return op.split.most * op.sequences * op.shape.kv_heads
         case Map():
             return op.size

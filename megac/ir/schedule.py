@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megac.ir.graph import ITEM_BYTES, DType, Format
-from megac.ir.ops import Op, Product, Sample, Scan
+from megac.ir.ops import Op, Product, Sample, SplitKV
 from megac.ir.target import Target
 
 Precision = Literal["fast", "exact"]
@@ -123,7 +123,7 @@ class Buffer:
 
     @property
     def stride(self) -> int:
-        """Words from one sequence's copy to the next. A scan's items cover the batch, so its output has one copy."""
+        """Words from one row's copy to the next. A split-KV op's items cover the batch, so it writes one copy."""
         return 0 if self.stamped else -(-self.size // 4) * 4
 
     def end(self, batch: int) -> int:
@@ -197,9 +197,9 @@ class Schedule:
     def vocabulary(self) -> int:
         return next(op.rows for _, op in self.ops() if isinstance(op, Product) and op.picks)
 
-    def scans(self) -> dict[str, Scan]:
+    def split_kvs(self) -> dict[str, SplitKV]:
         """By their outputs."""
-        return {op.output: op for _, op in self.ops() if isinstance(op, Scan)}
+        return {op.output: op for _, op in self.ops() if isinstance(op, SplitKV)}
 
     def samples(self) -> bool:
         return any(isinstance(op, Sample) for _, op in self.ops())

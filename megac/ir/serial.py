@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Literal, get_args, get_origin, get_type_hints
 
 from megac.errors import InputError
 from megac.ir.expr import Expr
-from megac.ir.ops import Op
+from megac.ir.ops import STORED_AS, Op
 from megac.ir.schedule import Schedule
 
 FORMAT, VERSION = "megac-schedule", 3  # each version only adds kinds, and fields with defaults
@@ -75,18 +75,28 @@ def read_stream(stream: BinaryIO, origin: str) -> bytes:
     return text
 
 
+def _stored(name: str) -> str:
+    return STORED_AS.get(name, name)
+
+
+def _kind_name(kind: type) -> str:
+    return _stored(kind.__name__).lower()
+
+
 def _encode(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_encode(item) for item in value]
     if not is_dataclass(value):
         return value
-    tag = {"kind": type(value).__name__.lower()} if type(value) in _TAGGED else {}
-    return tag | {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
+    tag = {"kind": _kind_name(type(value))} if type(value) in _TAGGED else {}
+    return tag | {_stored(field.name): _encode(getattr(value, field.name)) for field in fields(value)}
 
 
 @cache
-def _layout(kind: type) -> tuple[dict[str, Any], set[str]]:
-    return get_type_hints(kind), {field.name for field in fields(kind) if field.default is MISSING}
+def _layout(kind: type) -> tuple[dict[str, tuple[str, Any]], set[str]]:
+    """By their stored names: each field's own name and its type, and the fields that have no default."""
+    hints = {_stored(name): (name, hint) for name, hint in get_type_hints(kind).items()}
+    return hints, {_stored(field.name) for field in fields(kind) if field.default is MISSING}
 
 
 def _scalar(kind: type, data: Any, where: str) -> Any:
@@ -123,7 +133,7 @@ def _decode(kind: Any, data: Any, where: str, depth: int) -> Any:
         raise ValueError(f"{where} is not an object")
     if origin is UnionType:
         name = data.pop("kind", None)
-        kind = next((option for option in options if option.__name__.lower() == name), None)
+        kind = next((option for option in options if _kind_name(option) == name), None)
         if kind is None:
             raise ValueError(f"{where} has the unknown kind {name!r:.40}")
     hints, required = _layout(kind)
@@ -131,4 +141,6 @@ def _decode(kind: Any, data: Any, where: str, depth: int) -> Any:
         raise ValueError(f"{where} has the unknown field {min(unknown)!r:.40}")
     if missing := required - data.keys():
         raise ValueError(f"{where} lacks the field {min(missing)!r}")
-    return kind(**{name: _decode(hints[name], item, f"{where}.{name}", depth + 1) for name, item in data.items()})
+    return kind(
+        **{hints[name][0]: _decode(hints[name][1], item, f"{where}.{name}", depth + 1) for name, item in data.items()}
+    )

@@ -153,7 +153,7 @@ def _cublas_seconds(model: PreTrainedModel, batch: int) -> float:
         for weight, first in op.starts():
             for name in passes[weight]:
                 chosen = tensors[name][: op.experts.count] if op.experts else [tensors[name]]
-                matrices += [matrix[first : first + op.part()[0]] for matrix in chosen]
+                matrices += [matrix[first : first + op.expert_shape()[0]] for matrix in chosen]
     inputs = [matrix.new_empty(batch, matrix.shape[1]).normal_() for matrix in matrices]
 
     def multiply() -> None:

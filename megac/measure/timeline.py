@@ -2,30 +2,17 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megac.codegen.arguments import Moment
 from megac.ir import cost
 from megac.ir.schedule import Phase, Schedule, program_order
 from megac.measure.rig import Rig
 from megac.runtime.launch import KernelExecutor
 
 WARM_STEPS, STEPS = 4, 8
-
-
-class Moment(IntEnum):
-    """As in block.cuh."""
-
-    BEGUN = 0
-    READY = 1  # its counters have arrived
-    FED = 2  # its inputs have too
-    DONE = 3
-    ISSUING = 4  # the producer has come to the task
-    ISSUED = 5
-    STARVED = 6  # for how long the consumers waited for the ring
-    BLOCKED = 7  # for how long the producer waited for the consumers
 
 
 @dataclass(frozen=True)

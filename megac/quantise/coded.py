@@ -154,6 +154,6 @@ class Coded(torch.Tensor):
         return func(*args, **kwargs)
 
 
-def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+def tensors_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The memory behind a weight."""
     return [tensor.codes, tensor.scales] if isinstance(tensor, Coded) else [tensor]

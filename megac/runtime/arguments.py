@@ -1,40 +1,10 @@
-"""The kernels' arguments. Keep them in step with block.cuh, formula.cu.j2 and dense.cu.j2."""
+"""The arguments of the prefill's kernels, as formula.cu.j2 and dense.cu.j2 take them."""
 
-from ctypes import Array, Structure, c_float, c_int, c_uint, c_uint64, c_void_p
+from ctypes import Array, c_uint64
 
 import torch
 
-from megac.ir import block
 from megac.quantise.coded import Coded
-
-SEEN, BANNED = 1, 2  # the bits of a token's mark
-NO_DRAW = -2  # in place of a token, where the logits give no distribution to sample from
-
-
-class SequenceArgument(Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("cache", "maps", "marks")),
-        *((name, c_int) for name in ("capacity", "start")),
-        *((name, c_uint) for name in ("token", "finished")),
-    )
-
-
-class SamplingArgument(Structure):
-    _fields_ = (
-        ("seed", c_uint64),
-        *((name, c_float) for name in ("penalty", "temperature", "top_p", "min_p")),
-        *((name, c_int) for name in ("top_k", "banned_steps")),
-    )
-
-
-class Launch(Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("arena", "addresses", "maps", "halt", "cancel", "stops", "given", "tokens")),
-        *((name, c_void_p) for name in ("logits", "timeline")),
-        *((name, c_int) for name in ("stop_count", "given_steps", "steps")),
-        ("sampling", SamplingArgument),
-        ("sequences", SequenceArgument * max(block.BATCHES)),
-    )
 
 
 def dense_argument(matrix: Coded, dtype: torch.dtype) -> tuple[Array, torch.Tensor]:

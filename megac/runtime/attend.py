@@ -59,7 +59,7 @@ def _has_flash(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: i
     return usable
 
 
-def attend_part(query: torch.Tensor, cache: torch.Tensor, shape: Heads) -> torch.Tensor:
+def attend_split(query: torch.Tensor, cache: torch.Tensor, shape: Heads) -> torch.Tensor:
     """`query` is [heads, size] and `cache` [2, positions, size]. Each head gets its top, its sum and its values."""
     keys, values = cache.float()
     scores = query @ keys.T * shape.scale
@@ -70,9 +70,9 @@ def attend_part(query: torch.Tensor, cache: torch.Tensor, shape: Heads) -> torch
     return torch.cat([top, weights.sum(1, keepdim=True), weights @ values], 1)
 
 
-def merge_parts(parts: torch.Tensor) -> torch.Tensor:
-    """From [parts, heads, 2 + size] to attention's result, [heads, size]."""
-    merged = (parts[..., :1].softmax(0) * parts[..., 1:]).sum(0)
+def merge_partials(partials: torch.Tensor) -> torch.Tensor:
+    """From [splits, heads, 2 + size] to attention's result, [heads, size]."""
+    merged = (partials[..., :1].softmax(0) * partials[..., 1:]).sum(0)
     return merged[:, 1:] / merged[:, :1]
 
 

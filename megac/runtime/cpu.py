@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
+from megac.codegen.arguments import NO_DRAW, Mark
 from megac.codegen.prefill import Elementwise
 from megac.ir import block
-from megac.ir.ops import Attention, Map, Op, Product, Route, Scan, extent
+from megac.ir.ops import Attention, Map, Op, Product, Route, SplitKV, extent
 from megac.ir.schedule import Task, program_order
 from megac.quantise.coded import Coded
-from megac.runtime.arguments import BANNED, NO_DRAW, SEEN
-from megac.runtime.attend import attend, attend_part, merge_parts, true_fp32
+from megac.runtime.attend import attend, attend_split, merge_partials, true_fp32
 from megac.runtime.backend import Evaluate
 from megac.runtime.experts import Chosen, choose
 from megac.runtime.formula import Formula, Operands
@@ -63,7 +63,7 @@ class CpuExecutor:
         }
         self.scratch = arena.new_empty(max(_BLOCK, *(weight.shape[-1] for weight in schedule.weights if weight.shape)))
         self.runs = [[_prepare(p.ops[task.op], task) for task in p.tasks] for p in schedule.phases()]
-        self.scans = schedule.scans()
+        self.split_kvs = schedule.split_kvs()
         self.weights: dict[str, list[torch.Tensor]] = {}
         self.tables: dict[str, list[torch.Tensor]] = {}
 
@@ -102,10 +102,10 @@ class _Step:
                     run(self, operands)
         return self.logits
 
-    def parts(self, scan: Scan, sequence: int) -> torch.Tensor:
-        """[parts, KV heads, group, 2 + size], without the stamps."""
-        words = self.executor.buffers[scan.output][sequence, : extent(scan) * scan.item_words : 2]
-        sides = scan.split.most, scan.sequences, scan.shape.kv_heads, -1, 2 + scan.shape.head_size
+    def partials(self, split_kv: SplitKV, sequence: int) -> torch.Tensor:
+        """[splits, KV heads, group, 2 + size], without the stamps."""
+        words = self.executor.buffers[split_kv.output][sequence, : extent(split_kv) * split_kv.item_words : 2]
+        sides = split_kv.split.most, split_kv.sequences, split_kv.shape.kv_heads, -1, 2 + split_kv.shape.head_size
         return words.unflatten(0, sides)[:, sequence]
 
     def source(self, space: str, name: str) -> torch.Tensor:
@@ -128,9 +128,9 @@ def _prepare(op: Op, task: Task) -> Callable[[_Step, Operands], None]:
         query = Formula(op.query, first * group * size, last * group * size, head=size)
         current = [Formula(expr, first * size, last * size, head=size) for expr in (op.key, op.value)]
         return partial(_attention, op, slice(start * size, stop * size), slice(first, last), [query, *current])
-    if isinstance(op, Scan):
+    if isinstance(op, SplitKV):
         query = Formula(op.query, 0, op.shape.heads * op.shape.head_size, head=op.shape.head_size)
-        return partial(_scan, op, range(start, stop), query)
+        return partial(_split_kv, op, range(start, stop), query)
     if isinstance(op, Map):
         return partial(_map, op, slice(start, stop), Formula(op.term, start * op.width, stop * op.width))
     if isinstance(op, Route):
@@ -173,29 +173,33 @@ def _attention(
     for k, position in enumerate(step.positions):
         cache = step.caches[k][op.cache][step.layer, :, kv_heads]
         cache[0, :, position], cache[1, :, position] = keys[k], values[k]
-        shape, scan = op.shape_in(step.layer), None if op.parts is None else step.executor.scans[op.parts]
-        if scan and (count := scan.split.count(shape.past(position))):
+        shape, split_kv = op.shape_in(step.layer), None if op.partials is None else step.executor.split_kvs[op.partials]
+        if split_kv and (count := split_kv.split.count(shape.past(position))):
             groups = zip(
                 queries[k].unflatten(0, (len(keys[k]), -1)), cache[:, :, position, None].unbind(1), strict=True
             )
-            current = torch.cat([attend_part(*group, shape) for group in groups])
-            result = merge_parts(torch.cat([current[None], step.parts(scan, k)[:count, kv_heads].flatten(1, 2)]))
+            current = torch.cat([attend_split(*group, shape) for group in groups])
+            result = merge_partials(
+                torch.cat([current[None], step.partials(split_kv, k)[:count, kv_heads].flatten(1, 2)])
+            )
         else:
             result = attend(queries[k : k + 1], cache, position, shape)
         step.source("buffer", op.output)[k, words] = result.flatten()[own]
 
 
-def _scan(op: Scan, items: range, query: Formula, step: _Step, operands: Operands) -> None:
+def _split_kv(op: SplitKV, items: range, query: Formula, step: _Step, operands: Operands) -> None:
     shape = op.shape_in(step.layer)
     for item in items:
-        (part, k), kv_head = divmod(item // shape.kv_heads, op.sequences), item % shape.kv_heads
+        (split, k), kv_head = divmod(item // shape.kv_heads, op.sequences), item % shape.kv_heads
         past = shape.past(step.positions[k]) if k < len(step.members) else 0
-        if part < (count := op.split.count(past)):
+        if split < (count := op.split.count(past)):
             blocks = -(-past // block.KV_ROWS)
-            first, stop = (step.positions[k] - min(past, n * blocks // count * block.KV_ROWS) for n in (part + 1, part))
+            first, stop = (
+                step.positions[k] - min(past, n * blocks // count * block.KV_ROWS) for n in (split + 1, split)
+            )
             queries = query(operands).expand(len(step.members), -1)[k].view(shape.kv_heads, -1, shape.head_size)
             cache = step.caches[k][op.cache][step.layer, :, kv_head, first:stop]
-            step.parts(op, k)[part, kv_head] = attend_part(queries[kv_head], cache, shape)
+            step.partials(op, k)[split, kv_head] = attend_split(queries[kv_head], cache, shape)
 
 
 def _route(op: Route, score: Formula, step: _Step, operands: Operands) -> None:
@@ -247,10 +251,12 @@ class _Flight:
 def _adjusted(logits: torch.Tensor, member: Member, token: int, sampling: Sampling, step: int) -> torch.Tensor:
     if member.marks is None:
         return logits
-    member.marks[token] |= SEEN
+    member.marks[token] |= Mark.SEEN
     penalised = torch.where(logits < 0, logits * sampling.penalty, logits / sampling.penalty)
-    logits = torch.where((member.marks & SEEN).bool(), penalised, logits)
-    return logits.masked_fill((member.marks & BANNED).bool(), -torch.inf) if step < sampling.banned_steps else logits
+    logits = torch.where((member.marks & Mark.SEEN).bool(), penalised, logits)
+    return (
+        logits.masked_fill((member.marks & Mark.BANNED).bool(), -torch.inf) if step < sampling.banned_steps else logits
+    )
 
 
 def _draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator) -> torch.Tensor:

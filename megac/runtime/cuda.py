@@ -9,12 +9,13 @@ from typing import cast
 import torch
 
 from megac.codegen import cache, prefill, source
+from megac.codegen.arguments import Launch
 from megac.errors import DeviceError
 from megac.ir import block
 from megac.ir.graph import DType, Format
 from megac.quantise.coded import Coded
 from megac.runtime import driver
-from megac.runtime.arguments import Launch, dense_argument, formula_argument
+from megac.runtime.arguments import dense_argument, formula_argument
 from megac.runtime.backend import Evaluate
 from megac.runtime.launch import KernelExecutor, KernelFlight, TensorMap
 from megac.validator.certify import Certified

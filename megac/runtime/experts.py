@@ -21,7 +21,7 @@ class Chosen:
 
     def dots(self, op: Product, weights: list[torch.Tensor], x: torch.Tensor) -> list[torch.Tensor]:
         """[tokens, rows] for each of the op's matrices. The weights are converted to the dtype of `x`."""
-        rows, columns = op.part()
+        rows, columns = op.expert_shape()
         stacked = bool(op.experts and op.experts.axis == "rows")
         inputs = x[self.order // self.count] if stacked else x.reshape(-1, columns)[self.order]
         results = []

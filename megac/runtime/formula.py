@@ -25,10 +25,10 @@ class Formula:
 
     def __init__(self, expr: Expr, start: int, stop: int, columns: int = 0, head: int = 0) -> None:
         self.start, self.stop, self.columns, self.head = start, stop, columns, head
-        places = {part: k for k, part in enumerate(dict.fromkeys(walk(expr, into_totals=False)))}
+        places = {node: k for k, node in enumerate(dict.fromkeys(walk(expr, into_totals=False)))}
         self.steps = [
-            (self._step(part), [places[arg] for arg in part.args] if isinstance(part, Apply | Select) else [])
-            for part in places
+            (self._step(node), [places[arg] for arg in node.args] if isinstance(node, Apply | Select) else [])
+            for node in places
         ]
 
     def __call__(self, operands: Operands) -> torch.Tensor:
@@ -38,8 +38,8 @@ class Formula:
             values.append(function(*[values[k] for k in args]) if args else function(operands))
         return values[-1].expand(-1, self.stop - self.start)
 
-    def _step(self, part: Expr) -> Callable[..., torch.Tensor]:
-        match part:
+    def _step(self, node: Expr) -> Callable[..., torch.Tensor]:
+        match node:
             case Const(value):
                 constant = torch.tensor([[value]], dtype=torch.float32, device="cpu")
                 return lambda _: constant
@@ -58,9 +58,9 @@ class Formula:
                 term = Formula(args[0], 0, self.columns, self.columns)
 
                 def total(operands: Operands) -> torch.Tensor:
-                    if id(part) not in operands.totals:
-                        operands.totals[id(part)] = term(operands).sum(1, keepdim=True)
-                    return operands.totals[id(part)]
+                    if id(node) not in operands.totals:
+                        operands.totals[id(node)] = term(operands).sum(1, keepdim=True)
+                    return operands.totals[id(node)]
 
                 return total
             case Dot(matrix):

@@ -10,18 +10,16 @@ from typing import Protocol
 
 import torch
 
+from megac.codegen.arguments import Launch, Moment, SamplingArgument, SequenceArgument
 from megac.codegen.layout import Layout, box_strips
 from megac.ir import block, cost
 from megac.ir.schedule import Schedule
-from megac.quantise.coded import parts_of
-from megac.runtime.arguments import Launch, SamplingArgument, SequenceArgument
+from megac.quantise.coded import tensors_of
 from megac.runtime.memory import room_for
 from megac.runtime.request import Request, Sampling, check_request
 from megac.runtime.stall import stall_error
 from megac.runtime.weights import Tensors, bound_weights, packed_name
 from megac.validator.certify import Certified
-
-MOMENTS = 8  # that a timeline holds for each SM in each phase
 
 _NOT_YET = -1
 
@@ -44,7 +42,7 @@ class TensorMap:
 
 def tensor_map(matrix: torch.Tensor) -> TensorMap:
     """Experts lie one below another."""
-    shape, matrix = matrix.shape, parts_of(matrix)[0]
+    shape, matrix = matrix.shape, tensors_of(matrix)[0]
     columns, item = matrix.shape[-1], matrix.element_size()
     rows = matrix.numel() // columns
     strip = block.STRIP_BYTES // item
@@ -78,7 +76,7 @@ class KernelFlight:
     """A launch's own tensors. The kernel writes its tokens into the host's memory, where they are polled."""
 
     running: Running
-    timeline: torch.Tensor | None = None  # int32 [steps, phases a step, SMs, MOMENTS]
+    timeline: torch.Tensor | None = None  # int32 [steps, phases a step, SMs, moments]
 
     def __init__(self, schedule: Schedule, request: Request, device: torch.device) -> None:
         self.schedule, self.request, members = schedule, request, request.members
@@ -168,14 +166,14 @@ class KernelExecutor(ABC):
     def bind(self, weights: Tensors, tables: Tensors) -> None:
         bound = bound_weights(self.schedule, weights, self.device)
         addresses = [tensor.data_ptr() for weight in self.layout.vectors for tensor in bound[weight.name]]
-        addresses += [parts_of(t)[1].data_ptr() for weight in self.layout.quantised for t in bound[weight.name]]
+        addresses += [tensors_of(t)[1].data_ptr() for weight in self.layout.quantised for t in bound[weight.name]]
         addresses += [tables[name].data_ptr() for table in self.schedule.tables for name in table.sources()]
         matrices = [
             (packed_map, weights[packed_name(name)]) if weight.packed else (tensor_map, weights[name])
             for weight in self.layout.matrices
             for name in weight.tensors
         ]
-        pointers = addresses + [parts_of(matrix)[0].data_ptr() for _, matrix in matrices]
+        pointers = addresses + [tensors_of(matrix)[0].data_ptr() for _, matrix in matrices]
         if pointers != self.bound_to:
             self.bound_to = []
             self.addresses = torch.tensor([*addresses, 0], dtype=torch.int64, device=self.device)
@@ -196,7 +194,7 @@ class KernelExecutor(ABC):
                     view.maps = self._upload([cache_map(cache) for cache in view.caches.values()])
             if self.records_timeline:
                 turns = cost.phase_count(self.schedule)
-                flight.timeline = self.arena.new_zeros(request.steps, turns, self.schedule.sms, MOMENTS)
+                flight.timeline = self.arena.new_zeros(request.steps, turns, self.schedule.sms, len(Moment))
         launch = flight.argument()
         launch.arena, launch.addresses, launch.maps = (t.data_ptr() for t in (self.arena, self.addresses, self.maps))
         flight.running = self.start(launch, flight)

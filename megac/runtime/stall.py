@@ -1,5 +1,6 @@
 """Explain a kernel that gave up a wait."""
 
+from megac.codegen.arguments import Awaited
 from megac.codegen.source import PATIENCE_SECONDS
 from megac.errors import DeviceError
 from megac.ir.schedule import Schedule, program_order
@@ -13,11 +14,11 @@ def stall_error(schedule: Schedule, halt: int, starts: list[int]) -> DeviceError
     place, layer = list(program_order(schedule.stages))[turn]
     phase = schedule.phases()[place]
     task = next((task for task in phase.tasks if task.sm == sm), None)
-    if awaited == 3:
+    if awaited == Awaited.ROUTE:
         what = "the route to its experts"
-    elif task is None or awaited == 2:
+    elif task is None or awaited == Awaited.COPY:
         what = "a copy into its ring"
-    elif awaited == 0:
+    elif awaited == Awaited.COUNTER:
         what = f"the counter {task.waits[detail].counter}"
     else:
         tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged or buffer.stamped}

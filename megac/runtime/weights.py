@@ -8,7 +8,7 @@ from megac.errors import InputError
 from megac.ir import block
 from megac.ir.graph import Graph, Parameter
 from megac.ir.schedule import Schedule, Weight
-from megac.quantise.coded import Coded, parts_of
+from megac.quantise.coded import Coded, tensors_of
 from megac.runtime.memory import room_for
 
 Tensors = Mapping[str, torch.Tensor]
@@ -27,10 +27,12 @@ def check_tensor(name: str, tensor: torch.Tensor | None, known: Parameter | Weig
             "Compile the model again."
         )
     coded = isinstance(tensor, Coded)
-    if getattr(tensor, "format", None) != known.format or (coded and {p.device for p in parts_of(tensor)} != {device}):
+    if getattr(tensor, "format", None) != known.format or (
+        coded and {p.device for p in tensors_of(tensor)} != {device}
+    ):
         raise InputError(f"{name} is not quantised as it was when it was compiled. Compile the model again.")
     if device.type == "cuda" and any(
-        t.data_ptr() % block.ROW_ALIGNMENT or not t.is_contiguous() for t in parts_of(tensor)
+        t.data_ptr() % block.ROW_ALIGNMENT or not t.is_contiguous() for t in tensors_of(tensor)
     ):
         raise InputError(
             f"{name} is not contiguous and aligned to {block.ROW_ALIGNMENT} bytes. "

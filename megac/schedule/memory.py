@@ -26,11 +26,11 @@ def buffer_sizes(stages: tuple[Stage, ...]) -> dict[str, int]:
 
 
 def taggable(stages: tuple[Stage, ...], sizes: dict[str, int]) -> set[str]:
-    """The buffers whose every write is read whole, so that no old tag can linger. Picks and ranks need all bits."""
+    """The buffers whose every write is read whole, so that no old tag can linger. Picks and ordinals need all bits."""
     phases = [phase for stage in stages for phase in stage.phases]
     ops = [op for phase in phases for op in phase.ops]
     refused = {op.picks for op in ops if isinstance(op, Sample | Choose)} | {
-        op.ranks for op in ops if isinstance(op, Sample)
+        op.ordinals for op in ops if isinstance(op, Sample)
     }
     unread = {name: np.zeros(size, bool) for name, size in sizes.items()}
     for place, _ in program_order(tuple(replace(stage, repeat=min(stage.repeat, 3)) for stage in stages)):

@@ -10,7 +10,7 @@ import numpy as np
 from megac.ir import block
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Scan, extent
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, extent
 from megac.ir.schedule import Phase, Region, Task
 from megac.schedule.knobs import Knobs
 
@@ -27,7 +27,7 @@ class Placer:
     vocabulary: int
     unit_rows: dict[str, int]  # of each weight
     streamed: Counter[int] = field(default_factory=Counter)  # the numbers that each SM has been given so far
-    scans: dict[str, Scan] = field(default_factory=dict)
+    split_kvs: dict[str, SplitKV] = field(default_factory=dict)
 
     def place(self, ops: list[Op]) -> Phase:
         if isinstance(ops[0], Sample):
@@ -35,24 +35,24 @@ class Placer:
         if isinstance(ops[0], Choose):
             picks = (Region(ops[0].picks, 0, 2 * (self.sampler.sequences if self.sampler else self.sms)),)
             return Phase(tuple(ops), tuple(Task(sm, 0, 0, 0, picks, ()) for sm in range(self.sms)))
-        self.scans |= {op.output: op for op in ops if isinstance(op, Scan)}
+        self.split_kvs |= {op.output: op for op in ops if isinstance(op, SplitKV)}
         tasks: list[Task] = []
         counts = self._share(ops)
-        # Attention takes the last SMs, which small products and the first parts of a scan leave idle.
+        # Attention takes the last SMs, which small products and the first splits of a split-KV op leave idle.
         sm = self.sms - sum(counts) if isinstance(ops[0], Attention) else 0
         for number, (op, count) in enumerate(zip(ops, counts, strict=True)):
             staged = _staged(op) if isinstance(op, Product) else ()
             for start, stop in pairwise(self._edges(op, range(sm, sm + count))):
                 self.streamed[sm] += (stop - start) * _cost(op) // extent(op) * isinstance(op, Product | Attention)
                 reads, writes = _regions(op, sm, start, stop)
-                if isinstance(op, Attention) and op.parts:
-                    reads += _parts(self.scans[op.parts], start, stop)
+                if isinstance(op, Attention) and op.partials:
+                    reads += _partials(self.split_kvs[op.partials], start, stop)
                 tasks.append(Task(sm, number, start, stop, _merge((*staged, *reads)) * (start < stop), writes))
                 sm += 1
         return Phase(tuple(ops), tuple(tasks))
 
     def _place_sampler(self, op: Sample) -> Phase:
-        reads = _merge([Region(op.ranks, 0, self.vocabulary), Region(op.picks, 0, 2 * self.sms)])
+        reads = _merge([Region(op.ordinals, 0, self.vocabulary), Region(op.picks, 0, 2 * self.sms)])
         count = min(self.sms, op.sequences)
         ranges = enumerate(pairwise(op.sequences * k // count for k in range(count + 1)))
         tasks = (Task(sm, 0, a, b, reads, (Region(op.output, 2 * a, 2 * b),)) for sm, (a, b) in ranges)
@@ -93,7 +93,7 @@ def _cost(op: Op) -> int:
     """Roughly, the numbers that an op reads."""
     if isinstance(op, Product):
         return op.rows * op.columns * len(op.matrices)
-    if isinstance(op, Attention | Scan):
+    if isinstance(op, Attention | SplitKV):
         return 2 * _TYPICAL_POSITIONS * op.shape.heads * op.shape.head_size // op.together
     return 256 * extent(op) * (op.width if isinstance(op, Map) else 1)
 
@@ -107,15 +107,15 @@ def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tupl
     """What a task reads, but for a product's staged input, and what it writes."""
     if isinstance(op, Product):
         output = Region(op.output, 2 * sm, 2 * sm + 2) if op.picks else Region(op.output, start, stop)
-        ranks = [Region(op.ranks, start, stop)] if op.ranks else []
-        return _read(loads(op.result, into_totals=False), np.arange(start, stop)), _merge([output, *ranks])
+        ordinals = [Region(op.ordinals, start, stop)] if op.ordinals else []
+        return _read(loads(op.result, into_totals=False), np.arange(start, stop)), _merge([output, *ordinals])
     if isinstance(op, Map):
         return _read(loads(op.term), np.arange(start * op.width, stop * op.width)), (Region(op.output, start, stop),)
     if isinstance(op, Route):
         return _read(loads(op.score), np.arange(op.size)), (Region(op.output, 0, 2 * op.count),)
-    assert isinstance(op, Attention | Scan)
+    assert isinstance(op, Attention | SplitKV)
     size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
-    if isinstance(op, Scan):
+    if isinstance(op, SplitKV):
         kv_heads = {item % op.shape.kv_heads for item in range(start, stop)}
         places = np.concatenate([np.arange(head * group * size, (head + 1) * group * size) for head in kv_heads])
         cached = [Region(op.cache, head, head + 1) for head in kv_heads]
@@ -130,11 +130,11 @@ def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tupl
     return [*reads, Region(op.cache, first, last)], _merge(writes)
 
 
-def _parts(scan: Scan, start: int, stop: int) -> list[Region]:
-    """What a scan leaves for a range of query heads."""
-    words = scan.item_words * scan.shape.kv_heads // scan.shape.heads
-    firsts = range(0, extent(scan) * scan.item_words, scan.shape.heads * words)
-    return [Region(scan.output, first + start * words, first + stop * words) for first in firsts]
+def _partials(split_kv: SplitKV, start: int, stop: int) -> list[Region]:
+    """What a split-KV op leaves for a range of query heads."""
+    words = split_kv.item_words * split_kv.shape.kv_heads // split_kv.shape.heads
+    firsts = range(0, extent(split_kv) * split_kv.item_words, split_kv.shape.heads * words)
+    return [Region(split_kv.output, first + start * words, first + stop * words) for first in firsts]
 
 
 def _read(operands: list[Load], places: Ints) -> list[Region]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from megac.ir import block
 from megac.ir.graph import DType, Graph, MatVec
-from megac.ir.ops import Choose, Product, Sample, Scan
+from megac.ir.ops import Choose, Product, Sample, SplitKV
 from megac.ir.schedule import Precision, Ring, Schedule, Stage
 from megac.ir.target import Target
 from megac.schedule import memory
@@ -41,7 +41,7 @@ def plan(
 
     stages = tuple(stage(repeat, body) for repeat, body in program.stages)
     sizes = memory.buffer_sizes(stages)
-    stamped = {op.output for stage in stages for phase in stage.phases for op in phase.ops if isinstance(op, Scan)}
+    stamped = {op.output for stage in stages for phase in stage.phases for op in phase.ops if isinstance(op, SplitKV)}
     tagged = memory.taggable(stages, sizes) - stamped if knobs.tagged else set()
     stages = add_waits(stages, tagged, sizes.keys() - tagged - stamped, knobs)
     chunk = knobs.chunk or memory.least_chunk(stages, block.CHUNK_STEP * max(1, 4 // variant.batch))
@@ -71,6 +71,6 @@ def _add_sampler(ending: Phases, batch: int) -> Sample:
     """Put a sampler between the head and the choice, which end the step."""
     (head,), (choose,) = ending[-2:]
     assert isinstance(head, Product) and isinstance(choose, Choose)
-    sampler = Sample("sample", f"{head.output}:ranks", head.output, batch, f"{head.output}:sampled")
-    ending[-2:] = [[replace(head, ranks=sampler.ranks)], [sampler], [replace(choose, picks=sampler.output)]]
+    sampler = Sample("sample", f"{head.output}:ordinals", head.output, batch, f"{head.output}:sampled")
+    ending[-2:] = [[replace(head, ordinals=sampler.ordinals)], [sampler], [replace(choose, picks=sampler.output)]]
     return sampler

@@ -9,7 +9,7 @@ from networkx.utils import UnionFind
 from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.graph import Graph
 from megac.ir.index import IDENTITY
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Scan, Work, formulas, operands
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, Work, formulas, operands
 from megac.ir.schedule import Table, Weight
 
 Phases = list[list[Op]]
@@ -93,7 +93,7 @@ def _versions(passes: list[Phases]) -> Iterator[tuple[Op, ...]]:
     return zip(*([op for phase in phases for op in phase] for phases in passes), strict=True)
 
 
-def _parts(versions: tuple[Op, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
+def _named(versions: tuple[Op, ...]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """For each thing that an op names: its kind, and its name in every pass."""
     for named in zip(*(_numbered(op)[1] for op in versions), strict=True):
         yield named[0][0], tuple(name for _, name in named)
@@ -103,7 +103,7 @@ def _share_buffers(stages: list[list[Phases]]) -> UnionFind:
     buffers = UnionFind()
     for passes in stages:
         for versions in _versions(passes):
-            for kind, names in _parts(versions):
+            for kind, names in _named(versions):
                 if kind == "buffer":
                     buffers.union(*names)
     return buffers
@@ -114,7 +114,7 @@ def _keeps_values(phases: Phases, buffers: UnionFind) -> bool:
     holds: dict[str, str] = {}
     sizes: dict[str, int] = {}
     for phase in phases[:-1]:
-        writers = {buffers[op.output]: op for op in phase if not isinstance(op, Scan | Sample | Choose)}
+        writers = {buffers[op.output]: op for op in phase if not isinstance(op, SplitKV | Sample | Choose)}
         if len(writers) < len(phase):
             return False
         for op in phase:
@@ -162,7 +162,7 @@ def _name(stages: list[list[Phases]], buffers: UnionFind, graph: Graph) -> Progr
         op = versions[0]
         label = op.label if len(versions) == 1 else re.sub(r"\.\d+(?=\.|$)", ".*", op.label, count=1)
         new: dict[_Name, str] = {}
-        for kind, names in _parts(versions):
+        for kind, names in _named(versions):
             if kind == "weight":
                 parameter = graph.parameters[names[0]]
                 weight = Weight(

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 from megac.ir import block
 from megac.ir.graph import ITEM_BYTES, DType, Heads
-from megac.ir.ops import Attention, Op, Scan, Split
+from megac.ir.ops import Attention, Op, Split, SplitKV
 from megac.schedule.knobs import Knobs
 from megac.schedule.roll import Phases
 
 _UNSPLIT_SLOTS = 8  # of keys and values: one SM reads this many in less time than a further hand-over takes
-_PART_SLOTS = 4  # smaller parts save less than merging them costs
-_MERGED_BYTES = 72 << 10  # of parts, that one SM merges without holding up the rest
+_SPLIT_SLOTS = 4  # smaller splits save less than merging them costs
+_MERGED_BYTES = 72 << 10  # of partials, that one SM merges without holding up the rest
 
 
 @dataclass(frozen=True)
@@ -22,19 +22,19 @@ class Splitter:
     dtype: DType  # of the caches
 
     def split(self, body: Phases) -> Phases:
-        """Put a phase of scans before each phase whose attention can have a long past."""
+        """Put a phase of split-KV ops before each phase whose attention can have a long past."""
         phases: Phases = []
         for ops in body:
-            scans: list[Op] = []
+            split_kvs: list[Op] = []
             rest = list(ops)
             for place, op in enumerate(ops):
                 if isinstance(op, Attention):
-                    rest[place], scan = self._attention(op, self.sms // sum(isinstance(o, Attention) for o in ops))
-                    scans += [scan] if scan else []
-            phases += [scans, rest] if scans else [rest]
+                    rest[place], split_kv = self._attention(op, self.sms // sum(isinstance(o, Attention) for o in ops))
+                    split_kvs += [split_kv] if split_kv else []
+            phases += [split_kvs, rest] if split_kvs else [rest]
         return phases
 
-    def _attention(self, op: Attention, sms: int) -> tuple[Attention, Scan | None]:
+    def _attention(self, op: Attention, sms: int) -> tuple[Attention, SplitKV | None]:
         knobs, shape, alone = self.knobs, op.shape, self.batch == 1
         strips = -(-shape.head_size * ITEM_BYTES[self.dtype] // block.STRIP_BYTES)
         a_slot = max(1, block.SLOT_BYTES // (2 * strips * block.STRIP_BYTES * block.KV_ROWS)) * block.KV_ROWS
@@ -44,17 +44,19 @@ class Splitter:
         together = _sharing(shape, knobs.together or (min(merged, block.MAX_TOGETHER) if alone else 1))
         # The SMs that merge take no part if they are few: they prepare the current position meanwhile.
         mergers = shape.heads // together
-        scanners = sms - mergers if alone and 4 * mergers <= sms else sms
-        most = knobs.splits or max(1, scanners // (shape.kv_heads * self.batch))
-        split = Split(above, knobs.split_step or a_slot * (_PART_SLOTS if alone else 1), most)
+        splitters = sms - mergers if alone and 4 * mergers <= sms else sms
+        most = knobs.splits or max(1, splitters // (shape.kv_heads * self.batch))
+        split = Split(above, knobs.split_step or a_slot * (_SPLIT_SLOTS if alone else 1), most)
         longest = max(op.shape_in(layer).past(self.max_context - 1) for layer in range(len(op.windows) or 1))
         split, op = replace(split, most=split.count(longest)), replace(op, together=together)
         if split.most * self.batch <= 1:
             return op, None
-        group, parts = shape.heads // shape.kv_heads, f"{op.cache}:parts"
+        group, partials = shape.heads // shape.kv_heads, f"{op.cache}:partials"
         evenly = -(-group // -(-group // block.MAX_TOGETHER))
-        scan = Scan(f"{op.label}:scan", op.query, shape, op.cache, parts, op.windows, evenly, self.batch, split)
-        return replace(op, parts=parts), scan
+        split_kv = SplitKV(
+            f"{op.label}:split_kv", op.query, shape, op.cache, partials, op.windows, evenly, self.batch, split
+        )
+        return replace(op, partials=partials), split_kv
 
 
 def _sharing(shape: Heads, most: int) -> int:

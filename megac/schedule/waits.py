@@ -4,8 +4,8 @@ A phase has one counter. An op waits for the earlier phases that it conflicts wi
 already know them to be done. The KV cache needs no wait of its own: the hand-over of the picks is
 fenced, joins all SMs, and lies between an append and the next step's read. The ring's producer knows
 nothing of its SM's waits, so a product with experts leads with a wait of its own for their route.
-A scan's parts need none either: their stamps say when they are there. An idle scan skips its waits unless it
-signals, so its SM learns nothing from them.
+A split-KV op's partials need none either: their stamps say when they are there. While idle it skips its waits unless
+it signals, so its SM learns nothing from them.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import and_, or_
 
-from megac.ir.ops import Attention, Product, Route, Scan
+from megac.ir.ops import Attention, Product, Route, SplitKV
 from megac.ir.schedule import Phase, Region, Signal, Stage, Task, Wait, program_order
 from megac.schedule.knobs import Knobs
 
@@ -81,7 +81,7 @@ def _derive(
     It walks a few runs of the program, and tracks for each SM which runs it knows to be done. A wait passes on all that
     the signalling SMs knew, so an op needs no wait for a conflict that an earlier or a nearer wait already covers.
     """
-    buffers = tagged | plain | {op.output for phase in phases for op in phase.ops if isinstance(op, Scan)}
+    buffers = tagged | plain | {op.output for phase in phases for op in phase.ops if isinstance(op, SplitKV)}
     written = [{r.buffer for task in phase.tasks for r in task.writes} & buffers for phase in phases]
     touched = [{r.buffer for task in phase.tasks for r in task.reads + task.writes} & buffers for phase in phases]
 
@@ -105,7 +105,7 @@ def _derive(
     @cache
     def follows(earlier: int, place: int) -> bool:
         before, now = ({task.sm for task in phases[k].tasks} for k in (earlier, place))
-        return isinstance(phases[earlier].ops[0], Scan) and before <= now
+        return isinstance(phases[earlier].ops[0], SplitKV) and before <= now
 
     waits: dict[tuple[int, int], dict[int, bool]] = defaultdict(dict)
     on_sm: dict[int, _Known] = defaultdict(_Known)
@@ -122,11 +122,11 @@ def _derive(
                 if earlier in waits[place, op]:
                     done |= told.done
                     visible |= told.visible if waits[place, op][earlier] else 0
-            for sm in sms if place in released or not isinstance(phases[place].ops[op], Scan) else ():
+            for sm in sms if place in released or not isinstance(phases[place].ops[op], SplitKV) else ():
                 sm.done, sm.visible = sm.done | done, sm.visible | visible
         sms = [on_sm[task.sm] for task in phases[place].tasks]
         latest.pop(place, None)
-        # A phase on all the SMs of an earlier scan comes after it in every queue.
+        # A phase on all the SMs of an earlier split-KV op comes after it in every queue.
         ended = reduce(or_, (1 << t.done.bit_length() - 1 for k, t in latest.items() if follows(k, place)), 1 << run)
         latest[place] = _Known(reduce(or_, (s.done for s in sms), ended), reduce(or_, (s.visible for s in sms), ended))
     return waits

@@ -43,8 +43,8 @@ class Judge:
     def positions(self, schedule: Schedule) -> list[int]:
         """Two steps from each cover the start, the timed context, and both sides of splits and windows."""
         found = {1, self.context, self.rig.length - _CHECKED_STEPS}
-        for scan in schedule.scans().values():
-            above, step, most = scan.split.above, scan.split.step, scan.split.most
+        for split_kv in schedule.split_kvs().values():
+            above, step, most = split_kv.split.above, split_kv.split.step, split_kv.split.most
             found |= {above, (above // step + 1) * step, (most - 1) * step}
         found |= {
             w - 1 for _, op in schedule.ops() if isinstance(op, Attention) for w in op.windows or [op.shape.window]

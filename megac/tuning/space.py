@@ -27,11 +27,11 @@ def space_of(default: Schedule, may_pack: bool) -> Space:
         "sms": [sms // 16 * 16, sms * 3 // 4, sms // 2],
         "chunk": sorted(chunk for chunk in chunks if chunk * default.batch <= 8192),
     }
-    if scans := list(default.scans().values()):
-        split = max((scan.split for scan in scans), key=lambda split: split.most)
+    if split_kvs := list(default.split_kvs().values()):
+        split = max((split_kv.split for split_kv in split_kvs), key=lambda split: split.most)
         values["split_above"] = [0, split.above // 2, 2 * split.above or 256]
         values["split_step"] = [split.step // 2, split.step // 4, 2 * split.step]
-        values["splits"] = [sms // (scans[0].shape.kv_heads * default.batch), -(-split.most // 2)]
+        values["splits"] = [sms // (split_kvs[0].shape.kv_heads * default.batch), -(-split.most // 2)]
     space = {}
     for name, (_, allowed) in KNOBS.items():
         found = [value for value in values.get(name, []) if value in allowed] if allowed else [not DEFAULTS[name]]

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from megac.errors import UnsafeScheduleError
+from megac.ir import serial
 from megac.ir.schedule import Schedule
 from megac.validator import footprint, form
 from megac.validator.deadlock import deadlock
 from megac.validator.experts import experts
 from megac.validator.races import races
-from megac.validator.scans import scans
+from megac.validator.split_kv import split_kvs
 from megac.validator.verdict import Problem
 
 MAX_PROBLEMS = 8
@@ -23,7 +24,7 @@ CHECKS: tuple[Callable[[Schedule], Iterator[Problem]], ...] = (
     form.placement,
     form.ending,
     experts,
-    scans,
+    split_kvs,
     form.packing,
     form.storage,
     form.reset,
@@ -39,6 +40,14 @@ CHECKS: tuple[Callable[[Schedule], Iterator[Problem]], ...] = (
 @dataclass(frozen=True)
 class Certified:
     schedule: Schedule
+
+    def __reduce__(self) -> tuple:
+        """A pickle holds the versioned JSON, so that it outlives changes to the classes."""
+        return _unpickled, (serial.dumps(self.schedule),)
+
+
+def _unpickled(text: str) -> Certified:
+    return certify(serial.loads(text))
 
 
 def validate(schedule: Schedule) -> list[Problem]:

@@ -2,8 +2,8 @@
 
 `progress[a, b]` is the time of the last task of SM b that SM a knows to be done: it comes from queue
 order and from every wait. `visible[a, b]` is the last whose writes SM a is sure to see: it comes from
-queue order, and from acquiring waits on releasing signals. A scan that sends no signal skips its waits when it is
-idle, so they order its own accesses and nothing later.
+queue order, and from acquiring waits on releasing signals. A split-KV op that sends no signal skips its waits when it
+is idle, so they order its own accesses and nothing later.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from megac.ir.ops import Scan
+from megac.ir.ops import SplitKV
 from megac.ir.schedule import Phase, Schedule, Wait
 from megac.validator.runs import Run, Runs
 from megac.validator.verdict import Problem
@@ -56,7 +56,7 @@ class Clocks:
         self._relied_on: dict[str, set[tuple[int, bool]]] = defaultdict(set)
         self._groups = [_group(phase) for phase in schedule.phases()]
         self._skipping = [
-            [task.sm for task in phase.tasks if isinstance(phase.ops[task.op], Scan) and not task.signal]
+            [task.sm for task in phase.tasks if isinstance(phase.ops[task.op], SplitKV) and not task.signal]
             for phase in schedule.phases()
         ]
 

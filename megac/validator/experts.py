@@ -26,7 +26,9 @@ def experts(schedule: Schedule) -> Iterator[Problem]:
             left_over = op.columns * item % (count * block.STRIP_BYTES)
         if left_over:
             faults.append("does not give each expert whole units of rows, or whole strips of columns")
-        for writer in (other for other in ops if route in (getattr(other, name, None) for name in ("output", "ranks"))):
+        for writer in (
+            other for other in ops if route in (getattr(other, name, None) for name in ("output", "ordinals"))
+        ):
             if not isinstance(writer, Route) or writer.count != count or writer.size > min(shapes)[0]:
                 faults.append(f"takes {count} of {min(shapes)[0]} experts from {writer.label}, which can name others")
         yield from (Problem("experts", f"{op.label} {fault}.") for fault in faults)

@@ -8,7 +8,7 @@ import numpy as np
 
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import IDENTITY, Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Scan, formulas
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, formulas
 from megac.ir.schedule import Region, Schedule, Task
 from megac.validator.form import domain
 from megac.validator.verdict import Problem, region_name, task_name
@@ -49,7 +49,7 @@ def bounds(schedule: Schedule) -> Iterator[Problem]:
             used += [load.name] if load.space in ("weight", "embedding") else []
         faults += [f"has no {name} for each pass" for name in used if len(weights[name].tensors) != stage.repeat]
         if isinstance(op, Product):
-            rows, columns = op.part()
+            rows, columns = op.expert_shape()
             for name, first in op.starts():
                 sides = weights[name].shape[bool(op.experts) :]
                 if len(sides) != 2 or not 0 <= first <= sides[0] - rows or sides[1] != columns:
@@ -98,7 +98,7 @@ def in_place(schedule: Schedule) -> Iterator[Problem]:
     """An op reads its own output buffer only where each thread reads the one word that it then writes."""
     for _, op in schedule.ops():
         for field, load in _evaluations(op):
-            if load.space == "buffer" and load.name in (getattr(op, "output", None), getattr(op, "ranks", None)):
+            if load.space == "buffer" and load.name in (getattr(op, "output", None), getattr(op, "ordinals", None)):
                 own_word = (field == "result" and not getattr(op, "picks", False)) or getattr(op, "width", 0) == 1
                 if not own_word or load.index != IDENTITY:
                     yield Problem("in-place", f"The threads of {op.label} overwrite {load.name} while they read it.")
@@ -106,10 +106,10 @@ def in_place(schedule: Schedule) -> Iterator[Problem]:
 
 class _Footprint:
     def __init__(self, op: Op, schedule: Schedule) -> None:
-        self.op, self.schedule, self.scans = (
+        self.op, self.schedule, self.split_kvs = (
             op,
             schedule,
-            schedule.scans() if getattr(op, "parts", None) is not None else {},
+            schedule.split_kvs() if getattr(op, "partials", None) is not None else {},
         )
         self.loads: dict[str, list[Load]] = defaultdict(list)
         for field, load in _evaluations(op):
@@ -125,7 +125,7 @@ class _Footprint:
         if isinstance(op, Choose):
             return [Region(op.picks, 0, 2 * (self.schedule.batch if self.schedule.samples() else self.schedule.sms))]
         if isinstance(op, Sample):
-            return [Region(op.picks, 0, 2 * self.schedule.sms), Region(op.ranks, 0, self.schedule.vocabulary())]
+            return [Region(op.picks, 0, 2 * self.schedule.sms), Region(op.ordinals, 0, self.schedule.vocabulary())]
         if start == stop:
             return []
         if isinstance(op, Product):
@@ -135,7 +135,7 @@ class _Footprint:
             return self.touched("score", 0, op.size)
         if isinstance(op, Map):
             return self.touched("term", start * op.width, stop * op.width)
-        if isinstance(op, Scan):
+        if isinstance(op, SplitKV):
             cached_runs = _runs(op.cache, np.arange(start, stop) % op.shape.kv_heads)
             width = op.shape.heads // op.shape.kv_heads * op.shape.head_size
             return cached_runs + [
@@ -146,27 +146,27 @@ class _Footprint:
         current = [
             r for field in ("key", "value") for r in self.touched(field, cached.start * size, cached.stop * size)
         ]
-        return [cached, *current, *self.touched("query", start * size, stop * size), *self.parts(op, start, stop)]
+        return [cached, *current, *self.touched("query", start * size, stop * size), *self.partials(op, start, stop)]
 
-    def parts(self, op: Attention, start: int, stop: int) -> list[Region]:
-        if op.parts is None:
+    def partials(self, op: Attention, start: int, stop: int) -> list[Region]:
+        if op.partials is None:
             return []
-        words, count = 2 * (op.shape.head_size + 2), self.scans[op.parts].split.most * self.schedule.batch
+        words, count = 2 * (op.shape.head_size + 2), self.split_kvs[op.partials].split.most * self.schedule.batch
         heads = (k * op.shape.heads for k in range(count))
-        return [Region(op.parts, (first + start) * words, (first + stop) * words) for first in heads]
+        return [Region(op.partials, (first + start) * words, (first + stop) * words) for first in heads]
 
     def writes(self, task: Task) -> list[Region]:
         op, start, stop = self.op, task.start, task.stop
         if isinstance(op, Product) and op.picks:
-            ranks = [Region(op.ranks, start, stop)] if op.ranks is not None and start < stop else []
-            return [Region(op.output, 2 * task.sm, 2 * task.sm + 2), *ranks]
+            ordinals = [Region(op.ordinals, start, stop)] if op.ordinals is not None and start < stop else []
+            return [Region(op.output, 2 * task.sm, 2 * task.sm + 2), *ordinals]
         if isinstance(op, Sample):
             return [Region(op.output, 2 * start, 2 * stop)]
         if isinstance(op, Choose):
             return []
         if isinstance(op, Route):
             return [Region(op.output, 0, 2 * op.count)]
-        if isinstance(op, Scan):
+        if isinstance(op, SplitKV):
             return [Region(op.output, start * op.item_words, stop * op.item_words)]
         if isinstance(op, Attention):
             size, group, heads = op.shape.head_size, op.shape.heads // op.shape.kv_heads, np.arange(start, stop)

@@ -15,7 +15,7 @@ from megac.ir.ops import (
     Product,
     Route,
     Sample,
-    Scan,
+    SplitKV,
     buffers_read,
     extent,
     formulas,
@@ -31,10 +31,10 @@ MAX_TASKS = 2_000_000  # in a step
 MAX_OPS = 4096  # however often their stages repeat
 MAX_NAMED = 16384  # weights, tables, caches, buffers and counters together
 MAX_SIDES = 8  # of a weight
-MAX_PARTS = 16384  # of one expression
+MAX_NODES = 16384  # of one expression
 MAX_EXTENT = 1 << 22  # rows, columns, elements or positions
 MAX_ARENA_WORDS = 1 << 24
-MAX_TERMS = 1 << 28  # over all ops: the parts of each expression times the elements that it is evaluated for
+MAX_TERMS = 1 << 28  # over all ops: the nodes of each expression times the elements that it is evaluated for
 
 
 def domain(op: Op, field: str) -> int:
@@ -42,7 +42,7 @@ def domain(op: Op, field: str) -> int:
     match op:
         case Product():
             return op.columns if field == "input" else op.rows
-        case Attention(shape=shape) | Scan(shape=shape):
+        case Attention(shape=shape) | SplitKV(shape=shape):
             return (shape.heads if field == "query" else shape.kv_heads) * shape.head_size
         case Map():
             return op.size * op.width
@@ -54,7 +54,7 @@ def domain(op: Op, field: str) -> int:
 def limits(schedule: Schedule) -> Iterator[Problem]:
     """Every size is positive and within what the validator and the kernel's 32-bit indices can take."""
     stages, ops, arena = schedule.stages, [op for _, op in schedule.ops()], schedule.arena
-    parts = [(op, field, sum(1 for _ in walk(expr))) for op in ops for field, expr in formulas(op).items()]
+    nodes = [(op, field, sum(1 for _ in walk(expr))) for op in ops for field, expr in formulas(op).items()]
     named = schedule.weights + schedule.tables + schedule.caches + arena.buffers + arena.counters
     sizes = [
         ("ops", len(ops), MAX_OPS),
@@ -70,13 +70,13 @@ def limits(schedule: Schedule) -> Iterator[Problem]:
         ("tasks a step", sum(stage.repeat * len(p.tasks) for stage in stages for p in stage.phases), MAX_TASKS),
         *((f"elements of {op.label}", domain(op, field), MAX_EXTENT) for op in ops for field in formulas(op)),
         *((f"the extent of {op.label}", extent(op), MAX_EXTENT) for op in ops if not isinstance(op, Choose)),
-        *((f"parts of an expression of {op.label}", count, MAX_PARTS) for op, _, count in parts),
+        *((f"nodes of an expression of {op.label}", count, MAX_NODES) for op, _, count in nodes),
         *((f"sides of {w.name}", max(1, len(w.shape)), MAX_SIDES) for w in schedule.weights),  # A scalar has none.
         *((f"a side of {w.name}", side, MAX_EXTENT) for w in schedule.weights for side in w.shape),
         *((f"the width of {table.name}", table.width, MAX_EXTENT) for table in schedule.tables),
         *((f"the size of {buffer.name}", buffer.size, MAX_ARENA_WORDS) for buffer in arena.buffers),
         *((f"positions of {cache.name}", cache.positions, MAX_EXTENT) for cache in schedule.caches),
-        ("expression terms", sum(count * domain(op, field) for op, field, count in parts), MAX_TERMS),
+        ("expression terms", sum(count * domain(op, field) for op, field, count in nodes), MAX_TERMS),
     ]
     for what, size, most in sizes:
         if not 1 <= size <= most:
@@ -100,10 +100,10 @@ def names(schedule: Schedule) -> Iterator[Problem]:
     used = {("table", name) for table in schedule.tables for name in table.passes}
     for _, op in schedule.ops():
         used |= {("weight" if load.space == "embedding" else load.space, load.name) for load in operands(op)}
-        named = (getattr(op, field, None) for field in ("output", "picks", "ranks"))
+        named = (getattr(op, field, None) for field in ("output", "picks", "ordinals"))
         used |= {("buffer", name) for name in (*named, *buffers_read(op)) if isinstance(name, str)}
         used |= {("weight", name) for name in op.matrices} if isinstance(op, Product) else set()
-        used |= {("cache", op.cache)} if isinstance(op, Attention | Scan) else set()
+        used |= {("cache", op.cache)} if isinstance(op, Attention | SplitKV) else set()
     for place, phase in enumerate(schedule.phases()):
         for task in phase.tasks:
             if not 0 <= task.op < len(phase.ops):
@@ -139,7 +139,7 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
         elif isinstance(op, Route):
             if not 1 <= op.count <= min(op.size, block.MAX_CHOSEN) or op.size > block.MAX_SCORES:
                 faults.append(f"must choose 1 to {block.MAX_CHOSEN} among at most {block.MAX_SCORES} scores")
-        elif isinstance(op, Attention | Scan):
+        elif isinstance(op, Attention | SplitKV):
             shape = op.shape
             if not 1 <= op.together <= block.MAX_TOGETHER:
                 faults.append(f"must take 1 to {block.MAX_TOGETHER} query heads together")
@@ -155,22 +155,22 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
 
 def _expression_faults(op: Op, field: str, expr: Expr) -> Iterator[str]:
     arity = {Select: 2, Total: 1}
-    for part in walk(expr):
-        if isinstance(part, Apply) and len(part.args) != FUNCTIONS.get(part.function):
-            yield f"applies {part.function!r:.40} to {len(part.args)} arguments, which is no known function"
-        if isinstance(part, Select | Total) and len(part.args) != arity[type(part)]:
-            yield f"has a {type(part).__name__.lower()} of {len(part.args)} arguments"
-        if isinstance(part, Total) and (isinstance(op, Map | Route) or any(isinstance(e, Dot) for e in walk(part))):
+    for node in walk(expr):
+        if isinstance(node, Apply) and len(node.args) != FUNCTIONS.get(node.function):
+            yield f"applies {node.function!r:.40} to {len(node.args)} arguments, which is no known function"
+        if isinstance(node, Select | Total) and len(node.args) != arity[type(node)]:
+            yield f"has a {type(node).__name__.lower()} of {len(node.args)} arguments"
+        if isinstance(node, Total) and (isinstance(op, Map | Route) or any(isinstance(e, Dot) for e in walk(node))):
             yield "has a total of something other than a product's input or a head"
-        if isinstance(part, Dot) and not (field == "result" and 0 <= part.matrix < len(getattr(op, "matrices", ()))):
+        if isinstance(node, Dot) and not (field == "result" and 0 <= node.matrix < len(getattr(op, "matrices", ()))):
             yield "uses a dot product that it does not have"
-        if isinstance(part, Load | Select):
-            index, most = part.index, max(domain(op, name) for name in formulas(op))
+        if isinstance(node, Load | Select):
+            index, most = node.index, max(domain(op, name) for name in formulas(op))
             if any(not 1 <= divisor <= MAX_EXTENT for divisor, _ in index.terms) or len(index.terms) > 8:
                 yield "has an index with a bad divisor or too many terms"
                 continue
             reach = abs(index.offset) + sum(abs(stride) * (most // divisor + 1) for divisor, stride in index.terms)
-            if max(reach, abs(getattr(part, "bound", 0))) > block.MAX_COUNT or not 0 <= (index.top or 0) <= 2**30:
+            if max(reach, abs(getattr(node, "bound", 0))) > block.MAX_COUNT or not 0 <= (index.top or 0) <= 2**30:
                 yield "has an index that overflows 32 bits"
 
 
@@ -208,17 +208,17 @@ def ending(schedule: Schedule) -> Iterator[Problem]:
         )
         return
     samplers = [(stage, op) for stage, op in schedule.ops() if isinstance(op, Sample)]
-    ranked = [op for _, op in schedule.ops() if isinstance(op, Product) and op.ranks is not None]
+    ranked = [op for _, op in schedule.ops() if isinstance(op, Product) and op.ordinals is not None]
     if len(heads) != 1 or len(samplers) > 1 or any(stage.repeat > 1 for stage, _ in heads + samplers):
         yield Problem("ending", "A step must have one product that picks, and at most one sampler.")
         return
     head, sampler = heads[0][1], samplers[0][1] if samplers else None
     linked = (ranked, chooses[0].picks) == ([], head.output)
     if sampler:
-        wanted = [head], head.ranks, head.output, schedule.batch, chooses[0].picks
-        linked = (ranked, sampler.ranks, sampler.picks, sampler.sequences, sampler.output) == wanted
-    writers = Counter(getattr(op, "output", None) for _, op in schedule.ops()) + Counter([head.ranks])
-    chain = {head.output, head.ranks, chooses[0].picks} - {None}
+        wanted = [head], head.ordinals, head.output, schedule.batch, chooses[0].picks
+        linked = (ranked, sampler.ordinals, sampler.picks, sampler.sequences, sampler.output) == wanted
+    writers = Counter(getattr(op, "output", None) for _, op in schedule.ops()) + Counter([head.ordinals])
+    chain = {head.output, head.ordinals, chooses[0].picks} - {None}
     tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}
     if not linked or chain & tagged or any(writers[name] > 1 for name in chain):
         yield Problem(

@@ -9,7 +9,7 @@ import megac as package
 from megac.cli.memory import RESERVE
 from megac.generation.adapter import engine_of
 from megac.ir.target import MEMORY_BYTES
-from megac.quantise.coded import parts_of
+from megac.quantise.coded import tensors_of
 from tests import real, tiny
 
 
@@ -17,7 +17,7 @@ def held(folder, quantize):
     """The bytes of the weights and of the copies in a model that has run."""
     model = package.compile(folder, quantize=quantize, device="cpu")
     model.generate(torch.tensor([[1]]), max_new_tokens=1)
-    weights = sum(part.nbytes for parameter in model.parameters() for part in parts_of(parameter))
+    weights = sum(part.nbytes for parameter in model.parameters() for part in tensors_of(parameter))
     return weights, sum(copy.nbytes for copy in (engine_of(model).copies or {}).values())
 
 

@@ -83,7 +83,7 @@ def test_profile_writes_a_trace_and_a_picture(megac, folder, tmp_path):
     found = json.loads(printed)
     trace, picture = (Path(name).read_bytes() for name in found["files"])
     assert status == 0 and json.loads(trace)["traceEvents"] and struct.unpack("4x4s", picture[:8]) == (b"\r\n\x1a\n",)
-    assert next(phase for phase in found["phases"] if phase["phase"].endswith(":scan"))["ceiling"] > 0
+    assert next(phase for phase in found["phases"] if phase["phase"].endswith(":split_kv"))["ceiling"] > 0
 
 
 @pytest.mark.gpu

@@ -39,7 +39,7 @@ def both(lowered, length, **options):
 )
 def test_every_length_across_the_split_boundaries(changes, knobs):
     lowered = tiny.lower(one_layer(**changes), **SPLIT | knobs)
-    assert lowered.schedule.scans()
+    assert lowered.schedule.split_kvs()
     both(lowered, 37)
 
 
@@ -52,8 +52,8 @@ def test_a_narrow_cache_of_wide_heads(dtype):
 def test_the_query_heads_of_a_kv_head_share_one_read():
     schedule = tiny.lowered("odd-group", max_context=4096, sms=8).schedule
     (phase,) = (phase for phase in schedule.phases() if isinstance(phase.ops[0], Attention))
-    (scan,) = schedule.scans().values()
-    assert (len(phase.tasks), phase.ops[0].together, scan.together, scan.split.most) == (
+    (split_kv,) = schedule.split_kvs().values()
+    assert (len(phase.tasks), phase.ops[0].together, split_kv.together, split_kv.split.most) == (
         1,
         7,
         7,

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
 def check_boundaries(compiled, context=1):
     executor = engine_of(compiled).executor(Variant(), context)
-    (split,) = {scan.split for scan in executor.schedule.scans().values()}
+    (split,) = {split_kv.split for split_kv in executor.schedule.split_kvs().values()}
     lasts = [
         past for past in range(1, split.above + split.step * split.most) if split.count(past) != split.count(past + 1)
     ]

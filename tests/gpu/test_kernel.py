@@ -25,7 +25,7 @@ def test_exact_matches_the_reference_over_several_batches_of_keys(name):
 @pytest.mark.parametrize("name", ["llama", "neox", "wide", "odd-group", "head-norms", "window-softcap"])
 def test_exact_matches_the_reference_at_every_split_boundary(name):
     lowered, executor = on_gpu(tiny.model(name), split_above=3, split_step=16, splits=36, packed=True)
-    assert lowered.schedule.scans() or name == "window-softcap"
+    assert lowered.schedule.split_kvs() or name == "window-softcap"
     lowered.check(executor, [1, 2, 3], 600, tolerance=1e-4)
 
 

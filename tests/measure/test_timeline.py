@@ -32,7 +32,7 @@ def test_the_phases_add_up_and_recording_changes_no_bit(lowered):
     assert [loss.lost for loss in losses] == sorted((loss.time - loss.ceiling for loss in losses), reverse=True)
     ceilings = {loss.phase.rpartition(".")[2]: loss.ceiling for loss in losses}
     assert ceilings["self_attn"] == 0 and ceilings["lm_head"] == 256 * 64 * 2
-    assert ceilings["self_attn:scan"] == (cost.attended_bytes(lowered.schedule, 24 + 31)) / 2
+    assert ceilings["self_attn:split_kv"] == (cost.attended_bytes(lowered.schedule, 24 + 31)) / 2
     slices = [event for event in json.loads(views.perfetto_trace(recorded))["traceEvents"] if event["ph"] == "X"]
     assert {event["tid"] for event in slices if event["name"] == "lm_head"} == {1, 2, 3}
     assert min(event["ts"] for event in slices) >= 0

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megac.ir.expr import Load, Total
-from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample, Scan
+from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample, SplitKV
 from tests.oracle.failure import require
 
 ROUND_DOTS, CHUNK_STEP, MAX_CHUNK, LANES, MAX_TOGETHER = 128, 1024, 16384, 32, 8
@@ -26,7 +26,7 @@ class Kernel(NamedTuple):
     batch: int
     vocabulary: int
     sampled: bool
-    splits: tuple = ()  # (a scan's output, its split)
+    splits: tuple = ()  # (a split-KV op's output, its split)
 
     def split_of(self, parts):
         return dict(self.splits).get(parts)
@@ -40,12 +40,12 @@ def kernel_of(schedule):
 
 
 def splits_of(ops):
-    return tuple((op.output, op.split) for op in ops if isinstance(op, Scan))
+    return tuple((op.output, op.split) for op in ops if isinstance(op, SplitKV))
 
 
 @dataclass
 class Accesses:
-    """For attention and scans, the most that they touch at any position."""
+    """For attention and split-KV ops, the most that they touch at any position."""
 
     waits: bool = True  # whether the kernel reaches the task's waits
     reads: dict = field(default_factory=dict)  # buffer: words
@@ -53,7 +53,7 @@ class Accesses:
     fixed: dict = field(default_factory=dict)  # (space, name): the highest element loaded
     past: int = 0  # KV heads whose earlier positions the SM's producer copies
     appends: int = 0  # KV heads whose current position is written
-    # Raw words neither carry a tag nor are checked for one. Each is a "pick", a "rank" or a "draw".
+    # Raw words neither carry a tag nor are checked for one. Each is a "pick", an "ordinal" or a "draw".
     gives: dict = field(default_factory=dict)  # buffer: the kind of raw word written
     takes: tuple = ()  # (buffer, words, the kind of raw word that they must be)
     alignment: dict = field(default_factory=dict)  # buffer: the words in one vector load
@@ -85,7 +85,7 @@ class Accesses:
 
 def _filled(op):
     """The buffer that a task stores to while it still reads. A pick is stored only at the end."""
-    return op.ranks if isinstance(op, Product) and op.picks else op.output
+    return op.ordinals if isinstance(op, Product) and op.picks else op.output
 
 
 def stride(buffer):
@@ -101,7 +101,7 @@ def extent(op):
     """How many rows, heads, items, elements or sequences the op's tasks must compute between them."""
     if isinstance(op, Attention):
         return op.shape.heads
-    if isinstance(op, Scan):
+    if isinstance(op, SplitKV):
         return op.split.most * op.sequences * op.shape.kv_heads
     if isinstance(op, Sample):
         return op.sequences
@@ -159,10 +159,10 @@ def _product(op, task, kernel):
         found.route[op.experts.route] = span(op.experts.count, 2 * op.experts.count)
     if op.picks:
         found.gives[op.output] = "pick"
-    if op.picks and op.ranks:
-        found.torn = bool(found.writes.get(op.ranks, 0) & span(start, stop))
-        found.writes[op.ranks] = found.writes.get(op.ranks, 0) | span(start, stop)
-        found.gives.setdefault(op.ranks, "rank")
+    if op.picks and op.ordinals:
+        found.torn = bool(found.writes.get(op.ordinals, 0) & span(start, stop))
+        found.writes[op.ordinals] = found.writes.get(op.ordinals, 0) | span(start, stop)
+        found.gives.setdefault(op.ordinals, "ordinal")
     rows, columns = np.arange(start, stop), np.arange(op.columns if stages else 0)
 
     def before_round_of(row):
@@ -191,11 +191,11 @@ def _attention(op, task, kernel):
         found.load(op, _find(Load, op.key, op.value), np.arange(size) + first // group * size, overwritten)
         found.past |= 1 << first // group
         found.appends |= (first % group == 0) << first // group
-    if op.parts is not None:
-        split = kernel.split_of(op.parts)
-        require(split, "undefined", f"no scan writes the parts of {op.label}")
-        found.parts[op.parts] = merged_words(op, task, kernel, split.most, kernel.batch)
-        found.alignment[op.parts] = 2
+    if op.partials is not None:
+        split = kernel.split_of(op.partials)
+        require(split, "undefined", f"no split-KV op writes the parts of {op.label}")
+        found.parts[op.partials] = merged_words(op, task, kernel, split.most, kernel.batch)
+        found.alignment[op.partials] = 2
     return found
 
 
@@ -219,15 +219,15 @@ def merged_words(op, task, kernel, parts, live):
     return reduce(or_, (_part_words(op, first + task.start, first + task.stop) for first in firsts), 0)
 
 
-def _scan(op, task, kernel):
+def _split_kv(op, task, kernel):
     """The kernel numbers the items by its own batch, whatever the op says."""
     require(op.split.step > 0 and op.split.most >= 0, "undefined", f"{op.label} cannot count its parts")
     stop = min(task.stop, op.split.most * kernel.batch * op.shape.kv_heads)
-    return scanned(op, tuple(range(task.start, stop)), kernel)
+    return split_items(op, tuple(range(task.start, stop)), kernel)
 
 
-def scanned(op, items, kernel):
-    """What a scan touches when these items are active."""
+def split_items(op, items, kernel):
+    """What a split-KV op touches when these items are active."""
 
     def derive():
         group, size, heads = op.shape.heads // op.shape.kv_heads, op.shape.head_size, op.shape.kv_heads
@@ -257,8 +257,8 @@ def _route(op, task, kernel):
 def _sample(op, task, kernel):
     found = Accesses(writes={op.output: span(2 * task.start, 2 * task.stop)}, gives={op.output: "draw"})
     if task.start < task.stop:
-        found.takes = (op.ranks, span(0, kernel.vocabulary), "rank"), (op.picks, span(0, 2 * kernel.sms), "pick")
-        found.alignment = {op.picks: 2, op.ranks: 4}
+        found.takes = (op.ordinals, span(0, kernel.vocabulary), "ordinal"), (op.picks, span(0, 2 * kernel.sms), "pick")
+        found.alignment = {op.picks: 2, op.ordinals: 4}
     for name, words, _ in found.takes:
         found.reads[name] = found.reads.get(name, 0) | words
     return found
@@ -273,7 +273,7 @@ _DERIVE = {
     Map: _map,
     Product: _product,
     Attention: _attention,
-    Scan: _scan,
+    SplitKV: _split_kv,
     Route: _route,
     Sample: _sample,
     Choose: _choose,

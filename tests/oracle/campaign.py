@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
     identity: int
     source: str
     experts: bool
-    scans: bool
+    split_kvs: bool
     verdict: Verdict
     rule: str | None  # of the validator's first problem, "crash", or None if it accepts
     evidence: str | None  # the JSON of a false accept or a crash
@@ -54,7 +54,7 @@ def compare(source, schedule, validator):
     verdict = judge(schedule, BRIEF if rule else WITH_PRODUCERS if experts else THOROUGH)
     wrong = rule == "crash" or (rule is None and verdict.kind)
     evidence = serial.dumps(schedule) if wrong else None
-    return Outcome(hash(schedule), source, experts, bool(schedule.scans()), verdict, rule, evidence)
+    return Outcome(hash(schedule), source, experts, bool(schedule.split_kvs()), verdict, rule, evidence)
 
 
 def _batch(seed, names, validator, number):
@@ -76,13 +76,13 @@ def campaign(schedules, seed=0, jobs=1, names=tuple(MODELS), validator=validate)
 
 
 def table(outcomes):
-    lines = ["| Schedules | Mutated lowerings | Random graphs | All | With experts | With scans |"]
+    lines = ["| Schedules | Mutated lowerings | Random graphs | All | With experts | With split-KV ops |"]
     lines.append("|---|--:|--:|--:|--:|--:|")
 
     def row(title, belongs):
         own = list(filter(belongs, outcomes))
         counts = *(sum(o.source == source for o in own) for source in SOURCES), len(own)
-        counts += sum(o.experts for o in own), sum(o.scans for o in own)
+        counts += sum(o.experts for o in own), sum(o.split_kvs for o in own)
         lines.append(f"| {title} | {' | '.join(f'{number:,}' for number in counts)} |")
 
     row("**Distinct**", lambda o: True)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from megac.ir.ops import Attention, Scan
+from megac.ir.ops import Attention, SplitKV
 from megac.ir.schedule import Region
 from tests.oracle.accesses import accesses
 
@@ -44,18 +44,18 @@ def ops_of(schedule, kind):
 
 
 def silenced(schedule):
-    """No scan signals. Attention does not wait for one, and any other task waits for attention in its place."""
+    """No split-KV op signals. Attention does not wait for one, and any other task waits for attention in its place."""
     phases = schedule.phases()
-    scans, attention = (
+    split_kvs, attention = (
         dict.fromkeys(task.signal.counter for k, _ in ops_of(schedule, kind) for task in phases[k].tasks if task.signal)
-        for kind in (Scan, Attention)
+        for kind in (SplitKV, Attention)
     )
 
     def change(op, task):
-        waits = {wait.counter: wait for wait in task.waits if wait.counter not in scans}
-        for wait in () if isinstance(op, Attention | Scan) else task.waits:
-            waits = {name: replace(wait, counter=name) for name in attention if wait.counter in scans} | waits
-        return replace(task, waits=tuple(waits.values()), signal=None if isinstance(op, Scan) else task.signal)
+        waits = {wait.counter: wait for wait in task.waits if wait.counter not in split_kvs}
+        for wait in () if isinstance(op, Attention | SplitKV) else task.waits:
+            waits = {name: replace(wait, counter=name) for name in attention if wait.counter in split_kvs} | waits
+        return replace(task, waits=tuple(waits.values()), signal=None if isinstance(op, SplitKV) else task.signal)
 
     return with_phases(schedule, [replace(p, tasks=tuple(change(p.ops[t.op], t) for t in p.tasks)) for p in phases])
 

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from megac.ir.expr import Apply, Const, Dot, Load, Total
 from megac.ir.graph import Heads
 from megac.ir.index import IDENTITY, Index
-from megac.ir.ops import Attention, Choose, Experts, Map, Product, Route, Sample, Scan, Split
+from megac.ir.ops import Attention, Choose, Experts, Map, Product, Route, Sample, Split, SplitKV
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Phase, Ring, Schedule, Signal, Stage, Task, Wait, Weight
 from megac.ir.target import Target
 from tests.oracle.accesses import Kernel, accesses, extent, kernel_of, splits_of
@@ -25,9 +25,9 @@ _INDICES = (
 _WRAPPED = Index(0, ((1, 1), (WORDS, -WORDS)))
 
 
-def phase(sms, *placed, batch=1, sampled=False, scans=()):
+def phase(sms, *placed, batch=1, sampled=False, split_kvs=()):
     """A phase of (op, [(sm, start, stop), ...]), with no waits or signals."""
-    kernel = Kernel(sms, CHUNK, batch, 8 * sms, sampled, splits_of(scans))
+    kernel = Kernel(sms, CHUNK, batch, 8 * sms, sampled, splits_of(split_kvs))
     tasks = (
         declared(op, Task(sm, k, start, stop, (), ()), kernel)
         for k, (op, tiles) in enumerate(placed)
@@ -44,12 +44,16 @@ def ending(sms, source, draws=()):
     if not draws:
         return [phase(sms, (head, tiles)), phase(sms, (Choose("choose", "picks"), everywhere))]
     batch = max(stop for *_, stop in draws)
-    placed = (replace(head, ranks="ranks"), tiles), (sampler(batch), draws), (Choose("choose", "draws"), everywhere)
+    placed = (
+        (replace(head, ordinals="ordinals"), tiles),
+        (sampler(batch), draws),
+        (Choose("choose", "draws"), everywhere),
+    )
     return [phase(sms, one, batch=batch, sampled=True) for one in placed]
 
 
 def sampler(batch):
-    return Sample("sample", "ranks", "picks", batch, "draws")
+    return Sample("sample", "ordinals", "picks", batch, "draws")
 
 
 def router(score, output="route", size=EXPERTS):
@@ -64,9 +68,9 @@ def mixture(source, route="route", axis="rows", first_rows=()):
 
 
 def split_attention(query, current, shape, split, windows=(), batch=1):
-    """A scan, and the attention that merges its parts."""
-    scan = Scan("scan", query, shape, "kv", "parts", windows, 1, batch, split)
-    return scan, Attention("attend", query, current, current, shape, "kv", "attended", windows, 1, "parts")
+    """A split-KV op, and the attention that merges its parts."""
+    split_kv = SplitKV("scan", query, shape, "kv", "parts", windows, 1, batch, split)
+    return split_kv, Attention("attend", query, current, current, shape, "kv", "attended", windows, 1, "parts")
 
 
 def assemble(sms, stages, tagged, batch=1):
@@ -75,8 +79,8 @@ def assemble(sms, stages, tagged, batch=1):
     ops = [(stage.repeat, op) for stage in stages for p in stage.phases for op in p.ops if not isinstance(op, Choose)]
     special = {"picks": 2 * sms, "attended": 16, "draws": 2 * batch, "mixed": MIXED}
     sizes = {op.output: special.get(op.output, WORDS) for _, op in ops}
-    sizes |= {op.ranks: 8 * sms for _, op in ops if isinstance(op, Sample)}
-    stamped = {op.output: extent(op) * op.item_words for _, op in ops if isinstance(op, Scan)}
+    sizes |= {op.ordinals: 8 * sms for _, op in ops if isinstance(op, Sample)}
+    stamped = {op.output: extent(op) * op.item_words for _, op in ops if isinstance(op, SplitKV)}
     sizes |= stamped
     *offsets, words = accumulate((-(-size // LINE) * LINE * batch for size in sizes.values()), initial=0)
     placed = zip(sizes.items(), offsets, strict=True)
@@ -135,21 +139,21 @@ def _common(these, those):
 
 def random_graph(rng):
     sms, names, written = rng.choice((2, 2, 2, 2, 2, 3, 3, 4)), "abc"[: rng.randint(1, 3)], []
-    mixes, scans = rng.random() < 0.25, rng.random() < 0.15
+    mixes, split_kvs = rng.random() < 0.25, rng.random() < 0.15
     batch, passes = rng.choice((1, 1, 1, 2, 4, 8)), rng.choice((1, 1, 1, 2, 2, 3, 4))
-    body = [_random_phase(rng, sms, names, written) for _ in range(rng.randint(1, 2 if mixes or scans else 4))]
+    body = [_random_phase(rng, sms, names, written) for _ in range(rng.randint(1, 2 if mixes or split_kvs else 4))]
     before_loop = rng.randint(1, len(body) + 1) if mixes else 1
     if mixes:
         body += _random_mixture(rng, sms, names, written)
         names = [*names, "route", "mixed"]
-    if scans:
+    if split_kvs:
         batch, passes, place = min(batch, 2), min(passes, 2), rng.randint(min(before_loop, len(body)), len(body))
-        body[place:place] = _random_scan(rng, sms, written[0], batch, passes)
+        body[place:place] = _random_split_kv(rng, sms, written[0], batch, passes)
         before_loop = min(before_loop, place)
         written += ["attended"] * (rng.random() < 0.6)
     draws = _tiles(rng, sampler(batch), rng.sample(range(sms), rng.randint(1, sms))) if rng.random() < 0.2 else ()
     tail = ending(sms, written[-1], draws)
-    if not scans and rng.random() < 0.1:
+    if not split_kvs and rng.random() < 0.1:
         load = Load("buffer", rng.choice(written), _WRAPPED)
         query = rng.choice((load, Apply("add", (load, Total((load,))))))
         op = Attention("attend", query, load, load, Heads(2, 1, 8, 1.0, rng.choice((0, 2)), 0.0), "kv", "attended")
@@ -165,18 +169,18 @@ def random_graph(rng):
     if mixes:  # the producer's room runs from one task to several steps
         schedule = replace(schedule, ring=Ring(rng.choice((2, 2, 4, 8)), 2, CHUNK))
     schedule = connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
-    return silenced(schedule) if scans and rng.random() < 0.7 else schedule
+    return silenced(schedule) if split_kvs and rng.random() < 0.7 else schedule
 
 
-def _random_scan(rng, sms, source, batch, passes):
-    """A scan and its attention. A window may keep one pass idle while another is split."""
+def _random_split_kv(rng, sms, source, batch, passes):
+    """A split-KV op and its attention. A window may keep one pass idle while another is split."""
     load, shape = Load("buffer", source, _WRAPPED), Heads(2, rng.choice((1, 2)), 8, 1.0, rng.choice((0, 0, 0, 4)), 0.0)
     windows = tuple(rng.choice((0, 0, 2, 4)) for _ in range(passes)) if rng.random() < 0.4 else ()
     split = Split(rng.choice((0, 2, 2)), 16, rng.choice((1, 2, 2)))
     ops = split_attention(rng.choice((load, load, Const(1.0))), load, shape, split, windows, batch)
     ops = [replace(op, together=rng.randint(1, 2 // shape.kv_heads)) for op in ops]
     placed = [(op, _tiles(rng, op, rng.sample(range(sms), rng.choice((1, 2, 2, sms))))) for op in ops]
-    return [phase(sms, one, batch=batch, scans=ops) for one in placed]
+    return [phase(sms, one, batch=batch, split_kvs=ops) for one in placed]
 
 
 def _random_mixture(rng, sms, names, written):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from math import prod
 
-from megac.ir.ops import Attention, Choose, Product, Route, Sample, Scan
+from megac.ir.ops import Attention, Choose, Product, Route, Sample, SplitKV
 from tests.oracle.accesses import CHUNK_STEP, accesses, extent, kernel_of, span, staged_columns, stride
 from tests.oracle.copies import SLOT_BYTES, WARPS, check_cache, check_copies
 from tests.oracle.failure import require
@@ -45,7 +45,7 @@ def _check_block(schedule, kernel):
             require(columns % CHUNK_STEP == 0, "ring", "a chunk leaves columns unstaged")
             split = schedule.precision == "exact" and op.matrices[0] not in wide
             staging = max(staging, batch * columns * (6 if split else 4))
-        elif isinstance(op, Attention | Scan):
+        elif isinstance(op, Attention | SplitKV):
             staging = max(staging, 4 * WARPS * op.together * op.shape.head_size)
     needed = ring.slots * (SLOT_BYTES + 16) + staging + batch * DOTS_BYTES + 16 * len(schedule.phases())
     require(needed <= target.shared_bytes, "resources", f"a block needs over {needed} bytes of shared memory")
@@ -90,7 +90,7 @@ def _check_fixed(schedule, passes, task, op, found, weights):
         require(highest < size, "bounds", f"{op.label} loads past the end of {name}")
     if isinstance(op, Product):
         check_copies(op, task, weights, passes)
-    if isinstance(op, Attention | Scan):
+    if isinstance(op, Attention | SplitKV):
         cache = next((cache for cache in schedule.caches if cache.name == op.cache), None)
         require(cache, "undefined", f"there is no cache {op.cache}")
         require(not 0 < len(op.windows) < passes, "undefined", f"a pass of {op.label} has no window")

@@ -1,13 +1,13 @@
-"""What attention and scans do at a given position, and the positions that a run must cover."""
+"""What attention and split-KV ops do at a given position, and the positions that a run must cover."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
-from megac.ir.ops import Attention, Scan
-from tests.oracle.accesses import Accesses, head_groups, merged_words, scanned
+from megac.ir.ops import Attention, SplitKV
+from tests.oracle.accesses import Accesses, head_groups, merged_words, split_items
 from tests.oracle.copies import KV_ROWS, past_slots
 
-STEPS_BEFORE = 2  # that a launch takes before a scan changes
+STEPS_BEFORE = 2  # that a launch takes before a split-KV op changes
 
 
 class Start(NamedTuple):
@@ -34,7 +34,7 @@ def starts(schedule, kernel, steps):
     cuts = {
         (_window(op, layer), split)
         for stage, op in schedule.ops()
-        if isinstance(op, Attention | Scan) and (split := _split(op, kernel))
+        if isinstance(op, Attention | SplitKV) and (split := _split(op, kernel))
         for layer in range(min(stage.repeat, len(op.windows) or 1))
     }
     changes = {
@@ -49,13 +49,13 @@ def starts(schedule, kernel, steps):
 
 
 def turn(task, op, found, kernel, caches, layer, position, live):
-    if not isinstance(op, Attention | Scan):
+    if not isinstance(op, Attention | SplitKV):
         return Turn(found)
     shape, cache, length = op.shape, caches[op.cache], _length(_window(op, layer), position)
     count = _count(_split(op, kernel), length)
     about = op.cache, layer, position, length, count, shape.heads, shape.kv_heads, shape.head_size
     if isinstance(op, Attention):
-        found = replace(found, parts={op.parts: merged_words(op, task, kernel, count, live)} if count else {})
+        found = replace(found, parts={op.partials: merged_words(op, task, kernel, count, live)} if count else {})
         if count or not length or not found.past:
             return Turn(found, about=about)
         slots = len(head_groups(op, task.start, task.stop)) * past_slots(cache, length)
@@ -69,12 +69,12 @@ def turn(task, op, found, kernel, caches, layer, position, live):
             items.append(item)
             cached += [(1 << item % shape.kv_heads, position - far, position - near)] * (near < far)
             slots += reads * past_slots(cache, far - near)
-    found = replace(scanned(op, tuple(items), kernel), waits=bool(items or task.signal))
+    found = replace(split_items(op, tuple(items), kernel), waits=bool(items or task.signal))
     return Turn(found, tuple(cached), slots, about)
 
 
 def _split(op, kernel):
-    return op.split if isinstance(op, Scan) else kernel.split_of(op.parts)
+    return op.split if isinstance(op, SplitKV) else kernel.split_of(op.partials)
 
 
 def _window(op, layer):

@@ -16,7 +16,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from megac.ir.ops import Attention, Product, Scan
+from megac.ir.ops import Attention, Product, SplitKV
 from tests.oracle.accesses import kernel_of, span, stride
 from tests.oracle.copies import experts_held, slots_filled
 from tests.oracle.failure import require
@@ -24,7 +24,7 @@ from tests.oracle.launch import launch
 from tests.oracle.past import starts, turn
 
 TAGGED_STEPS, PLAIN_STEPS = 5, 3  # a two-bit tag that is written once a step wraps in the fifth
-SCAN_STEPS = 4  # two on each side of a change in the number of parts
+SPLIT_KV_STEPS = 4  # two on each side of a change in the number of parts
 CACHE_COPIES = "its copies of keys and values"
 
 
@@ -115,7 +115,7 @@ def unroll(schedule):
     """A program for each position at which the launch must be tried."""
     running, kernel = launch(schedule), kernel_of(schedule)
     tagged = any(buffer.tagged for buffer in schedule.arena.buffers)
-    steps = min(schedule.max_context, TAGGED_STEPS if tagged else SCAN_STEPS if kernel.splits else PLAIN_STEPS)
+    steps = min(schedule.max_context, TAGGED_STEPS if tagged else SPLIT_KV_STEPS if kernel.splits else PLAIN_STEPS)
     for start in starts(schedule, kernel, steps):
         yield _Unroller(schedule, running, kernel, steps, start).program()
 
@@ -152,7 +152,9 @@ class _Unroller:
         sizes = {buffer.name: max(buffer.size, 1) for buffer in schedule.arena.buffers}
         self.written = []
         for phase in self.running:
-            caches = {("cache", op.cache): op.shape.kv_heads for _, op, _ in phase if isinstance(op, Attention | Scan)}
+            caches = {
+                ("cache", op.cache): op.shape.kv_heads for _, op, _ in phase if isinstance(op, Attention | SplitKV)
+            }
             sizes |= {key: max(sizes.get(key, 0), self.steps * self.layers * heads) for key, heads in caches.items()}
             self.written.append({*caches, *(name for _, _, found in phase for name in found.writes)})
         rounds = Counter(name for place, _ in self.order for name in self.written[place])
@@ -242,7 +244,9 @@ class _Unroller:
             storage = self.storage[name]
             column = storage.column(words)
             meant = column & storage.latest
-            require(not meant & storage.initial, "unwritten", f"{op.label} merges a part that no scan has written")
+            require(
+                not meant & storage.initial, "unwritten", f"{op.label} merges a part that no split-KV op has written"
+            )
             strays = meant & storage.with_stamp[self.rounds[name]] & ~storage.of_kind[now.about]
             require(not strays, "coverage", f"{op.label} merges parts of another past than its own")
             parts.append((storage, column, meant, ("stamp", self.rounds[name])))
@@ -310,7 +314,7 @@ class _Unroller:
             storage = self.storage[name]
             new, column = words << storage.row, storage.column(words)
             storage.latest = storage.latest & ~column | new
-            if isinstance(op, Scan):  # the kernel stamps these whatever the buffer says
+            if isinstance(op, SplitKV):  # the kernel stamps these whatever the buffer says
                 storage.stamped |= new
                 storage.with_stamp[self.rounds[name] + 1] |= new
                 storage.of_kind[now.about] |= new

@@ -148,47 +148,47 @@ def normed_head(size):
     return chain(fill("b", 0), fill("mixed", 0, size), phase(2, (op, [(0, 0, 1), (1, 1, 2)])))
 
 
-def scanning(*scan_tiles, above=2, batch=1, windows=(), order=(0, 1)):
-    """SM 0 fills a, SM 1 scans in phase 1, and SM 1 attends in phase 2. The scan is silent, and both wait for a."""
+def splitting(*split_kv_tiles, above=2, batch=1, windows=(), order=(0, 1)):
+    """SM 0 fills a. SM 1 takes the splits in phase 1, silently, and attends in phase 2. Both wait for a."""
     load, shape = Load("buffer", "a", Index(0)), Heads(2, 1, 8, 1.0, 0, 0.0)
     ops = split_attention(load, load, shape, Split(above, 16, 2), windows, batch)
-    tiles = scan_tiles or [(1, 0, 2 * batch)], [(1, 0, 2)]
-    body = [phase(2, (ops[k], tiles[k]), batch=batch, scans=ops) for k in order]
+    tiles = split_kv_tiles or [(1, 0, 2 * batch)], [(1, 0, 2)]
+    body = [phase(2, (ops[k], tiles[k]), batch=batch, split_kvs=ops) for k in order]
     stages = [(1, [fill("a", 0)]), (len(windows) or 1, body), (1, [fill("b", 0), *ending(2, "b")])]
     schedule = silenced(connect(assemble(2, stages, set(), batch), None, "previous", lambda buffers: True, True))
     schedule = edited(schedule, 0, signal=Signal("c0", True))
     return edited(edited(schedule, 1, waits=(Wait("c0", True),)), 2, waits=(Wait("c0", True),))
 
 
-def relying(*scan_tiles, signal=None, **options):
-    """Attention leaves the wait for its input to the scan on its SM."""
-    return edited(edited(scanning(*scan_tiles, **options), 2, waits=()), 1, signal=signal)
+def relying(*split_kv_tiles, signal=None, **options):
+    """Attention leaves the wait for its input to the split-KV op on its SM."""
+    return edited(edited(splitting(*split_kv_tiles, **options), 2, waits=()), 1, signal=signal)
 
 
 def overrun(windows):
-    """SM 0 scans the second pass without waiting for SM 1 to merge the first."""
-    return scanning((0, 0, 2), windows=windows)
+    """SM 0 takes the splits of the second pass without waiting for SM 1 to merge the first."""
+    return splitting((0, 0, 2), windows=windows)
 
 
 def second_part_unfenced(**options):
     """Only the task that has the last item lacks its wait, so the failure needs that item to be active."""
     last = 2 * options.get("batch", 1) - 1
-    schedule = scanning((0, 0, last), (1, last, last + 1), **options)
+    schedule = splitting((0, 0, last), (1, last, last + 1), **options)
     return with_tasks(schedule, 1, lambda task: replace(task, waits=()) if task.sm else task)
 
 
 def uncleared_parts(short):
-    schedule = with_buffer(scanning((0, 0, 2)), "parts", offset=1024)
+    schedule = with_buffer(splitting((0, 0, 2)), "parts", offset=1024)
     return with_arena(schedule, words=1024 + 80, cleared=1024 + 80 - short)
 
 
-def late_scan_copies():
-    """SM 0 scans what SM 1 appended after its pick, and acquires that only once the next step has begun."""
+def late_split_kv_copies():
+    """SM 0 takes a split of what SM 1 appended after its pick, and acquires that only once the next step has begun."""
     one = Const(1.0)
     ops = split_attention(one, one, Heads(2, 1, 8, 1.0, 0, 0.0), Split(0, 16, 1))
-    scan, attend = phase(2, (ops[0], [(0, 0, 1)])), phase(2, (ops[1], [(1, 0, 2)]), scans=ops)
+    split_kv, attend = phase(2, (ops[0], [(0, 0, 1)])), phase(2, (ops[1], [(1, 0, 2)]), split_kvs=ops)
     head, choose = ending(2, "b")
-    schedule = assemble(2, [(1, [fill("b", 0), scan, head, attend, choose])], set())
+    schedule = assemble(2, [(1, [fill("b", 0), split_kv, head, attend, choose])], set())
     schedule = connect(schedule, None, "conflicts", lambda buffers: True, shared=True)
     return edited(edited(schedule, 3, signal=Signal("c3", True)), 0, waits=(Wait("c3", True),))
 

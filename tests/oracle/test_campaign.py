@@ -27,9 +27,9 @@ def test_the_validator_accepts_nothing_unsafe():
     mixtures = [o for o in outcomes if o.experts]
     assert {o.verdict.kind for o in mixtures} >= {"stale-route", "lost-route", "no-expert", "straddle", "deadlock"}
     assert sum(o.rule is None for o in mixtures) >= 9
-    scans = [o for o in outcomes if o.scans]
-    assert {o.verdict.kind for o in scans} >= {"stale-read", "lost-tag", "unwritten", "coverage", "deadlock"}
-    assert sum(o.rule is None for o in scans) >= 9
+    split_kvs = [o for o in outcomes if o.split_kvs]
+    assert {o.verdict.kind for o in split_kvs} >= {"stale-read", "lost-tag", "unwritten", "coverage", "deadlock"}
+    assert sum(o.rule is None for o in split_kvs) >= 9
     assert any(o.verdict.kind == "stale-cache" for o in outcomes)
 
 

@@ -13,9 +13,9 @@ from tests.oracle.lowerings import MIXTURES, MODELS, PLAIN, TURNED, lowering
 
 @pytest.mark.parametrize("knobs", TURNED, ids=["early", "unfused"])
 @pytest.mark.parametrize("name", ["llama", "mixed-windows", "shared-expert"])
-def test_passes_a_real_lowering_with_scans(name, knobs):
+def test_passes_a_real_lowering_with_split_kvs(name, knobs):
     schedule = lowering(name, 3, True, **knobs)
-    assert schedule.scans() and judge(schedule).kind is None
+    assert schedule.split_kvs() and judge(schedule).kind is None
 
 
 @pytest.mark.parametrize("name", MIXTURES)

@@ -41,7 +41,7 @@ from tests.oracle.scenarios import (
     held_back,
     idle,
     lapped,
-    late_scan_copies,
+    late_split_kv_copies,
     mix,
     mixing,
     normed_head,
@@ -55,8 +55,8 @@ from tests.oracle.scenarios import (
     rewired,
     route,
     sampling,
-    scanning,
     second_part_unfenced,
+    splitting,
     uncleared_lead,
     uncleared_parts,
     wrapped,
@@ -66,7 +66,7 @@ SIMULATOR = ("failure", "accesses", "copies", "launch", "past", "program", "mach
 
 
 BROKEN = [
-    ("stale-cache", late_scan_copies),
+    ("stale-cache", late_split_kv_copies),
     ("stale-read", relying),
     ("stale-read", lambda: relying((0, 0, 1), (1, 1, 2), above=0)),
     ("stale-read", lambda: relying((0, 0, 1), (1, 1, 2), above=0, windows=(2,))),
@@ -74,19 +74,19 @@ BROKEN = [
     ("stale-read", lambda: second_part_unfenced(batch=2)),
     ("lost-tag", lambda: overrun((0, 0))),
     ("lost-tag", lambda: overrun((0, 2, 0))),
-    ("unwritten", lambda: scanning(order=(1, 0))),
-    ("unwritten", lambda: changed(scanning(), 1, windows=(2,))),
-    ("deadlock", lambda: changed(scanning(windows=(0, 0)), 1, windows=(0, 2))),
-    ("coverage", lambda: changed(scanning(), 1, windows=(4,))),
-    ("unwritten", lambda: edited(changed(scanning(batch=2), 1, sequences=1), 1, stop=2)),
-    ("deadlock", lambda: edited(scanning(), 1, writes=())),
+    ("unwritten", lambda: splitting(order=(1, 0))),
+    ("unwritten", lambda: changed(splitting(), 1, windows=(2,))),
+    ("deadlock", lambda: changed(splitting(windows=(0, 0)), 1, windows=(0, 2))),
+    ("coverage", lambda: changed(splitting(), 1, windows=(4,))),
+    ("unwritten", lambda: edited(changed(splitting(batch=2), 1, sequences=1), 1, stop=2)),
+    ("deadlock", lambda: edited(splitting(), 1, writes=())),
     ("garbage", lambda: uncleared_parts(1)),
-    ("bounds", lambda: with_arena(with_buffer(scanning(), "parts", offset=1025), words=2048, cleared=2048)),
-    ("bounds", lambda: with_buffer(scanning(), "parts", size=79)),
-    ("undefined", lambda: changed(scanning(), 2, parts="a")),
-    ("undefined", lambda: changed(scanning(), 1, split=Split(2, 0, 2))),
-    ("resources", lambda: changed(scanning(), 1, together=9)),
-    ("resources", lambda: changed(scanning(), 2, together=0)),
+    ("bounds", lambda: with_arena(with_buffer(splitting(), "parts", offset=1025), words=2048, cleared=2048)),
+    ("bounds", lambda: with_buffer(splitting(), "parts", size=79)),
+    ("undefined", lambda: changed(splitting(), 2, partials="a")),
+    ("undefined", lambda: changed(splitting(), 1, split=Split(2, 0, 2))),
+    ("resources", lambda: changed(splitting(), 1, together=9)),
+    ("resources", lambda: changed(splitting(), 2, together=0)),
     ("stale-read", lambda: early_product(True, False)),
     ("deadlock", lambda: early_attention((0, 0, 2), (1, 2, 2))),
     ("lost-route", lambda: early_past_a_route(2)),
@@ -126,8 +126,8 @@ BROKEN = [
     ("resources", lambda: replace(hand_over(batch=8), ring=Ring(12, 2, 1024))),
     ("stale-read", lambda: edited(sampling(), 2, waits=(Wait("c1", False),))),
     ("stale-read", lambda: edited(sampling(), 3, waits=(Wait("c1", True),))),
-    ("unwritten", lambda: rewired(1, ranks=None)),
-    ("bounds", lambda: rewired(2, picks="ranks")),
+    ("unwritten", lambda: rewired(1, ordinals=None)),
+    ("bounds", lambda: rewired(2, picks="ordinals")),
     ("bounds", lambda: rewired(3, picks="picks")),
     ("bounds", lambda: replace(sampling(), batch=1)),
     ("stale-route", lambda: edited(mixing(), 2, lead=())),
@@ -218,14 +218,14 @@ def test_proves_a_safe_mixture(name):
 
 
 SAFE_PASTS = {
-    "own-parts": scanning,
-    "stamps-alone": lambda: scanning((0, 0, 1), (1, 1, 2)),
-    "batch": lambda: scanning((0, 0, 3), (1, 3, 4), batch=2),
+    "own-parts": splitting,
+    "stamps-alone": lambda: splitting((0, 0, 1), (1, 1, 2)),
+    "batch": lambda: splitting((0, 0, 3), (1, 3, 4), batch=2),
     "signalling-scan": lambda: relying(signal=Signal("c1", False)),
     "never-active": lambda: second_part_unfenced(windows=(17,)),
     "one-split-pass": lambda: overrun((2, 0)),
     "cleared": lambda: uncleared_parts(0),
-    "acquired-in-time": lambda: edited(late_scan_copies(), 4, waits=(Wait("c2", True), Wait("c3", True))),
+    "acquired-in-time": lambda: edited(late_split_kv_copies(), 4, waits=(Wait("c2", True), Wait("c3", True))),
     "late-signal": lambda: early_product(True, False, 0),
     "early-product": lambda: early_product(False, True),
     "early-attention": lambda: early_attention((0, 0, 2)),
@@ -236,12 +236,12 @@ SAFE_PASTS = {
 
 
 @pytest.mark.parametrize("name", SAFE_PASTS)
-def test_proves_a_safe_scan_early_signal_or_packing(name):
+def test_proves_a_safe_split_kv_early_signal_or_packing(name):
     assert judge(SAFE_PASTS[name]()).exhaustive
 
 
 def test_launches_cross_each_change_in_the_number_of_parts():
-    schedule = scanning(batch=2)
+    schedule = splitting(batch=2)
     assert starts(schedule, kernel_of(schedule), 4) == [(1, 2), (15, 2), (15, 1)]
 
 

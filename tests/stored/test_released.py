@@ -108,10 +108,12 @@ def test_a_new_field_of_a_weight_format_orphans_no_winner():
 
 
 @pytest.mark.filterwarnings("error:megac")
-@pytest.mark.parametrize("name", ["plain", "int8", "scheduled"])
+@pytest.mark.parametrize("name", ["plain", "int8", "scheduled", "split"])
 def test_a_pickled_model_generates_with_its_options(name):
     model = pickle.loads((HERE / f"model-v1-{name}.pickle").read_bytes())
     assert continuation(model, [1, 2, 3], 12) == continuation(tiny.reference(model), [1, 2, 3], 12)
     schedule = engine_of(model).schedule
     assert (schedule.precision, schedule.max_context, schedule.sms == 2) == ("exact", 24, name == "scheduled")
     assert any(weight.format for weight in schedule.weights) == (name == "int8")
+    assert (bool(schedule.split_kvs()), schedule.samples()) == (name == "split",) * 2
+    assert engine_of(pickle.loads(pickle.dumps(model))).schedule == schedule

@@ -7,6 +7,7 @@ import pytest
 
 from megac import InputError
 from megac.compiler import records
+from megac.tuning.study import Study
 
 BLANK = records.Winner("abc", [1.0, 2.0], "Some GPU", 4, "fast", 1, 8)
 TRIAL = records.Trial("timed", {"held": 4}, ms=1.0, incumbent_ms=2.0, noise=0.002)
@@ -16,7 +17,7 @@ NUMBERS = [10**400, -1, float("nan"), float("inf"), "8", True, [1]]
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     monkeypatch.setenv("MEGAC_TUNING_DIR", str(tmp_path))
-    study = records.Study(BLANK)
+    study = Study(BLANK)
     with study.held():
         study.crown(BLANK)
     return study

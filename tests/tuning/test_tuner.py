@@ -26,6 +26,7 @@ from megac.tuning import tuner
 from megac.tuning.builders import Builders
 from megac.tuning.judge import Judge
 from megac.tuning.plot import plot
+from megac.tuning.study import Study
 from tests import tiny
 from tests.twin.executor import TwinExecutor
 from tests.validator.build import edit
@@ -84,7 +85,7 @@ def job(model):
 def loop(model, job):
     @contextmanager
     def make(report=lambda trial: None, context=8):
-        study = records.Study(records.untuned(job.graph, GPU, "fast", 1, context))
+        study = Study(records.untuned(job.graph, GPU, "fast", 1, context))
         with study.held(), rig(model, 20, 1) as ready:
             judge = FormulaJudge(ready, engine_of(model).executor(Variant(), 1), 1e-3, 8)
             made = tuner.Tuner(job, study, judge, report)
@@ -145,10 +146,10 @@ def test_a_full_disk_and_a_deleted_winner_lose_nothing(loop, monkeypatch):
 
 def test_a_named_target_finds_the_study_of_a_live_gpu(job):
     named = replace(job, target=TARGETS["h100"])
-    live = records.Study.of(replace(job, target=replace(named.target, name="NVIDIA H100 80GB HBM3")), 128)
+    live = Study.of(replace(job, target=replace(named.target, name="NVIDIA H100 80GB HBM3")), 128)
     with live.held():
         live.crown(replace(live.blank, settings=BEST))
-    assert records.Study.of(named, 128).folder == live.folder != records.Study.of(named, 256).folder
+    assert Study.of(named, 128).folder == live.folder != Study.of(named, 256).folder
 
 
 def test_a_poor_start_is_stored_only_once_it_beats_the_winner(loop):
@@ -205,7 +206,7 @@ def test_a_damaged_or_newer_record_costs_a_warning_and_is_left_alone(loop, job, 
 
 
 def test_one_search_at_a_time(loop):
-    with loop() as made, pytest.raises(megac.InputError, match="Another megac"), records.Study(made.study.blank).held():
+    with loop() as made, pytest.raises(megac.InputError, match="Another megac"), Study(made.study.blank).held():
         pass
 
 

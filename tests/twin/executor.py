@@ -11,7 +11,7 @@ import torch
 
 from megac.codegen import prefill, source
 from megac.ir import block
-from megac.quantise.coded import parts_of
+from megac.quantise.coded import tensors_of
 from megac.runtime.arguments import dense_argument, formula_argument
 from megac.runtime.cpu import CpuBackend
 from megac.runtime.launch import KernelExecutor
@@ -82,7 +82,7 @@ class TwinExecutor(KernelExecutor):
         return struct.pack("10Q48x", description.address, description.item_bytes, *sides, *strides, *box)
 
     def bind(self, weights, tables):
-        self.inputs = [part for tensor in (*weights.values(), *tables.values()) for part in parts_of(tensor)]
+        self.inputs = [part for tensor in (*weights.values(), *tables.values()) for part in tensors_of(tensor)]
         super().bind(weights, tables)
 
     def start(self, launch, flight):
@@ -111,7 +111,7 @@ class TwinBackend(CpuBackend):
     def dense(self, matrix, dtype):
         library = build(prefill.render_dense(matrix.format, str(dtype).removeprefix("torch.")), prefill.DENSE_NAME)
         argument, values = dense_argument(matrix, dtype)
-        run(library, argument, -(-argument[-1] // prefill.THREADS), 0, parts_of(matrix), 0)
+        run(library, argument, -(-argument[-1] // prefill.THREADS), 0, tensors_of(matrix), 0)
         return values
 
     def formula(self, work):

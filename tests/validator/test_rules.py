@@ -22,7 +22,7 @@ from tests.validator.build import edit, phase, schedule, tiles, work
 
 QKV, ATTENTION, OUT = (f"stages.1.phases.{k}." for k in range(3))
 ROUTE, UP, DOWN = (f"stages.1.phases.{k}." for k in range(4, 7))
-SCAN, MERGE = ATTENTION, OUT
+SPLIT_KV, MERGE = ATTENTION, OUT
 MIXED = "stages.1.phases.4.ops.-1."  # gemma's attention
 HEAD, CHOOSE = "stages.2.phases.0.", "stages.2.phases.1."
 
@@ -51,7 +51,7 @@ experts, gemma = edited("experts"), edited("mixed-windows")
 
 
 def split(*edits):
-    """Phase 1 of the loop is the scan, and phase 2 its attention."""
+    """Phase 1 of the loop is the split-KV op, and phase 2 its attention."""
     return llama(*edits, split_above=8, split_step=16, splits=2)
 
 
@@ -80,20 +80,24 @@ HANDED = relaxed(0, "a", signal="written"), relaxed(1, "b", ["a"], ["written"], 
 
 # (rule, part of the message, the schedule)
 CASES = [
-    ("scans", "No scan like", split(SCAN + "ops.0.shape.window", 9)),
-    ("scans", "No scan like", split("stages.1.phases", lambda p: (p[0], p[2], p[1], *p[3:]))),
-    ("scans", "No attention merges", split(MERGE + "ops.0.parts", None)),
+    ("scans", "No split-KV op like", split(SPLIT_KV + "ops.0.shape.window", 9)),
+    ("scans", "No split-KV op like", split("stages.1.phases", lambda p: (p[0], p[2], p[1], *p[3:]))),
+    ("scans", "No attention merges", split(MERGE + "ops.0.partials", None)),
     ("scans", "must be stamped", split("arena.buffers.*.stamped", False)),
-    ("scans", "in steps of 16", split(SCAN + "ops.0.split.step", 8)),
-    ("scans", "only a scan's output", llama("arena.buffers.0.stamped", True)),
+    ("scans", "in steps of 16", split(SPLIT_KV + "ops.0.split.step", 8)),
+    ("scans", "only a split-KV op's output", llama("arena.buffers.0.stamped", True)),
     (
         "reset",
-        "kv:parts lies past",
+        "kv:partials lies past",
         llama("arena.cleared", lambda words: words - 32, split_above=8, split_step=16, tagged=False),
     ),
     ("declared", "really reads", split(MERGE + "tasks.0.reads", lambda regions: regions[:-1])),
-    ("read-after-write", "self_attn:scan", split(SCAN + "tasks.0.waits", ())),
-    ("read-after-write", "self_attn (phase 3", split(MERGE + "tasks.0.waits", ())),  # an idle scan has not waited
+    ("read-after-write", "self_attn:split_kv", split(SPLIT_KV + "tasks.0.waits", ())),
+    (
+        "read-after-write",
+        "self_attn (phase 3",
+        split(MERGE + "tasks.0.waits", ()),
+    ),  # an idle split-KV op has not waited
     ("shapes", "query heads together", llama(ATTENTION + "ops.0.together", 9)),
     ("placement", "signals early", llama(HEAD + "tasks.0.signal.early", 1)),
     ("packing", "no product takes it", llama("weights.0.packed", True)),

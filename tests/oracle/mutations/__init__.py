@@ -1,17 +1,17 @@
 """Random changes to a schedule. Some break it and some are harmless: only the oracle says which."""
 
-from megac.ir.ops import Scan
+from megac.ir.ops import SplitKV
 from tests.oracle.edit import ops_of, routed
 from tests.oracle.mutations.experts import EXPERT_FORM, EXPERT_ORDER
 from tests.oracle.mutations.general import FORM, ORDER
-from tests.oracle.mutations.scans import SCAN_FORM, SCAN_ORDER
+from tests.oracle.mutations.split_kv import SPLIT_KV_FORM, SPLIT_KV_ORDER
 
 
 def mutate(schedule, rng, count, form_share):
-    """Apply `count` mutations. Those of ORDER keep the declarations honest. Experts and scans get most of them."""
+    """Apply `count` mutations. Those of ORDER keep the declarations honest. Experts and split-KV get the most."""
     for _ in range(count):
-        if ops_of(schedule, Scan) and rng.random() < 0.4:
-            choices = SCAN_FORM if rng.random() < 0.4 else SCAN_ORDER
+        if ops_of(schedule, SplitKV) and rng.random() < 0.4:
+            choices = SPLIT_KV_FORM if rng.random() < 0.4 else SPLIT_KV_ORDER
         elif routed(schedule) and rng.random() < 0.6:
             choices = EXPERT_FORM if rng.random() < 0.35 else EXPERT_ORDER
         else:

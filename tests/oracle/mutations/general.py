@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from megac.ir.ops import Attention, Choose, Product, Sample, Scan
+from megac.ir.ops import Attention, Choose, Product, Sample, SplitKV
 from megac.ir.schedule import Signal, Wait
 from tests.oracle.accesses import stride
 from tests.oracle.edit import (
@@ -170,13 +170,13 @@ def rewire_ending(schedule, rng):
     """The head, the sampler or the choice names another buffer, or the sampler another number of sequences."""
     ending = _ending(schedule)
     place, op = rng.choice(ending)
-    names = [name for _, o in ending for name in (getattr(o, "output", None), getattr(o, "ranks", None)) if name]
+    names = [name for _, o in ending for name in (getattr(o, "output", None), getattr(o, "ordinals", None)) if name]
     name = rng.choice(names if rng.random() < 0.7 else [buffer.name for buffer in schedule.arena.buffers])
     if isinstance(op, Sample):
         sequences = op.sequences + rng.choice((-1, 1))
-        change = rng.choice(({"ranks": name}, {"picks": name}, {"output": name}, {"sequences": sequences}))
+        change = rng.choice(({"ordinals": name}, {"picks": name}, {"output": name}, {"sequences": sequences}))
     else:
-        change = {"picks": name} if isinstance(op, Choose) else {"ranks": rng.choice((name, name, None))}
+        change = {"picks": name} if isinstance(op, Choose) else {"ordinals": rng.choice((name, name, None))}
     return change_op(schedule, rng, place, op, **change)
 
 
@@ -316,7 +316,7 @@ def pack_weight(schedule, rng):
 
 
 def change_together(schedule, rng):
-    if not (found := ops_of(schedule, Attention | Scan)):
+    if not (found := ops_of(schedule, Attention | SplitKV)):
         return schedule
     return with_op(schedule, *rng.choice(found), together=rng.choice((0, 1, 2, 3, 8, 9)))
 

@@ -6,42 +6,6 @@ constexpr int UNIT_BYTES = SLOT_BYTES / 2;  // laid out as [strip][row][16-byte 
 constexpr u64 RUNNING = 0;
 constexpr u32 FINISHED = ~0u;
 
-// Keep these in step with megac/runtime/arguments.py.
-
-enum Mark : u8 { SEEN = 1, BANNED = 2 };
-constexpr u32 NO_DRAW = -2u;  // what the host is told in place of a token that could not be sampled
-
-struct Sequence {
-  u8* cache;
-  const TensorMap* maps;  // one for each of the schedule's caches
-  u8* marks;  // one for each token of the vocabulary, or null
-  int capacity;  // of the cache, in positions; 0 for a sequence that only fills the batch
-  int start;  // the position of the first step
-  u32 token, finished;
-};
-
-struct Sampling {
-  u64 seed;
-  float penalty, temperature, top_p, min_p;
-  int top_k, banned_steps;
-};
-
-struct Launch {
-  u32* arena;
-  const u64* addresses;  // of the vector weights and the tables
-  const TensorMap* maps;
-  u64* halt;  // RUNNING; else the complement of the earliest place at which a wait gave up, or of 0 once cancelled
-  const u32* cancel;  // in the host's memory, which is the only place where PTX lets the host write during a launch
-  const u32* stops;
-  const u32* given;  // [given_steps, BATCH]: tokens to take in place of the chosen ones
-  u32* tokens;  // [steps, BATCH], in the host's memory
-  float* logits;  // [steps, BATCH, VOCABULARY], or null
-  u32* timeline;  // [steps, TURNS, SMS, MOMENTS], if the kernel was generated to record one
-  int stop_count, given_steps, steps;
-  Sampling sampling;
-  Sequence sequences[MAX_BATCH];
-};
-
 struct At { int sequence, i; };
 
 struct alignas(16) Task { int kind, start, stop, zero; };  // kind 0 is no task
@@ -69,12 +33,6 @@ struct Cursor {
   }
   DEVICE Cursor ahead(int slots) const { return slot + slots < SLOTS ? Cursor{slot + slots, lap} : Cursor{slot + slots - SLOTS, lap ^ 1}; }
 };
-
-// Keep in step with megac/runtime/stall.py.
-enum Awaited { COUNTER, TAGS, COPY, ROUTE };
-
-// Keep in step with megac/measure/timeline.py. The last two are nanoseconds spent waiting for the ring's other side.
-enum Moment { BEGUN, READY, FED, DONE, ISSUING, ISSUED, STARVED, BLOCKED, MOMENTS };
 
 // Where a thread is in the program. Once it gives up a wait it skips all later waits for other SMs, so
 // it reaches the end of the step, and the block exits there. It keeps to the ring unless that failed too.

@@ -121,8 +121,8 @@ struct Producer : Role {
       u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES + strip * UNIT_ROWS * STRIP_BYTES;
       int y = row, x = column + strip * STRIP;
       if constexpr (Op::CHOSEN > 0) {
-        const int expert = shared.routes[sequence * CHOSEN + y / Op::PART_ROWS + x / Op::PART_COLUMNS];
-        y = expert * Op::EXPERT_ROWS + y % Op::PART_ROWS, x %= Op::PART_COLUMNS;
+        const int expert = shared.routes[sequence * CHOSEN + y / Op::CHOSEN_ROWS + x / Op::CHOSEN_COLUMNS];
+        y = expert * Op::EXPERT_ROWS + y % Op::CHOSEN_ROWS, x %= Op::CHOSEN_COLUMNS;
       }
       if constexpr (Cut::CODED) copy_scales<Op>(unit, strip, first_row + y, x, column);
       y = (first_row + y) / Cut::DEPTH;
@@ -137,7 +137,7 @@ struct Producer : Role {
     typedef Scaling<Op> S;
     if (strip % S::RUN) return;
     int row_columns = Op::COLUMNS;
-    if constexpr (Op::CHOSEN > 0) row_columns = Op::PART_COLUMNS;
+    if constexpr (Op::CHOSEN > 0) row_columns = Op::CHOSEN_COLUMNS;
     const u32* from = (const u32*)shared.addresses[(unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + layer];
     from += (u64)(row / Tiling<Op>::UNIT) * S::words(divide_up(row_columns, STRIP_BYTES)) + (S::GROUP ? x / STRIP_BYTES * S::STRIP_WORDS : 0);
     const int count = lesser(S::RUN, divide_up(Op::COLUMNS - column, STRIP_BYTES) - strip);

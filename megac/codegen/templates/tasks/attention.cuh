@@ -1,4 +1,4 @@
-// Attention for a range of query heads: the current position, then the past, from the ring or from a scan's parts.
+// Attention for a range of query heads: the current position, then the past, from the ring or from a split-KV op's parts.
 
 template <class Op> struct Attender : Heads<Op, BATCH> {
   typedef Heads<Op, BATCH> H;
@@ -61,7 +61,7 @@ template <class Op> struct Attender : Heads<Op, BATCH> {
 
   // Takes in N parts from `first` on. Lane k reads the top and the sum of the k-th, and every lane its own values.
   template <int N> DEVICE void merge_parts(int first) {
-    const int count = lesser(N, past.parts - first), word = Op::parts(At{H::sequence, 0});
+    const int count = lesser(N, past.parts - first), word = Op::partials(At{H::sequence, 0});
     u64 scales[HELD][2], values[HELD][DIMS][N];
     // Past the last part, the last is read again and gets no share.
     const auto each_word = [&](auto action) {
@@ -82,7 +82,7 @@ template <class Op> struct Attender : Heads<Op, BATCH> {
 #pragma unroll
     for (int h = 0; h < HELD; h++) {
       const float own_top = from_bits(scales[h][0]);
-      H::raise_top(h, fmaxf(top[h], logit_of(warp_max(rank_of(own_top)))));
+      H::raise_top(h, fmaxf(top[h], logit_of(warp_max(ordinal_of(own_top)))));
       const float share = c.lane < count ? softmax_weight(own_top, top[h]) : 0;
       sum[h] += lane_sum(share * from_bits(scales[h][1]));
 #pragma unroll

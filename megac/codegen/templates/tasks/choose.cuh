@@ -1,33 +1,33 @@
 // From logits to the next token. As in torch.argmax, NaN beats every number and the lowest id wins a tie.
 
 // An unsigned number that sorts as the logit does, and is never 0.
-DEVICE u32 rank_of(float logit) {
+DEVICE u32 ordinal_of(float logit) {
   const u32 bits = logit == 0 ? 0 : to_bits(logit);
   return logit != logit ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
 }
-DEVICE float logit_of(u32 rank) { return from_bits(rank >> 31 ? rank ^ 1u << 31 : ~rank); }
+DEVICE float logit_of(u32 ordinal) { return from_bits(ordinal >> 31 ? ordinal ^ 1u << 31 : ~ordinal); }
 
 struct Pick {
-  u32 rank = 0, id = ~0u;
+  u32 ordinal = 0, id = ~0u;
 
-  DEVICE void offer(u32 other_rank, u32 other_id) {
-    if (other_rank > rank || (other_rank == rank && other_id < id)) rank = other_rank, id = other_id;
+  DEVICE void offer(u32 other_ordinal, u32 other_id) {
+    if (other_ordinal > ordinal || (other_ordinal == ordinal && other_id < id)) ordinal = other_ordinal, id = other_id;
   }
   DEVICE void settle_in_warp() {
-    const u32 top = warp_max(rank);
-    id = warp_min(rank == top ? id : ~0u);
-    rank = top;
+    const u32 top = warp_max(ordinal);
+    id = warp_min(ordinal == top ? id : ~0u);
+    ordinal = top;
   }
   // Leaves the best of COUNT warps with the first of them. All consumers call it.
   template <int COUNT> DEVICE void settle_in_warps(Consumer& c) {
     settle_in_warp();
-    if (c.lane == 0) c.shared.best[0][c.warp] = rank, c.shared.best[1][c.warp] = id;
+    if (c.lane == 0) c.shared.best[0][c.warp] = ordinal, c.shared.best[1][c.warp] = id;
     c.sync();
 #pragma unroll
     for (int w = 1; w < COUNT; w++)
       if (c.warp % COUNT == 0) offer(c.shared.best[0][c.warp + w], c.shared.best[1][c.warp + w]);
   }
-  DEVICE void store(u32* to) const { store_relaxed(to, rank), store_relaxed(to + 1, id); }
+  DEVICE void store(u32* to) const { store_relaxed(to, ordinal), store_relaxed(to + 1, id); }
 
   // The best of COUNT stored picks, in every lane.
   template <int COUNT> static DEVICE Pick best_of(const Consumer& c, const u32* from) {
@@ -54,9 +54,9 @@ DEVICE float adjusted(const Consumer& c, At at, float logit) {
 
 template <class Op> DEVICE void take_logit(Consumer& c, Pick& pick, At at, float logit) {
   if (c.launch.logits) c.launch.logits[((u64)c.step * BATCH + at.sequence) * VOCABULARY + at.i] = logit;
-  const u32 rank = rank_of(Op::RANKS ? adjusted(c, at, logit) : logit);
-  if constexpr (Op::RANKS) store_relaxed(c.launch.arena + Op::ranks(at), rank);
-  pick.offer(rank, at.i);
+  const u32 ordinal = ordinal_of(Op::ORDINALS ? adjusted(c, at, logit) : logit);
+  if constexpr (Op::ORDINALS) store_relaxed(c.launch.arena + Op::ordinals(at), ordinal);
+  pick.offer(ordinal, at.i);
 }
 
 template <class Op> DEVICE void publish_pick(Consumer& c, Pick pick) {

@@ -89,7 +89,7 @@ template <class Op, int SEQUENCES> struct Heads {
     }
   }
 
-  // Where a part of head h lies in a scan's output: the top, the sum, then the weighted values.
+  // Where a part of head h lies in a split-KV op's output: the top, the sum, then the weighted values.
   static constexpr int PART_STRIDE = BATCH * Op::HEADS * (SIZE + 2);
   DEVICE u64* part(int word, int k, int h) const {
     return (u64*)(c.launch.arena + word) + (k * PART_STRIDE + (sequence * Op::HEADS + first + head(h)) * (SIZE + 2));

@@ -31,7 +31,7 @@ template <class Op> struct Past {
   static DEVICE int together(int head, int stop) { return lesser(Op::TOGETHER, lesser(stop - head, GROUP - head % GROUP)); }
 };
 
-// A scan's item.
+// A split-KV op's item.
 template <class Op> struct Item {
   int part, sequence, head;  // the first of its query heads
 
@@ -76,7 +76,7 @@ template <class Op> DEVICE void attention(Producer& p, int start, int stop) {
   }
 }
 
-template <class Op> DEVICE void scan(Producer& p, int start, int stop) {
+template <class Op> DEVICE void split_kv(Producer& p, int start, int stop) {
 #pragma unroll 1
   for (int k = start; k < stop; k++) {
     const Item<Op> item(k);

@@ -9,30 +9,30 @@ template <class Op> DEVICE void route(Consumer& c, int, int) {
   Op::wait(c);
   if (c.warp < BATCH) {
     gather(c, scores, place);
-    u32 ranks[N], best = 0;
+    u32 ordinals[N], best = 0;
 #pragma unroll
     for (int n = 0; n < N; n++) {
-      ranks[n] = 32 * n + c.lane < Op::SIZE ? rank_of(scores[n].value(place(n).i, 0, nullptr, nullptr)) : 0;
-      best = ranks[n] > best ? ranks[n] : best;
+      ordinals[n] = 32 * n + c.lane < Op::SIZE ? ordinal_of(scores[n].value(place(n).i, 0, nullptr, nullptr)) : 0;
+      best = ordinals[n] > best ? ordinals[n] : best;
     }
     const float top = logit_of(warp_max(best));
     float total = 0;
 #pragma unroll
-    for (int n = 0; n < N * Op::SOFTMAX; n++) total += ranks[n] ? expf(logit_of(ranks[n]) - top) : 0;
+    for (int n = 0; n < N * Op::SOFTMAX; n++) total += ordinals[n] ? expf(logit_of(ordinals[n]) - top) : 0;
     total = lane_sum(total);
     Pick own;  // lane k keeps the k-th
 #pragma unroll 1
     for (int k = 0; k < Op::COUNT; k++) {
       Pick pick;
 #pragma unroll
-      for (int n = 0; n < N; n++) pick.offer(ranks[n], 32 * n + c.lane);
+      for (int n = 0; n < N; n++) pick.offer(ordinals[n], 32 * n + c.lane);
       pick.settle_in_warp();
 #pragma unroll
-      for (int n = 0; n < N; n++) ranks[n] = pick.id == 32 * n + c.lane ? 0 : ranks[n];
+      for (int n = 0; n < N; n++) ordinals[n] = pick.id == 32 * n + c.lane ? 0 : ordinals[n];
       if (c.lane == k) own = pick;
     }
     if (c.lane < Op::COUNT) {
-      const float value = Op::SOFTMAX ? divide(expf(logit_of(own.rank) - top), total) : logit_of(own.rank);
+      const float value = Op::SOFTMAX ? divide(expf(logit_of(own.ordinal) - top), total) : logit_of(own.ordinal);
       c.publish(Op::output(At{c.warp, Op::COUNT + c.lane}), own.id, Op::tag(c));
       c.publish(Op::output(At{c.warp, c.lane}), value, Op::tag(c));
     }

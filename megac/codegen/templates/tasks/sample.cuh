@@ -1,6 +1,6 @@
 // Temperature, top-k, top-p and min-p, in transformers' order, on one SM for each sequence.
 //
-// Each filter keeps the ranks from some floor up, so the work is to find floors. All sums are of
+// Each filter keeps the ordinals from some floor up, so the work is to find floors. All sums are of
 // integers, and the draw is a Gumbel-max over hashes of the ids, so no result depends on timing.
 // The code runs once a token, so it is short, and a warp stays together in every loop that loads or adds.
 
@@ -8,7 +8,7 @@ template <class Op> struct Sampler {
   static constexpr int BINS = 256;
   struct Scratch {
     alignas(16) u32 bins[BINS];
-    u32 ranks[SAMPLE_LIST], ids[SAMPLE_LIST], count, floor;
+    u32 ordinals[SAMPLE_LIST], ids[SAMPLE_LIST], count, floor;
     u64 masses[WARPS];
   };
   static_assert(sizeof(Scratch) <= STAGING_BYTES && BINS == CONSUMERS && SMS <= SAMPLE_LIST && SAMPLE_LIST % CONSUMERS == 0, "the sampler does not fit");
@@ -23,47 +23,47 @@ template <class Op> struct Sampler {
 
   DEVICE Sampler(Consumer& c, int sequence) : c(c), sequence(sequence) {}
 
-  // N loads of four ranks, in flight together. Past the vocabulary they give anything.
+  // N loads of four ordinals, in flight together. Past the vocabulary they give anything.
   template <int N> struct Run {
-    u32 ranks[4 * N];
+    u32 ordinals[4 * N];
     const int first;
 
     DEVICE int id(int k) const { return first + k / 4 * 4 * CONSUMERS + k % 4; }
     DEVICE Run(const Sampler& s, int start) : first(start + 4 * s.c.thread) {
 #pragma unroll
       for (int k = 0; k < 4 * N; k += 4)
-        load_relaxed4(ranks + k, s.c.launch.arena + Op::ranks(At{s.sequence, lesser(id(k), (VOCABULARY - 1) / 4 * 4)}));
+        load_relaxed4(ordinals + k, s.c.launch.arena + Op::ordinals(At{s.sequence, lesser(id(k), (VOCABULARY - 1) / 4 * 4)}));
     }
   };
 
-  // Calls `action(rank, id, in_play)` for this thread's share of the list, or of the whole vocabulary.
+  // Calls `action(ordinal, id, in_play)` for this thread's share of the list, or of the whole vocabulary.
   template <class Action> DEVICE void each(Action action) {
 #pragma unroll 1
     for (int first = 0; first < listed; first += CONSUMERS) {
       const int k = first + c.thread;
-      action(scratch.ranks[k], scratch.ids[k], k < listed && scratch.ranks[k] >= floor);
+      action(scratch.ordinals[k], scratch.ids[k], k < listed && scratch.ordinals[k] >= floor);
     }
 #pragma unroll 1
     for (int first = 0; first < VOCABULARY && !listed; first += 16 * CONSUMERS) {
       const Run<4> run(*this, first);
 #pragma unroll
-      for (int k = 0; k < 16; k++) action(run.ranks[k], run.id(k), run.id(k) < VOCABULARY && run.ranks[k] >= floor);
+      for (int k = 0; k < 16; k++) action(run.ordinals[k], run.id(k), run.id(k) < VOCABULARY && run.ordinals[k] >= floor);
     }
   }
 
-  DEVICE float below_top(u32 rank) const { return divide(logit_of(rank) - top, options.temperature); }
+  DEVICE float below_top(u32 ordinal) const { return divide(logit_of(ordinal) - top, options.temperature); }
 
   // The k-th best of the SMs' picks is a floor under the top k. What lies above it nearly always fits the list.
   DEVICE void shortlist() {
     for (int sm = c.thread; sm < SMS; sm += CONSUMERS)
-      scratch.ranks[sm] = load_relaxed(c.launch.arena + Op::picks(At{sequence, 2 * sm}));
+      scratch.ordinals[sm] = load_relaxed(c.launch.arena + Op::picks(At{sequence, 2 * sm}));
     if (c.thread == 0) scratch.count = 0, scratch.floor = 1;
     c.sync();
     for (int sm = c.thread; sm < SMS; sm += CONSUMERS) {
-      const u32 own = scratch.ranks[sm];
+      const u32 own = scratch.ordinals[sm];
       int better = 0;
 #pragma unroll 12
-      for (int other = 0; other < SMS; other++) better += scratch.ranks[other] > own || (scratch.ranks[other] == own && other < sm);
+      for (int other = 0; other < SMS; other++) better += scratch.ordinals[other] > own || (scratch.ordinals[other] == own && other < sm);
       if (better == options.top_k - 1 && own) scratch.floor = own;
     }
     c.sync();
@@ -73,7 +73,7 @@ template <class Op> struct Sampler {
       const Run<16> run(*this, first);
       u64 hits = 0;
 #pragma unroll
-      for (int k = 0; k < 64; k++) hits |= (u64)(run.ranks[k] >= floor && run.id(k) < VOCABULARY) << k;
+      for (int k = 0; k < 64; k++) hits |= (u64)(run.ordinals[k] >= floor && run.id(k) < VOCABULARY) << k;
       u32 place = add_shared(&scratch.count, count_ones(hits));
       for (; hits && place < SAMPLE_LIST; hits &= hits - 1) scratch.ids[place++] = run.id(count_ones(~hits & (hits - 1)));
       sync_warp();
@@ -83,20 +83,20 @@ template <class Op> struct Sampler {
 #pragma unroll 1
     for (int first = 0; first < listed; first += CONSUMERS) {
       const int k = first + c.thread;
-      scratch.ranks[k] = load_relaxed(c.launch.arena + Op::ranks(At{sequence, k < listed ? (int)scratch.ids[k] : 0}));
+      scratch.ordinals[k] = load_relaxed(c.launch.arena + Op::ordinals(At{sequence, k < listed ? (int)scratch.ids[k] : 0}));
     }
   }
 
-  // Raises the floor as far as leaves `target` of weight at or above it, a byte of the rank at a time.
+  // Raises the floor as far as leaves `target` of weight at or above it, a byte of the ordinal at a time.
   template <class Weight> DEVICE void keep(u32 target, Weight weight) {
     u32 prefix = 0;
 #pragma unroll 1
     for (int shift = 24; shift >= 0; shift -= 8) {
       scratch.bins[c.thread] = 0;
       c.sync();
-      each([&](u32 rank, u32, bool in_play) {
-        const u32 amount = weight(rank);
-        if (in_play && (rank ^ prefix) >> shift < BINS) add_shared(&scratch.bins[rank >> shift & (BINS - 1)], amount);
+      each([&](u32 ordinal, u32, bool in_play) {
+        const u32 amount = weight(ordinal);
+        if (in_play && (ordinal ^ prefix) >> shift < BINS) add_shared(&scratch.bins[ordinal >> shift & (BINS - 1)], amount);
         sync_warp();
       });
       c.sync();
@@ -120,14 +120,14 @@ template <class Op> struct Sampler {
 
   DEVICE void keep_top_p() {
     u64 mass = 0;
-    each([&](u32 rank, u32, bool in_play) { mass += (u64)(in_play ? expf(below_top(rank)) * 0x1p36f : 0); });
+    each([&](u32 ordinal, u32, bool in_play) { mass += (u64)(in_play ? expf(below_top(ordinal)) * 0x1p36f : 0); });
     for (int lanes = 1; lanes < 32; lanes *= 2) mass += (u64)shuffle_xor((u32)(mass >> 32), lanes) << 32 | shuffle_xor((u32)mass, lanes);
     if (c.lane == 0) scratch.masses[c.warp] = mass;
     c.sync();
     mass = 0;
     for (const u64 share : scratch.masses) mass += share;
     const float unit = divide(0x1p67f, (float)mass);  // the probabilities sum to 2^31
-    keep((u32)fmaxf(options.top_p * 0x1p31f, 1), [&](u32 rank) { return (u32)(expf(below_top(rank)) * unit + 0.5f); });
+    keep((u32)fmaxf(options.top_p * 0x1p31f, 1), [&](u32 ordinal) { return (u32)(expf(below_top(ordinal)) * unit + 0.5f); });
   }
 
   DEVICE float gumbel(u32 id) const {
@@ -140,15 +140,15 @@ template <class Op> struct Sampler {
   // The first warp gets the result.
   DEVICE Pick draw() {
     const Pick best = Pick::best_of<SMS>(c, c.launch.arena + Op::picks(At{sequence, 0}));
-    top = logit_of(best.rank);
+    top = logit_of(best.ordinal);
     if (options.temperature == 0) return best;
-    if (top - top != 0) return {best.rank, NO_DRAW};  // it is NaN or infinite, so there is no distribution
+    if (top - top != 0) return {best.ordinal, NO_DRAW};  // it is NaN or infinite, so there is no distribution
     if (options.top_k) shortlist(), keep(options.top_k, [](u32) { return 1u; });
     if (options.top_p < 1) keep_top_p();
     const float least = logf(options.min_p);
     Pick pick;
-    each([&](u32 rank, u32 id, bool in_play) {
-      if (in_play && below_top(rank) >= least) pick.offer(rank_of(below_top(rank) + gumbel(id)), id);
+    each([&](u32 ordinal, u32 id, bool in_play) {
+      if (in_play && below_top(ordinal) >= least) pick.offer(ordinal_of(below_top(ordinal) + gumbel(id)), id);
       sync_warp();
     });
     pick.settle_in_warps<WARPS>(c);

@@ -1,8 +1,8 @@
-"""Mutations that need a scan."""
+"""Mutations that need a split-KV op."""
 
 from dataclasses import replace
 
-from megac.ir.ops import Attention, Map, Scan
+from megac.ir.ops import Attention, Map, SplitKV
 from megac.ir.schedule import Counter, Signal, Wait
 from tests.oracle.accesses import stride
 from tests.oracle.edit import (
@@ -20,17 +20,17 @@ from tests.oracle.mutations.pick import (
 )
 
 
-def _scan(schedule, rng):
-    return rng.choice(ops_of(schedule, Scan))
+def _split_kv(schedule, rng):
+    return rng.choice(ops_of(schedule, SplitKV))
 
 
-def silence_scans(schedule, rng):
+def silence_split_kvs(schedule, rng):
     return silenced(schedule)
 
 
-def rely_on_scan(schedule, rng):
-    """A later task leaves its waits to the scan on its SM, which skips them while idle unless it signals."""
-    (place, _), phases = _scan(schedule, rng), schedule.phases()
+def rely_on_split_kv(schedule, rng):
+    """A later task leaves its waits to the split-KV op on its SM, which skips them while idle unless it signals."""
+    (place, _), phases = _split_kv(schedule, rng), schedule.phases()
     later = (place + rng.choice((1, 1, 1, 2, 3))) % len(phases)
     sms = {task.sm for task in phases[place].tasks}
     moved = {task.sm: task.waits for task in phases[later].tasks if task.sm in sms}
@@ -46,9 +46,9 @@ def rely_on_scan(schedule, rng):
     return with_tasks(with_tasks(schedule, place, take), later, leave)
 
 
-def voice_scan(schedule, rng):
-    """A scan signals on a counter of its own, and the next phase may wait for that alone."""
-    (place, _), arena, release = _scan(schedule, rng), schedule.arena, rng.random() < 0.5
+def voice_split_kv(schedule, rng):
+    """A split-KV op signals on a counter of its own, and the next phase may wait for that alone."""
+    (place, _), arena, release = _split_kv(schedule, rng), schedule.arena, rng.random() < 0.5
     name, kept = f"scan{len(arena.counters)}", rng.choice((slice(0), slice(None)))
     counters, words = (*arena.counters, Counter(name, arena.words)), arena.words + 32
     schedule = with_arena(schedule, counters=counters, words=words, cleared=words)
@@ -57,30 +57,30 @@ def voice_scan(schedule, rng):
     return with_tasks(schedule, following, lambda task: replace(task, waits=(*task.waits[kept], Wait(name, release))))
 
 
-def hurry_scan(schedule, rng):
-    """A scan waits for less, so that it may read an old query or overwrite parts that are not yet merged."""
-    (place, _), kept = _scan(schedule, rng), rng.choice((slice(0), slice(1, None), slice(-1)))
+def hurry_split_kv(schedule, rng):
+    """A split-KV op waits for less, so that it may read an old query or overwrite parts that are not yet merged."""
+    (place, _), kept = _split_kv(schedule, rng), rng.choice((slice(0), slice(1, None), slice(-1)))
     return with_tasks(schedule, place, lambda task: replace(task, waits=task.waits[kept]))
 
 
-def move_scan(schedule, rng):
-    """A scan goes after its attention, or further ahead of it."""
-    (place, _), phases = _scan(schedule, rng), schedule.phases()
+def move_split_kv(schedule, rng):
+    """A split-KV op goes after its attention, or further ahead of it."""
+    (place, _), phases = _split_kv(schedule, rng), schedule.phases()
     phases.insert(max(0, place + rng.choice((-2, -1, -1, 1, 1, 2))), phases.pop(place))
     return with_phases(schedule, phases)
 
 
-def rehome_scan(schedule, rng):
-    """A scan's tasks, or its attention's, move to other SMs."""
-    place = min(_scan(schedule, rng)[0] + rng.randrange(2), len(schedule.phases()) - 1)
+def rehome_split_kv(schedule, rng):
+    """A split-KV op's tasks, or its attention's, move to other SMs."""
+    place = min(_split_kv(schedule, rng)[0] + rng.randrange(2), len(schedule.phases()) - 1)
     homes = dict(enumerate(rng.sample(range(schedule.sms), schedule.sms)))
     return redeclare(schedule, place, lambda task: replace(task, sm=homes.get(task.sm, task.sm)))
 
 
-def repeat_scan(schedule, rng):
-    """A scan, or the phase after it, runs once more somewhere in its stage."""
+def repeat_split_kv(schedule, rng):
+    """A split-KV op, or the phase after it, runs once more somewhere in its stage."""
     phases = schedule.phases()
-    again = phases[min(_scan(schedule, rng)[0] + rng.randrange(2), len(phases) - 1)]
+    again = phases[min(_split_kv(schedule, rng)[0] + rng.randrange(2), len(phases) - 1)]
 
     def extend(stage):
         k = rng.randint(0, len(stage.phases))
@@ -91,7 +91,7 @@ def repeat_scan(schedule, rng):
 
 def change_stamps(schedule, rng):
     """The parts lose their stamps or gain tags, or another buffer gains stamps."""
-    name = _scan(schedule, rng)[1].output
+    name = _split_kv(schedule, rng)[1].output
     if rng.random() < 0.2:
         return with_buffer(schedule, rng.choice(schedule.arena.buffers).name, stamped=True)
     schedule = with_buffer(schedule, name, stamped=rng.random() < 0.3, tagged=rng.random() < 0.5)
@@ -99,7 +99,7 @@ def change_stamps(schedule, rng):
 
 
 def unclear_stamps(schedule, rng):
-    return _move_parts(schedule, rng, _scan(schedule, rng)[1].output)
+    return _move_parts(schedule, rng, _split_kv(schedule, rng)[1].output)
 
 
 def _move_parts(schedule, rng, name):
@@ -111,9 +111,9 @@ def _move_parts(schedule, rng, name):
     return with_arena(with_buffer(schedule, name, offset=offset), words=max(end, cleared), cleared=cleared)
 
 
-def mismatch_scan(schedule, rng):
-    """A scan, or an attention, gets other windows or another shape."""
-    place, op = rng.choice(ops_of(schedule, Scan) + ops_of(schedule, Attention))
+def mismatch_split_kv(schedule, rng):
+    """A split-KV op, or an attention, gets other windows or another shape."""
+    place, op = rng.choice(ops_of(schedule, SplitKV) + ops_of(schedule, Attention))
     shape, window, passes = op.shape, rng.choice((0, 1, 2, 4, 18)), max(stage.repeat for stage in schedule.stages)
     changes = (
         {"shape": replace(shape, window=window)},
@@ -126,8 +126,8 @@ def mismatch_scan(schedule, rng):
 
 
 def change_split(schedule, rng):
-    """A scan cuts the past elsewhere, or counts another number of sequences."""
-    (place, op), step = _scan(schedule, rng), rng.choice((-1, 1))
+    """A split-KV op cuts the past elsewhere, or counts another number of sequences."""
+    (place, op), step = _split_kv(schedule, rng), rng.choice((-1, 1))
     cuts = (
         {"above": rng.choice((-1, 0, 1, 3, 17, 99))},
         {"step": rng.choice((0, 1, 8, 32))},
@@ -138,18 +138,37 @@ def change_split(schedule, rng):
 
 
 def rewire_parts(schedule, rng):
-    """Attention merges nothing or another buffer, a scan writes another, or some other op writes the parts."""
+    """Attention merges nothing or another buffer, a split-KV op writes another, or some other op writes the parts."""
     name = rng.choice(schedule.arena.buffers).name
-    place, op = rng.choice(ops_of(schedule, Scan | Attention) * 2 + ops_of(schedule, Map))
+    place, op = rng.choice(ops_of(schedule, SplitKV | Attention) * 2 + ops_of(schedule, Map))
     if isinstance(op, Attention):
-        return change_op(schedule, rng, place, op, parts=rng.choice((None, name)))
-    return change_op(schedule, rng, place, op, output=name if isinstance(op, Scan) else _scan(schedule, rng)[1].output)
+        return change_op(schedule, rng, place, op, partials=rng.choice((None, name)))
+    return change_op(
+        schedule, rng, place, op, output=name if isinstance(op, SplitKV) else _split_kv(schedule, rng)[1].output
+    )
 
 
-SCAN_ORDER = (
-    *(silence_scans, rely_on_scan, rely_on_scan, voice_scan, hurry_scan, move_scan, rehome_scan, repeat_scan),
+SPLIT_KV_ORDER = (
+    *(
+        silence_split_kvs,
+        rely_on_split_kv,
+        rely_on_split_kv,
+        voice_split_kv,
+        hurry_split_kv,
+        move_split_kv,
+        rehome_split_kv,
+        repeat_split_kv,
+    ),
     signal_early,
 )
 
 
-SCAN_FORM = (change_stamps, unclear_stamps, mismatch_scan, mismatch_scan, change_split, rewire_parts, change_together)
+SPLIT_KV_FORM = (
+    change_stamps,
+    unclear_stamps,
+    mismatch_split_kv,
+    mismatch_split_kv,
+    change_split,
+    rewire_parts,
+    change_together,
+)

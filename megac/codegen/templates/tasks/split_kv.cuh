@@ -1,6 +1,6 @@
 // A part of a long past, for all the query heads of a KV head.
 
-template <class Op> DEVICE void scan_heads(Consumer& c, Item<Op> item, int first, Span span, bool waits) {
+template <class Op> DEVICE void split_kv_heads(Consumer& c, Item<Op> item, int first, Span span, bool waits) {
   typedef Heads<Op, 1> H;
   H heads(c, item.sequence, first, Past<Op>::together(first, item.end()));
   heads.each([&](int h, int d) { heads.queries[h][d].prefetch(c, heads.at(h, d)); });
@@ -30,7 +30,7 @@ template <class Op> DEVICE void scan_heads(Consumer& c, Item<Op> item, int first
   c.sync();
 }
 
-template <class Op> DEVICE void scan(Consumer& c, int start, int stop) {
+template <class Op> DEVICE void split_kv(Consumer& c, int start, int stop) {
   bool waits = true;
 #pragma unroll 1
   for (int k = start; k < stop; k++) {
@@ -38,7 +38,7 @@ template <class Op> DEVICE void scan(Consumer& c, int start, int stop) {
     const Past<Op> past(c, item.sequence);
 #pragma unroll 1
     for (int head = item.head; item.part < past.parts && head < item.end(); head += Op::TOGETHER, waits = false)
-      c.find_self(), scan_heads<Op>(c, item, head, past.part(item.part), waits);
+      c.find_self(), split_kv_heads<Op>(c, item, head, past.part(item.part), waits);
   }
   if (Op::SIGNALS && waits) Op::wait(c);  // others learn from the signal what its waits stand for
   Op::signal(c);
