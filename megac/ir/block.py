@@ -26,7 +26,7 @@ MAX_SCORES = 1024  # of a route: a warp holds them in registers
 MAX_CHOSEN = 32  # experts: a lane publishes each
 MAX_WAITS = 32  # of one task: a warp polls them together
 ROW_ALIGNMENT = 16  # bytes; tensor maps and vector loads need it
-BATCHES = (1, 2, 4, 8)  # sequences that one kernel decodes together
+BATCHES = (1, 2, 4, 8)  # rows that a kernel takes in one step
 SAMPLE_LIST = 1536  # tokens that the sampler can hold in shared memory
 MAX_STEPS = 8192  # of one launch
 MAX_COUNT = 2**31 - 1
@@ -38,17 +38,23 @@ def parts(schedule: Schedule) -> int:
 
 
 def chunk_columns(schedule: Schedule, op: Product) -> int:
-    """How many columns of a product's input are staged at a time. One sequence's norm is quickest whole."""
+    """How many columns of a product's input are staged at a time. One row's norm is quickest whole."""
     whole = -(-op.columns // CHUNK_STEP) * CHUNK_STEP
     at_once = totals(op.input, op.result) and schedule.batch == 1 and whole <= MAX_CHUNK
     return whole if at_once else min(whole, schedule.ring.chunk)
 
 
-def attention_bytes(op: Attention | SplitKV, sequences: int, wide: bool) -> int:
-    """The split queries, each warp's results, and two sets of sums over heads."""
+def attention_bytes(op: Attention | SplitKV, batch: int, wide: bool) -> int:
+    """As `Scratch` in sweep.cuh: the queries in parts, each warp's results, and two sets of sums over heads."""
     size = op.shape.head_size
-    queries = sequences * (2 + wide) * 2 * (-(-size // 16) * 16 + 8)
-    return op.together * (queries + 4 * WARPS * (size + 4)) + 2 * 4 * WARPS * (op.together + 2)
+    query, result = (2 + wide) * 2 * (-(-size // 16) * 16 + 8), 4 * WARPS * (size + 4)
+    sums = 2 * 4 * WARPS * (op.together + 2)
+    if isinstance(op, Attention):
+        step_keys = batch * 2 * size * (4 if wide else 2)
+        return op.together * batch * query + max(op.together * result, step_keys) + sums
+    if op.bundle == 1:
+        return op.together * (query + result) + sums
+    return max(op.bundle * op.together * query, min(op.bundle * op.together, MAX_TOGETHER) * result)
 
 
 def staging_bytes(schedule: Schedule) -> int:
@@ -63,7 +69,7 @@ def staging_bytes(schedule: Schedule) -> int:
             rows, row = (schedule.batch, 4 * columns) if wide else (schedule.batch * parts(schedule), 2 * columns)
             needs.append(rows * (row + 16 * (rows > 1)))
         elif isinstance(op, Attention | SplitKV):
-            needs.append(attention_bytes(op, 1 if isinstance(op, SplitKV) else schedule.batch, op.cache in wide_caches))
+            needs.append(attention_bytes(op, schedule.batch, op.cache in wide_caches))
         elif isinstance(op, Sample):
             needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS))
     return max(needs)
@@ -88,7 +94,7 @@ def most_totals(schedule: Schedule) -> int:
 
 
 def most_chosen(schedule: Schedule) -> int:
-    """The producer keeps this many experts' numbers for each sequence."""
+    """The producer keeps this many experts' numbers for each row."""
     return max([0, *(op.experts.count for _, op in schedule.ops() if isinstance(op, Product) and op.experts)])
 
 

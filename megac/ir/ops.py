@@ -7,7 +7,7 @@ from megac.ir.expr import Expr, Load, loads
 from megac.ir.graph import Axis, Heads
 
 # Kinds and fields that files, and the pickles that hold a schedule as objects, spell in another way.
-STORED_AS = {"SplitKV": "Scan", "ordinals": "ranks", "partials": "parts"}
+STORED_AS = {"SplitKV": "Scan", "ordinals": "ranks", "partials": "parts", "step_rows": "sequences"}
 _OWN_NAMES = {stored: name for name, stored in STORED_AS.items()}
 
 
@@ -95,11 +95,13 @@ class Split:
 
 
 @dataclass(frozen=True)
-class SplitKV:
+class SplitKV(_Renamed):
     """Attends over splits of a long past, for the `Attention` that merges them. It is idle while the past is short.
 
-    Item (split * sequences + sequence) * kv_heads + kv_head serves all that KV head's query heads. For each it
-    writes the top score, the sum of the weights and the weighted values, each with a stamp.
+    Item (k * step_rows + row) * kv_heads + kv_head takes one split, for all that KV head's query heads. Up to `bundle`
+    rows of one sequence share one read of its past. They pool their items, so their past has `split.most` splits for
+    each of them, and each item serves them all. For each head, and then each of those rows, an item writes a partial:
+    the top score, the sum of the weights and the weighted values, each with a stamp.
     """
 
     label: str
@@ -109,15 +111,16 @@ class SplitKV:
     output: str
     windows: tuple[int, ...]
     together: int
-    sequences: int
+    step_rows: int
     split: Split
+    bundle: int = 1
 
     def shape_in(self, layer: int) -> Heads:
         return replace(self.shape, window=self.windows[layer]) if self.windows else self.shape
 
     @property
     def item_words(self) -> int:
-        return self.shape.heads // self.shape.kv_heads * 2 * (self.shape.head_size + 2)
+        return self.shape.heads // self.shape.kv_heads * self.bundle * 2 * (self.shape.head_size + 2)
 
 
 @dataclass(frozen=True)
@@ -145,18 +148,18 @@ class Route:
 
 @dataclass(frozen=True)
 class Sample(_Renamed):
-    """Draws a token for each of a range of sequences. Sequence s's pick goes to words 2s and 2s + 1 of the output."""
+    """Draws a token for each of a range of the step's rows. Row r's pick goes to words 2r and 2r + 1 of the output."""
 
     label: str
     ordinals: str
     picks: str
-    sequences: int
+    step_rows: int
     output: str
 
 
 @dataclass(frozen=True)
 class Choose:
-    """Takes the sampler's pick, or the head's best, as the next token, and tests for the end. Every SM runs it."""
+    """Takes the sampler's pick or the head's best, tests for the end, and lays out the next step's rows."""
 
     label: str
     picks: str
@@ -192,18 +195,18 @@ def buffers_read(op: Op) -> list[str]:
 
 
 def extent(op: Op) -> int:
-    """How many rows, heads, items, elements or sequences the op's tasks share."""
+    """How many matrix rows, heads, items, elements or rows of the step the op's tasks share."""
     match op:
         case Product():
             return op.rows
         case Attention():
             return op.shape.heads
         case SplitKV():
-            return op.split.most * op.sequences * op.shape.kv_heads
+            return op.split.most * op.step_rows * op.shape.kv_heads
         case Map():
             return op.size
         case Route():
             return 1
         case Sample():
-            return op.sequences
+            return op.step_rows
     return 0

@@ -4,8 +4,9 @@ A step runs the stages in order, a stage runs its phases `repeat` times, and in 
 at most one task. That is *program order*. It gives every SM its queue, and it says which write each
 read is meant to see. Nothing but the waits makes one SM keep to it against another.
 
-With a batch, each sequence has a copy of its own of every buffer, and a cache of its own. A task does
-the same for every sequence, so a region stands for those words in all the copies.
+A step takes up to `batch` *rows*: each a token, its position and its sequence. Each row has a copy of its own of every
+buffer, and each sequence a cache. A task does the same for every row, so a region stands for those words in all the
+copies. Which rows a step has is known only at run time, so a schedule must be safe for any.
 """
 
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ Precision = Literal["fast", "exact"]
 
 @dataclass(frozen=True)
 class Region:
-    """Words of a buffer, or KV heads of a cache: their past positions when read, the current one when written."""
+    """Words of a buffer, or a cache's KV heads: the positions before the step's when read, the step's when written."""
 
     buffer: str
     start: int

@@ -14,7 +14,7 @@ from megac.ir.expr import Expr
 from megac.ir.ops import STORED_AS, Op
 from megac.ir.schedule import Schedule
 
-FORMAT, VERSION = "megac-schedule", 3  # each version only adds kinds, and fields with defaults
+FORMAT, VERSION = "megac-schedule", 4  # each version only adds kinds, and fields with defaults
 FILE_NAME = "schedule.json"
 MAX_FILE_BYTES = 16 << 20
 MAX_DEPTH = 200

@@ -105,7 +105,7 @@ class _Step:
     def partials(self, split_kv: SplitKV, sequence: int) -> torch.Tensor:
         """[splits, KV heads, group, 2 + size], without the stamps."""
         words = self.executor.buffers[split_kv.output][sequence, : extent(split_kv) * split_kv.item_words : 2]
-        sides = split_kv.split.most, split_kv.sequences, split_kv.shape.kv_heads, -1, 2 + split_kv.shape.head_size
+        sides = split_kv.split.most, split_kv.step_rows, split_kv.shape.kv_heads, -1, 2 + split_kv.shape.head_size
         return words.unflatten(0, sides)[:, sequence]
 
     def source(self, space: str, name: str) -> torch.Tensor:
@@ -190,7 +190,7 @@ def _attention(
 def _split_kv(op: SplitKV, items: range, query: Formula, step: _Step, operands: Operands) -> None:
     shape = op.shape_in(step.layer)
     for item in items:
-        (split, k), kv_head = divmod(item // shape.kv_heads, op.sequences), item % shape.kv_heads
+        (split, k), kv_head = divmod(item // shape.kv_heads, op.step_rows), item % shape.kv_heads
         past = shape.past(step.positions[k]) if k < len(step.members) else 0
         if split < (count := op.split.count(past)):
             blocks = -(-past // block.KV_ROWS)

@@ -28,11 +28,12 @@ class Knobs:
     split_above: int | None = None
     split_step: int | None = None
     splits: int | None = None
+    bundle: int | None = None
 
 
 @dataclass(frozen=True)
 class Variant:
-    """What a kernel is asked to do beyond greedy decoding of one sequence."""
+    """What a kernel is asked to do beyond greedy decoding of one row a step."""
 
     batch: int = 1
     samples: bool = False

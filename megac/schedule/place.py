@@ -33,7 +33,7 @@ class Placer:
         if isinstance(ops[0], Sample):
             return self._place_sampler(ops[0])
         if isinstance(ops[0], Choose):
-            picks = (Region(ops[0].picks, 0, 2 * (self.sampler.sequences if self.sampler else self.sms)),)
+            picks = (Region(ops[0].picks, 0, 2 * (self.sampler.step_rows if self.sampler else self.sms)),)
             return Phase(tuple(ops), tuple(Task(sm, 0, 0, 0, picks, ()) for sm in range(self.sms)))
         self.split_kvs |= {op.output: op for op in ops if isinstance(op, SplitKV)}
         tasks: list[Task] = []
@@ -53,8 +53,8 @@ class Placer:
 
     def _place_sampler(self, op: Sample) -> Phase:
         reads = _merge([Region(op.ordinals, 0, self.vocabulary), Region(op.picks, 0, 2 * self.sms)])
-        count = min(self.sms, op.sequences)
-        ranges = enumerate(pairwise(op.sequences * k // count for k in range(count + 1)))
+        count = min(self.sms, op.step_rows)
+        ranges = enumerate(pairwise(op.step_rows * k // count for k in range(count + 1)))
         tasks = (Task(sm, 0, a, b, reads, (Region(op.output, 2 * a, 2 * b),)) for sm, (a, b) in ranges)
         return Phase((op,), tuple(tasks))
 

@@ -11,6 +11,7 @@ from megac.schedule.roll import Phases
 _UNSPLIT_SLOTS = 8  # of keys and values: one SM reads this many in less time than a further hand-over takes
 _SPLIT_SLOTS = 4  # smaller splits save less than merging them costs
 _MERGED_BYTES = 72 << 10  # of partials, that one SM merges without holding up the rest
+_BUNDLED_NUMBERS = 4096  # of the queries that share a read: with more, their operands spill from the registers
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Splitter:
         knobs, shape, alone = self.knobs, op.shape, self.batch == 1
         strips = -(-shape.head_size * ITEM_BYTES[self.dtype] // block.STRIP_BYTES)
         a_slot = max(1, block.SLOT_BYTES // (2 * strips * block.STRIP_BYTES * block.KV_ROWS)) * block.KV_ROWS
-        # A batch always splits, or one SM would read for each sequence in turn.
+        # A batch always splits, or one SM would read for each row in turn.
         above = _UNSPLIT_SLOTS * a_slot * alone if knobs.split_above is None else knobs.split_above
         merged = _MERGED_BYTES * shape.kv_heads // (8 * shape.head_size * sms)
         together = _sharing(shape, knobs.together or (min(merged, block.MAX_TOGETHER) if alone else 1))
@@ -53,8 +54,9 @@ class Splitter:
             return op, None
         group, partials = shape.heads // shape.kv_heads, f"{op.cache}:partials"
         evenly = -(-group // -(-group // block.MAX_TOGETHER))
+        bundle = min(self.batch, knobs.bundle or 1)
         split_kv = SplitKV(
-            f"{op.label}:split_kv", op.query, shape, op.cache, partials, op.windows, evenly, self.batch, split
+            f"{op.label}:split_kv", op.query, shape, op.cache, partials, op.windows, evenly, self.batch, split, bundle
         )
         return replace(op, partials=partials), split_kv
 

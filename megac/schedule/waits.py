@@ -2,7 +2,7 @@
 
 A phase has one counter. An op waits for the earlier phases that it conflicts with, unless its SMs
 already know them to be done. The KV cache needs no wait of its own: the hand-over of the picks is
-fenced, joins all SMs, and lies between an append and the next step's read. The ring's producer knows
+fenced, joins all SMs, and lies between an append and the next step's read or rewrite. The ring's producer knows
 nothing of its SM's waits, so a product with experts leads with a wait of its own for their route.
 A split-KV op's partials need none either: their stamps say when they are there. While idle it skips its waits unless
 it signals, so its SM learns nothing from them.

@@ -151,7 +151,8 @@ class _Footprint:
     def partials(self, op: Attention, start: int, stop: int) -> list[Region]:
         if op.partials is None:
             return []
-        words, count = 2 * (op.shape.head_size + 2), self.split_kvs[op.partials].split.most * self.schedule.batch
+        source = self.split_kvs[op.partials]
+        words, count = 2 * source.bundle * (op.shape.head_size + 2), source.split.most * self.schedule.batch
         heads = (k * op.shape.heads for k in range(count))
         return [Region(op.partials, (first + start) * words, (first + stop) * words) for first in heads]
 

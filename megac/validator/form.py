@@ -216,7 +216,7 @@ def ending(schedule: Schedule) -> Iterator[Problem]:
     linked = (ranked, chooses[0].picks) == ([], head.output)
     if sampler:
         wanted = [head], head.ordinals, head.output, schedule.batch, chooses[0].picks
-        linked = (ranked, sampler.ordinals, sampler.picks, sampler.sequences, sampler.output) == wanted
+        linked = (ranked, sampler.ordinals, sampler.picks, sampler.step_rows, sampler.output) == wanted
     writers = Counter(getattr(op, "output", None) for _, op in schedule.ops()) + Counter([head.ordinals])
     chain = {head.output, head.ordinals, chooses[0].picks} - {None}
     tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}

@@ -132,6 +132,7 @@ def races(schedule: Schedule) -> Iterator[Problem]:
         yield Problem("limits", f"Ordering this schedule takes {cells} cells, more than {MAX_CELLS}.")
         return
     appenders = {name: place for place, side in enumerate(writes) for name in side.keys() - histories.keys()}
+    readers = {name: [place for place, side in enumerate(reads) if name in side] for name in appenders}
     meeting = [sum(len(r[n]) * len(writes[appenders[n]][n]) for n in r.keys() - histories.keys()) for r in reads]
     if (pairs := sum(meeting[run.place] for run in runs.all if run.step == 0)) > MAX_PAIRS:
         yield Problem("limits", f"Ordering the KV caches takes {pairs} pairs of regions, more than {MAX_PAIRS}.")
@@ -152,6 +153,10 @@ def races(schedule: Schedule) -> Iterator[Problem]:
         for (experts, lead), sm in routed[run.place].items():
             yield from histories[experts.route].check_route(run, sm, experts.count, clocks.lead(run, lead))
         clocks.wait(run)
+        for cache in writes[run.place].keys() - histories.keys() if run.step else ():
+            for place in readers[cache]:
+                copies = runs.at(run.time - step_length + place - run.place), reads[place][cache]
+                yield from _check_rewrite(run, writes[run.place][cache], *copies, clocks.visible)
         read_masks, write_masks = masks[run.place]
         for history, mask in read_masks:
             yield from history.check_reads(run, mask, clocks.progress if history.tagged else clocks.visible)
@@ -172,4 +177,18 @@ def _check_cache(run: Run, reads: _Accesses, earlier: Run, appends: _Accesses, v
                 tasks = run.name(sm), earlier.name(writer)
                 message = f"{tasks[0]} may read {region_name(appended)} before it sees the append by {tasks[1]}."
                 yield Problem("cache-lead", message, tasks, appended)
+                return
+
+
+def _check_rewrite(run: Run, appends: _Accesses, earlier: Run, reads: _Accesses, visible: Times) -> Iterator[Problem]:
+    """A step may go back to a position that the last step copied, so those copies must have landed by then.
+
+    A relaxed signal may be sent before its task's copies land, so only the order of visibility shows that they have.
+    """
+    for writer, appended in appends:
+        for sm, region in reads:
+            if region.start < appended.stop and appended.start < region.stop and visible[writer, sm] < earlier.time:
+                tasks = run.name(writer), earlier.name(sm)
+                message = f"{tasks[0]} may rewrite {region_name(appended)} while the last step's {tasks[1]} copies it."
+                yield Problem("cache-rewrite", message, tasks, appended)
                 return

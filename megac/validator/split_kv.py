@@ -1,4 +1,4 @@
-"""Rules on split attention. They hold for any position, and so for any number of splits."""
+"""Rules on split attention. They hold for any rows at any positions, and so for any number of splits."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -39,8 +39,10 @@ def split_kvs(schedule: Schedule) -> Iterator[Problem]:
                 "scans", f"{op.output} must be stamped, untagged, and used by one split-KV op and one attention."
             )
         cuts = 0 <= above <= MAX_EXTENT and 0 < step <= MAX_EXTENT and not step % block.KV_ROWS and most <= 1024
-        if not cuts or op.sequences != schedule.batch:
+        if not cuts or op.step_rows != schedule.batch:
             message = f"{op.label} must serve the batch, in at most 1024 splits, in steps of {block.KV_ROWS} positions."
             yield Problem("scans", message)
+        if not 1 <= op.bundle <= schedule.batch:
+            yield Problem("scans", f"{op.label} must bundle 1 to {schedule.batch} rows, not {op.bundle}.")
     for name in {buffer.name for buffer in schedule.arena.buffers if buffer.stamped} - schedule.split_kvs().keys():
         yield Problem("scans", f"{name} is stamped, as only a split-KV op's output may be.")

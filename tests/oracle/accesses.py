@@ -102,9 +102,9 @@ def extent(op):
     if isinstance(op, Attention):
         return op.shape.heads
     if isinstance(op, SplitKV):
-        return op.split.most * op.sequences * op.shape.kv_heads
+        return op.split.most * op.step_rows * op.shape.kv_heads
     if isinstance(op, Sample):
-        return op.sequences
+        return op.step_rows
     if isinstance(op, Route):
         return 1
     return op.rows if isinstance(op, Product) else op.size if isinstance(op, Map) else 0

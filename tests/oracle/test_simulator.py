@@ -78,7 +78,7 @@ BROKEN = [
     ("unwritten", lambda: changed(splitting(), 1, windows=(2,))),
     ("deadlock", lambda: changed(splitting(windows=(0, 0)), 1, windows=(0, 2))),
     ("coverage", lambda: changed(splitting(), 1, windows=(4,))),
-    ("unwritten", lambda: edited(changed(splitting(batch=2), 1, sequences=1), 1, stop=2)),
+    ("unwritten", lambda: edited(changed(splitting(batch=2), 1, step_rows=1), 1, stop=2)),
     ("deadlock", lambda: edited(splitting(), 1, writes=())),
     ("garbage", lambda: uncleared_parts(1)),
     ("bounds", lambda: with_arena(with_buffer(splitting(), "parts", offset=1025), words=2048, cleared=2048)),

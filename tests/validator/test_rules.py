@@ -161,7 +161,7 @@ CASES = [
     (
         "storage",
         "overlaps",
-        sampling("batch", 4, "stages.2.phases.1.ops.0.sequences", 4, "stages.2.phases.1.tasks.-1.stop", 4),
+        sampling("batch", 4, "stages.2.phases.1.ops.0.step_rows", 4, "stages.2.phases.1.tasks.-1.stop", 4),
     ),
     ("read-after-write", "sample (phase 7", sampling("stages.2.phases.1.tasks.1.waits.*.acquire", False)),
     ("storage", "overlaps", llama("arena.buffers.0.offset", 0)),

@@ -173,8 +173,8 @@ def rewire_ending(schedule, rng):
     names = [name for _, o in ending for name in (getattr(o, "output", None), getattr(o, "ordinals", None)) if name]
     name = rng.choice(names if rng.random() < 0.7 else [buffer.name for buffer in schedule.arena.buffers])
     if isinstance(op, Sample):
-        sequences = op.sequences + rng.choice((-1, 1))
-        change = rng.choice(({"ordinals": name}, {"picks": name}, {"output": name}, {"sequences": sequences}))
+        sequences = op.step_rows + rng.choice((-1, 1))
+        change = rng.choice(({"ordinals": name}, {"picks": name}, {"output": name}, {"step_rows": sequences}))
     else:
         change = {"picks": name} if isinstance(op, Choose) else {"ordinals": rng.choice((name, name, None))}
     return change_op(schedule, rng, place, op, **change)

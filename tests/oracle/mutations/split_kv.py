@@ -133,7 +133,7 @@ def change_split(schedule, rng):
         {"step": rng.choice((0, 1, 8, 32))},
         {"most": op.split.most + step},
     )
-    changes = *({"split": replace(op.split, **cut)} for cut in cuts), {"sequences": op.sequences + step}
+    changes = *({"split": replace(op.split, **cut)} for cut in cuts), {"step_rows": op.step_rows + step}
     return change_op(schedule, rng, place, op, **rng.choice(changes))
 
 
