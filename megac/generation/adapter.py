@@ -19,6 +19,7 @@ from megac.generation.engine import Engine
 from megac.generation.engines import Build, Engines
 from megac.generation.prompt import Prompt, check_forced, check_input, check_length, read_prompt
 from megac.generation.settings import kernel_settings
+from megac.generation.shortcut import Shortcut, key_of, prompt_in
 from megac.models.live.patches import is_own
 from megac.models.live.state import Snapshot
 from megac.models.load.quantised import is_quantised
@@ -27,6 +28,8 @@ from megac.runtime.weights import Tensors
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _SHARED = {*vars(torch.nn.Module()), "peft_config"}  # submodules, tensors and hooks: a change to them changes both
+
+_Found = tuple[Engine, Tensors, Prompt]
 
 
 class _Compiled:
@@ -47,16 +50,16 @@ class _Compiled:
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        prompt = given["inputs"] if given.get("inputs") is not None else given.get("input_ids")
+        prompt, device = prompt_in(given), self.device
 
         def moved(value: Any) -> Any:
-            return value.to(self.device) if isinstance(value, torch.Tensor) else value
+            return value.to(device) if isinstance(value, torch.Tensor) else value
 
         inherited: Any = super()
         with (
             _ending_on_error(given.get("streamer")),
             _refusals_as_input_errors(),
-            room_for("this call", None, self.device, "Free some, or use a shorter context or a smaller batch."),
+            room_for("this call", None, device, "Free some, or use a shorter context or a smaller batch."),
         ):
             if replaced := vars(self).get("_replaced_generate"):
                 fallback.hand_over("a replaced generate", past.cache_in(given), self.dtype)
@@ -67,7 +70,14 @@ class _Compiled:
                 raise InputError("The prompt is empty, and the model has no BOS token to start from.")
             if given.get("custom_generate") is not None:
                 fallback.hand_over("custom_generate", past.cache_in(given), self.dtype)
-            result = inherited.generate(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
+            original, shortcuts = _original_class(self), self._megac.shortcuts
+            well_formed = len(given) == len(args) + len(kwargs)
+            key = key_of(self, original, given, device) if well_formed else None
+            shortcut = shortcuts.get(key)
+            result = shortcut and _by_shortcut(self, inherited._sample, shortcut, given, device)
+            if result is None:
+                result = inherited.generate(*map(moved, args), **{name: moved(each) for name, each in kwargs.items()})
+                shortcuts.learn(key, self, original, given, device)
             return result.to(prompt.device) if isinstance(result, torch.Tensor) and prompt is not None else result
 
     def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,17 +121,17 @@ class _Compiled:
         call = Call(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
         cache = past.cache_in(arguments)
         inherited: Any = super()
-        now = Snapshot(self)
-        found = fallback.reason_in_loop(self, inherited._sample) or _prepare(self, now, call, arguments)
+        now = self._megac.watcher.look(self)
+        found = (
+            fallback.reason_in_loop(self, inherited._sample)
+            or fallback.reason_in_arguments(generation_config, arguments)
+            or _prepare(self, now, input_ids, call.mask(arguments), arguments)
+        )
         if isinstance(found, str):
             fallback.hand_over(found, cache, self.dtype)
             given = dict(logits_processor=logits_processor, stopping_criteria=stopping_criteria, streamer=streamer)
             return inherited._sample(input_ids, generation_config=generation_config, **given, **arguments)
-        result = _decode(self, call, cache, *found)
-        if call.runs_users_code:
-            fallback.warn_if_changed(self, now)
-        if streamer is not None:
-            streamer.end()
+        result = _serve(self, now, call, cache, found)
         as_dict = generation_config.return_dict_in_generate
         return GenerateDecoderOnlyOutput(**vars(result), **{past.NAME: cache}) if as_dict else result.sequences
 
@@ -150,26 +160,55 @@ def _refusals_as_input_errors() -> Iterator[None]:
         raise
 
 
+def _by_shortcut(
+    model: PreTrainedModel, loop: Any, shortcut: Shortcut, given: dict[str, Any], device: torch.device
+) -> torch.Tensor | None:
+    """The sequences. Or None, before the streamer has seen anything, if transformers must prepare the call."""
+    ids = prompt_in(given)
+    on_cpu = ids.cpu()
+    mask, now = shortcut.mask(model, on_cpu, given), model._megac.watcher.look(model)
+    with torch.no_grad():
+        try:
+            found = fallback.reason_in_loop(model, loop) or _prepare(model, now, on_cpu, mask, {})
+        except InputError:  # transformers may have an error of its own, which comes first
+            return None
+        if isinstance(found, str):
+            return None
+        if (streamer := given.get("streamer")) is not None:
+            streamer.put(on_cpu)
+        call = shortcut.call(model, ids.to(device), None if found[2].mask.numpy().all() else mask, given)
+        return _serve(model, now, call, None, found).sequences
+
+
 def _prepare(
-    model: PreTrainedModel, now: Snapshot, call: Call, arguments: dict[str, Any]
-) -> tuple[Engine, Tensors, Prompt] | str:
+    model: PreTrainedModel, now: Snapshot, ids: torch.Tensor, mask: torch.Tensor | None, arguments: dict[str, Any]
+) -> _Found | str:
     """What the kernel needs for this call, or the reason why it cannot serve it."""
-    if reason := fallback.reason_in_arguments(call, arguments) or now.obstacle:
-        return reason
+    if now.obstacle:
+        return now.obstacle
     try:
         engine, weights = model._megac.find(model, now)
     except UnsupportedModelError as error:
         return f"the model as it has been changed ({error})"
-    if reason := fallback.reason_in_trace(engine.traced, len(call.input_ids)):
+    if reason := fallback.reason_in_trace(engine.traced, len(ids)):
         return reason
     cache = past.cache_in(arguments)
     cached = 0 if cache is None else int(cache.get_seq_length())
-    prompt = read_prompt(call.input_ids, call.mask(arguments), cached, engine.schedule.vocabulary())
+    prompt = read_prompt(ids, mask, cached, engine.schedule.vocabulary())
     return fallback.reason_in_prompt(prompt, arguments.get("position_ids"), engine.schedule) or (
         engine,
         weights,
         prompt,
     )
+
+
+def _serve(model: PreTrainedModel, now: Snapshot, call: Call, cache: Any, found: _Found) -> Result:
+    result = _decode(model, call, cache, *found)
+    if call.runs_users_code:
+        fallback.warn_if_changed(model, now)
+    if call.streamer is not None:
+        call.streamer.end()
+    return result
 
 
 def _decode(model: PreTrainedModel, call: Call, cache: Any, engine: Engine, weights: Tensors, prompt: Prompt) -> Result:
@@ -227,7 +266,7 @@ def compiled_model(model: PreTrainedModel, engine: Engine | None, build: Build) 
         vars(compiled)["_replaced_generate"] = own  # as by a checkpoint's custom_generate folder
     compiled.generation_config = copy.deepcopy(model.generation_config)
     if engine:
-        compiled._megac.add(Snapshot(compiled), engine)
+        compiled._megac.add(compiled._megac.watcher.look(compiled), engine)
     return compiled
 
 
@@ -240,7 +279,7 @@ def uncompiled_model(model: PreTrainedModel) -> PreTrainedModel:
 
 def engine_and_weights(model: PreTrainedModel) -> tuple[Engine, Tensors]:
     """For the model as it is now, which is compiled again if it has a structure that it has not had before."""
-    return model._megac.find(model, Snapshot(model))
+    return model._megac.find(model, model._megac.watcher.look(model))
 
 
 def engine_of(model: PreTrainedModel) -> Engine:

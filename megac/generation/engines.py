@@ -1,14 +1,19 @@
 """A compiled model's engines: one for each structure that the model has had, so going back to one compiles nothing."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import is_
 
+import torch
 from transformers import PreTrainedModel
 
 from megac.errors import UnsupportedModelError
 from megac.generation.engine import Engine
+from megac.generation.shortcut import Shortcuts
 from megac.models.live.state import Snapshot
+from megac.models.live.watch import Watcher
 from megac.runtime.weights import Tensors
 
 Build = Callable[[PreTrainedModel], Engine]
@@ -16,16 +21,38 @@ Build = Callable[[PreTrainedModel], Engine]
 _MOST_KEPT = 16
 
 
-@dataclass(frozen=True, eq=False)
+class _Weights(dict[str, torch.Tensor]):
+    """A plain dict cannot have a weak reference."""
+
+
+@dataclass(eq=False)
 class _Entry:
     structure: list[object]
     roles: dict[str, str]  # of the tensors, by the names that they had when the model was traced
     engine: Engine | str  # or why there is none
+    last: Callable[[], _Weights | None] = lambda: None  # weak, or it would keep replaced parameters alive
+    last_roles: object = None  # of the Snapshot that those came from: snapshots share it while nothing changes
+
+    def weights(self, now: Snapshot) -> Tensors:
+        weights = self.last()
+        if weights is not None and self.last_roles is now.roles:
+            return weights
+        tensors, self.last_roles = [now.weights[role] for role in self.roles.values()], now.roles
+        if weights is None or not all(map(is_, tensors, weights.values())):
+            weights = _Weights(zip(self.roles, tensors, strict=True))
+            self.last = weakref.ref(weights)
+        return weights
+
+    def serves(self, now: Snapshot) -> bool:
+        if self.structure is not now.structure and self.structure == now.structure:
+            self.structure = now.structure  # the watcher gives this very list while nothing changes
+        return self.structure is now.structure
 
 
 class Engines:
     def __init__(self, build: Build) -> None:
         self.build = build
+        self.watcher, self.shortcuts = Watcher(), Shortcuts()
         self._entries: list[_Entry] = []  # the one in use last
         self._lock = threading.Lock()
 
@@ -35,9 +62,13 @@ class Engines:
         self._entries = [*self._entries[1 - _MOST_KEPT :], _Entry(now.structure, now.roles, engine)]
 
     def find(self, model: PreTrainedModel, now: Snapshot) -> tuple[Engine, Tensors]:
-        """The engine for the model as it is, and the model's tensors by the names that this engine knows."""
+        """The engine for the model as it is, and the model's tensors by the names that this engine knows.
+
+        While the model holds the same tensor objects in the same roles, and a caller still holds the dict that it was
+        given for them, that same dict is given again. It must not be changed.
+        """
         with self._lock:
-            entry = next((entry for entry in reversed(self._entries) if entry.structure == now.structure), None)
+            entry = next((entry for entry in reversed(self._entries) if entry.serves(now)), None)
             if (
                 self._entries
                 and entry is not self._entries[-1]
@@ -52,6 +83,6 @@ class Engines:
             else:
                 self._entries.sort(key=lambda other: other is entry)
             entry = self._entries[-1]
-        if isinstance(entry.engine, str):
-            raise UnsupportedModelError(entry.engine)
-        return entry.engine, {name: now.weights[role] for name, role in entry.roles.items()}
+            if isinstance(entry.engine, str):
+                raise UnsupportedModelError(entry.engine)
+            return entry.engine, entry.weights(now)

@@ -4,13 +4,12 @@ import warnings
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from megac.generation import past
-from megac.generation.call import Call
 from megac.generation.prompt import Prompt
 from megac.ir.ops import Attention
 from megac.ir.schedule import Schedule
@@ -60,9 +59,9 @@ def reason_in_loop(model: Any, loop: Any) -> str | None:
     return next((f"a replaced {name}" for name, method in methods.items() if not is_stock(method)), None)
 
 
-def reason_in_arguments(call: Call, arguments: dict[str, Any]) -> str | None:
+def reason_in_arguments(config: GenerationConfig, arguments: dict[str, Any]) -> str | None:
     reasons = [name for name, given in arguments.items() if name not in _UNDERSTOOD and not _is_nothing(given)]
-    reasons += [name for name in ("output_attentions", "output_hidden_states") if getattr(call.config, name)]
+    reasons += [name for name in ("output_attentions", "output_hidden_states") if getattr(config, name)]
     cache = past.cache_in(arguments)
     if cache is not None and not _only_stores(cache):
         reasons.append(f"a {type(cache).__name__}")
@@ -88,7 +87,8 @@ def reason_in_trace(traced: Traced, rows: int) -> str | None:
 
 
 def warn_if_changed(model: Any, before: Snapshot) -> None:
-    if Snapshot(model).structure != before.structure:
+    after = model._megac.watcher.look(model)
+    if after.structure is not before.structure and after.structure != before.structure:
         warnings.warn(
             "The model's modules, hooks or adapters changed during this call, and megac's kernel takes such a change "
             "only from the next call on. End the call there, and make another.",
@@ -97,15 +97,18 @@ def warn_if_changed(model: Any, before: Snapshot) -> None:
 
 
 def reason_in_prompt(prompt: Prompt, position_ids: torch.Tensor | None, schedule: Schedule) -> str | None:
-    mask = prompt.mask
+    mask = prompt.mask.numpy()
     if not mask[:, -1].all():
         return "right padding"
-    slides = any(isinstance(op, Attention) and any(op.windows or [op.shape.window]) for _, op in schedule.ops())
-    if slides and (mask[:, :-1] & ~mask[:, 1:]).any():  # transformers' window counts the holes
+    if (mask[:, :-1] > mask[:, 1:]).any() and _slides(schedule):  # transformers' window counts the holes
         return "holes in the attention mask of a model with a sliding window"
     if position_ids is not None:
         width = min(position_ids.shape[-1], mask.shape[1] - prompt.past)
-        differs = position_ids.cpu()[..., -width:] != (mask.cumsum(1) - 1)[:, -width:]
-        if (differs & mask[:, -width:]).any():
+        differs = position_ids.cpu()[..., -width:] != (prompt.mask.cumsum(1) - 1)[:, -width:]
+        if (differs & prompt.mask[:, -width:]).any():
             return "position_ids that do not follow the attention mask"
     return None
+
+
+def _slides(schedule: Schedule) -> bool:
+    return any(isinstance(op, Attention) and any(op.windows or [op.shape.window]) for _, op in schedule.ops())

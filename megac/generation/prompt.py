@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 
 from megac.compiler.options import UNLIMITED_CONTEXT, prompt_limit
@@ -59,15 +60,11 @@ def check_forced(config: Any, vocabulary: int) -> None:
 
 def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabulary: int) -> Prompt:
     """With a cache, `input_ids` are the whole sequence, or only the new tokens beside a mask of the whole."""
-    ids, (count, width) = input_ids.cpu().numpy(), input_ids.shape
+    ids, (count, width) = input_ids.numpy(force=True), input_ids.shape  # numpy's small ops are quicker than torch's
     rows = ids.tolist()
     if not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
         check_tokens(rows, vocabulary)
-    mask = (
-        torch.ones(count, past + width, dtype=torch.bool, device="cpu")
-        if attention_mask is None
-        else attention_mask.cpu() != 0
-    )
+    mask = np.ones((count, past + width), bool) if attention_mask is None else _nonzero(attention_mask)
     if mask.shape not in ((count, width), (count, past + width)):
         raise InputError(
             f"attention_mask is {list(mask.shape)}, and must cover the {past} cached and the {width} given tokens."
@@ -79,7 +76,11 @@ def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabul
         rows = [list(compress(row, kept)) for row, kept in zip(rows, mask.tolist(), strict=True)]
     if not all(rows):
         raise InputError("A prompt is empty: its attention_mask is all zeros. Give at least one token.")
-    return Prompt(rows, mask, past, input_ids)
+    return Prompt(rows, torch.from_numpy(mask), past, input_ids)
+
+
+def _nonzero(mask: torch.Tensor) -> np.ndarray:
+    return (mask.cpu() != 0).numpy() if mask.is_floating_point() else mask.numpy(force=True) != 0  # numpy has no bf16
 
 
 def check_length(prompt: Prompt, call: Call, max_context: int, config: Any, positions: int) -> None:

@@ -21,9 +21,13 @@ Slots = dict[str, str | None]  # for each of a layer's adapters: its slot among 
 _SCALE_SETTINGS = ("scaling", "lora_alpha", "use_rslora")  # of a LoRA layer: its scale, and what that was made from
 
 
+def is_layer(module: Any) -> bool:
+    return hasattr(type(module), "adapter_layer_names")
+
+
 def slots_in(layer: Any) -> Slots | None:
     """None unless it is a layer of peft's."""
-    if not hasattr(type(layer), "adapter_layer_names"):
+    if not is_layer(layer):
         return None
     slots: Slots = {name: None for holder in layer.adapter_layer_names for name in _keys(layer, holder)}
     return slots | {name: f"#{k}" for k, name in enumerate(layer.active_adapters) if name in slots}

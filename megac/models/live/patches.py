@@ -37,6 +37,8 @@ def _undecorated(function: Any) -> tuple[Any, Any]:
 def is_stock(method: Any) -> bool:
     """Whether torch or transformers wrote it, and every decorator around it."""
     method = method.func if isinstance(method, partial) else method
+    if not hasattr(method, "__wrapped__"):
+        return not _is_foreign(method)
     return not _is_foreign(inspect.unwrap(method, stop=_is_foreign))
 
 

@@ -9,7 +9,7 @@ from megac.models.live import adapters, patches
 from megac.models.live.adapters import Slots
 from megac.models.live.values import Values
 
-_BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {"forward"}
+BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {"forward"}
 _NOT_READ = ("config", "generation_config", "peft_config", "name_or_path", "gradient_checkpointing")
 
 
@@ -17,6 +17,7 @@ class Snapshot:
     """A model as it is now.
 
     A tensor's *role* is its name, with an adapter's slot for the adapter's name and without idle adapter layers.
+    Whatever this reads, a reading in watch.py must cover too.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -29,7 +30,7 @@ class Snapshot:
         self._visit(model, "", "", in_adapter=False)
 
     def _visit(self, module: torch.nn.Module, name: str, role: str, in_adapter: bool) -> None:
-        """`name` and `role` are empty or end with a dot. This runs for each module in each call, so it is brief."""
+        """`name` and `role` are empty or end with a dot. This runs for each module, so it is brief."""
         kind, slots = type(module), adapters.slots_in(module)
         added = self._added_code(module, name) if not name or patches.is_patched(module) else None
         if slots is not None:
@@ -41,7 +42,7 @@ class Snapshot:
             return None
 
         if kind not in self._forwards:
-            self._forwards[kind] = self._values(kind.forward), self._values.patches_under(kind.forward)
+            self._forwards[kind] = class_code(kind, self._values)
         # An adapter's modules count by what they are, and all others by their identity.
         identity = kind if in_adapter or not name else weakref.ref(module)
         self.structure += role, identity, self._forwards[kind], added
@@ -72,7 +73,7 @@ class Snapshot:
         scales = adapters.scales_of(layer)
         for key, slot, scale in adapters.by_slot(scales, slots):
             self._add_tensor(f"{name}scaling.{key}", f"{role}scaling.{slot}", scale)
-        settings = adapters.settings_of(layer, vars(layer).keys() - _BOOKKEEPING, slots, bool(scales))
+        settings = adapters.settings_of(layer, vars(layer).keys() - BOOKKEEPING, slots, bool(scales))
         self.structure.append({key: self._values(value) for key, value in settings.items()})
 
     def _add_holder(self, holder: Any, name: str, role: str, slots: Slots) -> None:
@@ -90,10 +91,22 @@ class Snapshot:
             self.structure += role, tensor.shape, tensor.dtype, tensor.device, tensor.__dict__.get("format")
 
 
+def class_code(kind: Any, values: Values) -> object:
+    return values(kind.forward), values.patches_under(kind.forward)
+
+
+def is_read(module: torch.nn.Module, name: str) -> bool:
+    """Whether a Snapshot may look at the value of this attribute."""
+    return adapters.is_layer(module) or _is_setting(module, name)
+
+
 def attributes(module: torch.nn.Module, values: Values) -> dict[str, object]:
-    """Any attribute may be a setting. torch and transformers keep their own notes under private names."""
     held = vars(module)
-    names = held.keys() - _BOOKKEEPING
-    if type(module).__module__.startswith(patches.STOCK):
-        return {name: values(held[name]) for name in names if name[0] != "_" and name not in _NOT_READ}
-    return {name: values(held[name]) for name in names if name not in _NOT_READ and name != "_megac"}
+    return {name: values(held[name]) for name in held.keys() - BOOKKEEPING if _is_setting(module, name)}
+
+
+def _is_setting(module: torch.nn.Module, name: str) -> bool:
+    """Any attribute may be one. torch and transformers keep their own notes under private names."""
+    if name in _NOT_READ or name == "_megac":
+        return False
+    return name[0] != "_" or not type(module).__module__.startswith(patches.STOCK)

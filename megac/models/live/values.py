@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ LIBRARIES = ("torch.", "transformers.", "peft.")  # whose functions are taken to
 
 _DEPTH = 6  # of containers, objects and functions
 _MOST_ITEMS, _MOST_NUMBERS = 4096, 1 << 20  # of a container and of a tensor; a larger one counts by its identity
-_SIMPLE = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+_PLAIN = frozenset({type(None), bool, int, float, str})
+SIMPLE = _PLAIN | {torch.dtype, torch.device}
 
 
 def home(function: Any) -> str:
@@ -40,6 +41,14 @@ def held_by(function: Any) -> list[Any]:
     return held
 
 
+def is_plain_data(thing: Any, depth: int = _DEPTH) -> bool:
+    """Whether it is made of Python's own numbers, strings and containers, which marshal writes out exactly."""
+    if type(thing) in (dict, list, tuple, set):
+        items = thing.items() if type(thing) is dict else thing
+        return depth > 0 and len(thing) <= _MOST_ITEMS and all(is_plain_data(item, depth - 1) for item in items)
+    return type(thing) in _PLAIN
+
+
 class Values:
     """Call it on a thing. It reads each object and function once, so it serves one moment only."""
 
@@ -47,7 +56,9 @@ class Values:
         self._read: dict[int, tuple[object, object]] = {}  # with the thing, so that its id is not used again
 
     def __call__(self, thing: Any, depth: int = _DEPTH) -> object:
-        if type(thing) in _SIMPLE or isinstance(thing, numbers.Number | str):
+        if type(thing) is FunctionType and home(thing).startswith(LIBRARIES):
+            return thing
+        if type(thing) in SIMPLE or isinstance(thing, numbers.Number | str):
             return thing
         if isinstance(thing, torch.Tensor):
             return _contents(thing)
@@ -66,7 +77,7 @@ class Values:
         if inspect.ismethod(thing):
             return self((thing.__func__, thing.__self__), depth)
         if inspect.isfunction(thing):
-            return thing if home(thing).startswith(LIBRARIES) else (thing.__code__, self._reads(thing, depth))
+            return thing.__code__, self._reads(thing, depth)
         if inspect.isclass(thing) or inspect.ismodule(thing) or isinstance(thing, torch.nn.Module | logging.Logger):
             return id(thing)
         return (type(thing), self(vars(thing), depth)) if hasattr(thing, "__dict__") else id(thing)
@@ -82,8 +93,8 @@ class Values:
         function = inspect.unwrap(function)
         if not inspect.isfunction(function):
             return None
-        called = (function.__globals__.get(name) for name in function.__code__.co_names)
-        return [self(each) for each in called if inspect.isfunction(each) or isinstance(each, partial)]
+        named = map(function.__globals__.get, function.__code__.co_names)
+        return [self(each) for each in named if each is not None and isinstance(each, (FunctionType, partial))]
 
 
 def _contents(tensor: torch.Tensor) -> object:
@@ -91,4 +102,6 @@ def _contents(tensor: torch.Tensor) -> object:
         return id(tensor)
     if tensor.numel() > _MOST_NUMBERS:
         return id(tensor), tensor.data_ptr()
+    if tensor.dtype is torch.float32 and type(tensor) is torch.Tensor:  # as RoPE's frequencies are: one op, not six
+        return tensor.shape, tensor.dtype, tensor.numpy(force=True).tobytes()
     return tensor.shape, tensor.dtype, tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
