@@ -1,9 +1,10 @@
-"""`megac.compile`: load, trace, schedule, validate, and hand the result to an executor."""
+"""The public functions. `compile` loads, traces, schedules and validates, and hands the result to an engine."""
 
 import logging
 import os
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -11,9 +12,11 @@ from transformers import PreTrainedModel
 from megac.compiler import options, stored
 from megac.compiler.job import Job
 from megac.compiler.winners import Winners
+from megac.engine.engine import Engine
 from megac.errors import InputError
-from megac.generation.adapter import compiled_model
-from megac.generation.engine import Engine
+from megac.generation import warm
+from megac.generation.adapter import compiled_model, compiled_within
+from megac.generation.report import CallReport
 from megac.ir import serial
 from megac.ir.schedule import Precision, Schedule
 from megac.ir.target import CPU, Target
@@ -43,6 +46,7 @@ def compile(
     dtype: str | torch.dtype | None = None,
     schedule: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
+    frozen: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
     subfolder: str = "",
@@ -62,6 +66,8 @@ def compile(
         schedule: A `schedule.json`, or the folder that holds one, to run in place of the one that `megac tune`
             stored or of the default. It sets the precision, `max_context` and `quantize`.
         quantize: "int8" or "int4" quantises the matrices, tensor by tensor on their way to the device.
+        frozen: Your word that no weight will be changed in place. A call then takes no checksum of the weights, which
+            costs one read of them. A weight that is replaced by another tensor is still seen.
         revision: The branch, tag or commit of a hub id. This and the next four are as in `from_pretrained`.
         token: The hub's access token. By default the one that `hf auth login` stored.
         subfolder: The folder within the repository, or within `model`, that holds the files.
@@ -71,7 +77,9 @@ def compile(
     asked = None if precision is None else options.parse_precision(precision)
     weight_dtype, context = options.parse_dtype(dtype), options.parse_context(max_context)
     given = None if schedule is None else certify(_read_schedule(schedule, asked, max_context))
-    build = partial(_engine, precision=asked or "fast", max_context=context, given=given)
+    if not isinstance(frozen, bool):
+        raise InputError(f"frozen must be True or False, not {frozen!r}.")
+    build = partial(_engine, precision=asked or "fast", max_context=context, given=given, frozen=frozen)
     quantize = options.parse_quantize(quantize)
     hub = dict(
         revision=revision, token=token, subfolder=subfolder, cache_dir=cache_dir, local_files_only=local_files_only
@@ -100,6 +108,29 @@ def compile(
         return compiled_model(placed, build(placed, None if stale else traced), build)
 
 
+def warm_up(model: torch.nn.Module, *, batch_size: int = 1, max_tokens: int = 4096, **settings: Any) -> None:
+    """Build ahead all that calls of `generate()` would otherwise wait for: kernels, CUDA graphs and tables.
+
+    It leaves the random generators, the kept conversations and `last_call` as they were.
+
+    Args:
+        model: What `megac.compile` returned.
+        batch_size: The number of prompts in those calls.
+        max_tokens: The most tokens in a sequence: its prompt and its `max_new_tokens`.
+        settings: Their other arguments, such as `do_sample=True`. Call this once for each set that you will use.
+    """
+    warm.warm_up(compiled_within(model, "warm_up"), batch_size, max_tokens, settings)
+
+
+def last_call(model: torch.nn.Module) -> CallReport | None:
+    """How this thread's last call of the model's `generate()` ran; or None if none has begun to decode.
+
+    The result has `route` ("kernel", "by_token" or "transformers") and the `reason` for any but the first,
+    `reused_tokens`, `first_token_seconds` and `tokens_per_second`.
+    """
+    return compiled_within(model, "last_call")._megac.calls.last.report()
+
+
 def _engine(
     model: PreTrainedModel,
     traced: Traced | None = None,
@@ -107,6 +138,7 @@ def _engine(
     precision: Precision,
     max_context: int,
     given: Certified | None,
+    frozen: bool = False,
 ) -> Engine:
     device = options.parse_device(model.device)
     target, traced = _target(device, given), traced or trace(model)
@@ -121,7 +153,7 @@ def _engine(
     if device.type == "cpu":
         _announce_cpu()
     certified = given or planner(Variant(), 1)
-    return Engine(traced, certified, CudaBackend(device) if device.type == "cuda" else CpuBackend(), planner)
+    return Engine(traced, certified, CudaBackend(device) if device.type == "cuda" else CpuBackend(), planner, frozen)
 
 
 def _target(device: torch.device, given: Certified | None) -> Target:

@@ -17,6 +17,10 @@ class InputError(MegacError, ValueError):
     """A model name, file, prompt or option is wrong or not supported."""
 
 
+class FallbackWarning(UserWarning):
+    """The kernel cannot serve a call, so transformers runs it. A warnings filter can make that an error."""
+
+
 class SamplingError(MegacError, RuntimeError):
     """The logits give no distribution. transformers raises a RuntimeError for that."""
 

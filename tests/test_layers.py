@@ -2,6 +2,8 @@
 
 import ast
 import shutil
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -15,7 +17,7 @@ LIBRARIES = {"torch", "transformers", "cuda", "peft"}
 
 _MODELS = {"ir", "quantise", "torch", "transformers"}
 _PLANNING = {"ir", "schedule", "validator"}
-_RUNNING = _PLANNING | _MODELS | {"codegen", "runtime", "models.live", "models.trace"}
+_RUNNING = _PLANNING | _MODELS | {"codegen", "runtime", "engine", "models.live", "models.trace"}
 
 # A part is a folder with all that no other line names, or a file at the root. Each may also import `errors`.
 ALLOWED = {
@@ -33,6 +35,7 @@ ALLOWED = {
     "compiler": _PLANNING,
     "compiler.options": {"ir", "torch"},
     "compiler.__init__": {"api"},  # for old pickles
+    "engine": _PLANNING | {"quantise", "codegen", "runtime", "torch"},
     "generation": _RUNNING | {"compiler.options", "models.load"},
     "measure": _RUNNING | {"generation", "models.load"},
     "tuning": _RUNNING | {"compiler", "generation", "measure"},
@@ -46,12 +49,16 @@ ALLOWED = {
 def part_of(module):
     """Of a dotted name within the package; or None for one of the package's own attributes."""
     parts = [part for part in ALLOWED if f"{module}.".startswith(f"{part}.")]
-    return max(parts, key=len, default="api" if module == "compile" else None)
+    return max(parts, key=len, default="api" if module in ("compile", "last_call", "warm_up") else None)
 
 
 def imported_by(path, package):
     inside = ".".join(path.relative_to(package.parent).parent.parts)
-    for node in ast.walk(ast.parse(path.read_text())):
+    tree = ast.parse(path.read_text())
+    for node in tree.body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = []  # it never runs
+    for node in ast.walk(tree):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom):
             origin = resolve_name("." * node.level + (node.module or ""), inside)
@@ -76,6 +83,11 @@ def test_imports():
     assert faults(PACKAGE) == []
 
 
+def test_the_engine_loads_no_transformers():
+    script = "import sys, megac.engine.session, megac.engine.warm; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent).returncode == 0
+
+
 def test_the_rules_allow_no_cycle():
     assert set(TopologicalSorter(ALLOWED).static_order()) == ALLOWED.keys() | LIBRARIES
 
@@ -90,6 +102,7 @@ def test_the_rules_allow_no_cycle():
         ("runtime/cpu.py", "from megac import compile", "runtime.cpu imports api"),
         ("models/trace/rules.py", "from megac.models import load", "models.trace.rules imports models.load"),
         ("generation/past.py", "import megac.tuning.study", "generation.past imports tuning"),
+        ("engine/pool.py", "from megac.models.trace import Traced", "engine.pool imports models.trace"),
         ("ir/deeper/new.py", "import torch", "ir.deeper.new imports torch"),
         ("novel/new.py", "", "novel.new is in no known part"),
     ],

@@ -11,8 +11,8 @@ from megac.generation.adapter import uncompiled_model
 from megac.ir.target import TARGETS
 from megac.models.load.prepare import placed
 from megac.models.trace import trace
-from megac.runtime.request import Member, Request
-from megac.runtime.sequence import Sequence
+from megac.runtime.kv import KVCache
+from megac.runtime.request import Member, Request, Run, in_steps
 from megac.runtime.weights import copy_weights, pack_weights, stored_forms
 from megac.schedule.knobs import Knobs
 from megac.schedule.plan import plan
@@ -117,16 +117,18 @@ class Lowered:
     def schedule(self):
         return self.certified.schedule
 
+    def bind(self, executor):
+        executor.bind(dict(self.model.named_parameters(remove_duplicate=False)) | self.copies, self.tables)
+        return executor
+
     def decode(self, executor, prompt, length, stops=()):
         """Feeds even the prompt through the decode kernel, for the logits at every position."""
-        device = self.model.device
-        executor.bind(dict(self.model.named_parameters(remove_duplicate=False)) | self.copies, self.tables)
-        request = Request(
-            [Member(Sequence(self.schedule, length - 1, device), prompt)], length - 1, stops, keep_logits=True
-        )
-        with executor.launch(request) as flight:
-            logits, tokens = flight.logits(), prompt[:1] + [token for (token,) in flight]
-        return Decoded(tokens, logits[: len(tokens) - 1, 0])
+        member = Member(KVCache(self.schedule, length - 1, self.model.device), stops)
+        given = in_steps([Run(0, 0, prompt)], self.schedule.batch)
+        with self.bind(executor).launch(Request([member], given, length - len(prompt), keep_logits=True)) as flight:
+            logits, new = flight.logits(), [token for (token,) in flight]
+        counts = [len(run.tokens) for (run,) in given] + [1] * (len(new) - 1)
+        return Decoded(prompt + new, torch.cat([step[:count] for step, count in zip(logits, counts, strict=False)]))
 
     def check(self, executor, prompt, length, tolerance=2e-5):
         """The reference's tokens, and its logits to within `tolerance` of their range."""

@@ -101,4 +101,5 @@ class Recipe:
             dtype=self.dtype,
             schedule=self.schedule,
             quantize=self.quantize,
+            frozen=True,
         )

@@ -1,15 +1,21 @@
-"""What the host and the decode kernel share, declared once: as ctypes for the host, and as text for the kernel."""
+"""What the host and the kernels share, declared once: as ctypes for the host, and as text for the kernel."""
 
 import ctypes
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 from megac.ir import block
 
 NO_DRAW = -2  # in place of a token, where the logits give no distribution to sample from
 
-_TYPES: dict[str, Any] = {"int": ctypes.c_int, "u32": ctypes.c_uint, "u64": ctypes.c_uint64, "float": ctypes.c_float}
-_DECLARATIONS: list[str] = []
+_TYPES: dict[str, Any] = {
+    "int": ctypes.c_int,
+    "u8": ctypes.c_uint8,
+    "u32": ctypes.c_uint,
+    "u64": ctypes.c_uint64,
+    "float": ctypes.c_float,
+}
 
 
 class Mark(IntEnum):
@@ -42,29 +48,30 @@ class Moment(IntEnum):
 
 
 def _struct(name: str, body: str) -> Any:
-    """Each line of `body` is `type name;` or `type name[count];`, and may end with a comment."""
+    """Each line of `body` is `type name;` or `type name[count];`, and may end with a comment.
+
+    The result is a ctypes structure, whose `declaration` is the same in C.
+    """
     fields = []
     for line in body.strip().splitlines():
         kind, _, declarator = line.partition(";")[0].strip().rpartition(" ")
         field, _, count = declarator.removesuffix("]").partition("[")
         host_type = ctypes.c_void_p if kind.endswith("*") else _TYPES[kind]
         fields.append((field, host_type * int(count) if count else host_type))
-    _TYPES[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
-    size = ctypes.sizeof(_TYPES[name])
-    _DECLARATIONS.append(f'struct {name} {{{body}}};\nstatic_assert(sizeof({name}) == {size}, "unlike the host\'s");\n')
-    return _TYPES[name]
+    made: Any = type(name, (ctypes.Structure,), {"_fields_": fields})
+    check = f'static_assert(sizeof({name}) == {ctypes.sizeof(made)}, "unlike the host\'s");'
+    made.declaration, _TYPES[name] = f"struct {name} {{{body}}};\n{check}\n", made
+    return made
 
 
-SequenceArgument = _struct(
-    "Sequence",
+RowArgument = _struct(
+    "Row",
     """
-  u8* cache;
-  const TensorMap* maps;  // one for each of the schedule's caches
-  u8* marks;  // one for each token of the vocabulary, or null
-  int capacity;  // of the cache, in positions; 0 for a sequence that only fills the batch
-  int start;  // the position of the first step
   u32 token;
-  u32 finished;
+  int position;
+  u8 sequence;
+  u8 first;  // row of its run: a sequence's rows in a step lie side by side, at consecutive positions
+  u8 count;  // of rows in that run; 0 for a dead row, which is its own first. Dead rows come last.
 """,
 )
 
@@ -72,12 +79,28 @@ SamplingArgument = _struct(
     "Sampling",
     """
   u64 seed;
+  u32 first_draw;  // the number that keys the noise of the launch's first choice
+  u32 draw_stride;  // and how much that of each later one adds
   float penalty;
   float temperature;
   float top_p;
   float min_p;
   int top_k;
   int banned_steps;
+""",
+)
+
+SequenceArgument = _struct(
+    "Sequence",
+    """
+  u8* cache;
+  const TensorMap* maps;  // one for each of the schedule's caches
+  u8* marks;  // one for each token of the vocabulary, or null
+  const u32* stops;
+  int stop_count;
+  int capacity;  // of the cache, in positions; 0 for no sequence
+  int start;  // in each step that chooses, its last row is at position start + step
+  Sampling sampling;
 """,
 )
 
@@ -89,24 +112,42 @@ Launch = _struct(
   const TensorMap* maps;
   u64* halt;  // RUNNING; else the complement of the earliest place at which a wait gave up, or of 0 once cancelled
   const u32* cancel;  // in the host's memory, which is the only place where PTX lets the host write during a launch
-  const u32* stops;
-  const u32* given;  // [given_steps, BATCH]: tokens to take in place of the chosen ones
-  u32* tokens;  // [steps, BATCH], in the host's memory
-  float* logits;  // [steps, BATCH, VOCABULARY], or null
+  const Row* given;  // [given_steps, BATCH]: the rows of the steps after the first
+  u32* tokens;  // [steps - given_steps, BATCH], by sequence, in the host's memory
+  float* logits;  // [steps, BATCH, VOCABULARY], by row; or null
   u32* timeline;  // [steps, TURNS, SMS, MOMENTS], if the kernel was generated to record one
-  int stop_count;
-  int given_steps;
+  int given_steps;  // that choose no token, since the next step's rows are given
   int steps;
-  Sampling sampling;
+  Row rows[{max(block.BATCHES)}];  // of the first step
   Sequence sequences[{max(block.BATCHES)}];
 """,
 )
 
 
+DenseLaunch = _struct(
+    "DenseLaunch",
+    """
+  const u8* codes;
+  const u32* scales;
+  void* values;
+  u64 columns;
+  u64 groups;
+  u64 pieces;  // of 16 bytes of codes
+""",
+)
+
+
+@cache
+def formula_launch(operands: int) -> Any:
+    return _struct("FormulaLaunch", f"\n  const void* operands[{max(operands, 1)}];\n  void* output;\n")
+
+
 def declarations() -> str:
+    """Those of the decode kernel."""
     enums = [
         f"enum {kind.__name__} {{ {', '.join(f'{member.name} = {member.value}' for member in kind)} }};"
         for kind in (Mark, Awaited, Moment)
     ]
     constants = [f"constexpr int MOMENTS = {len(Moment)};", f"constexpr u32 NO_DRAW = {NO_DRAW}u;"]
-    return "\n".join([*enums, *constants, "", *_DECLARATIONS])
+    structs = RowArgument, SamplingArgument, SequenceArgument, Launch
+    return "\n".join([*enums, *constants, "", *(struct.declaration for struct in structs)])

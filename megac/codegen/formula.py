@@ -43,8 +43,8 @@ class Formulas:
         self.tables = {table.name: table for table in schedule.tables}
 
     def first_word(self, name: str) -> str:
-        """Of a sequence's copy of a buffer."""
-        return affine(self.buffers[name].offset, (self.buffers[name].stride * (self.batch > 1), "at.sequence"))
+        """Of a row's copy of a buffer."""
+        return affine(self.buffers[name].offset, (self.buffers[name].stride * (self.batch > 1), "at.row"))
 
     def build(self, name: str, expr: Expr, place: int, size: int, totals: list[Total]) -> Formula:
         """A product's input is loaded four elements at a time, and computes the terms of its result's totals too."""
@@ -66,14 +66,14 @@ class Formulas:
         if load.space == "table":
             table = self.tables[load.name]
             slot = affine(self.layout.table_slots[load.name], (bool(table.passes), "c.layer"))
-            dtype, width, row = "float32", table.width, "position(at.sequence)"
+            dtype, width, row = "float32", table.width, "row(at.row).position"
         else:
             weight = self.layout.weights[load.name]
             slot = affine(self.layout.vector_slots[load.name], (len(weight.tensors) > 1, "c.layer"))
             dtype, width, row = (
                 weight.dtype,
                 prod(weight.shape[1:]) * (load.space == "embedding"),
-                "shared.tokens[at.sequence]",
+                "shared.rows[at.row].token",
             )
         address = f"c.address<{dtype}>({slot})" + (f" + (u64)c.{row} * {width}" if width else "")
         kind = f"Fixed<{dtype}, {count}, {str(run and width % count == 0).lower()}>"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from megac.codegen.arguments import DenseLaunch, formula_launch
 from megac.codegen.formula import Body, Operand, body, in_aligned_runs, index_text
 from megac.codegen.layout import weight_type
 from megac.codegen.source import fill
@@ -22,7 +23,7 @@ class Elementwise:
     columns: int
     operands: tuple[tuple[str, int], ...]  # each one's dtype, and its elements a token: 0 if all tokens share it
     output: str  # a dtype
-    piece: int  # elements of the output that lie side by side
+    stride: int  # elements from one token's output to the next: a multiple of `size`
 
     @property
     def shared_bytes(self) -> int:
@@ -51,9 +52,9 @@ def render(work: Elementwise) -> str:
         )
 
     formulas = [formula(total.args[0], work.columns, work.columns % 4 == 0) for total in sums]
-    formulas.append(formula(work.expr, work.size, work.piece % 4 == 0))
-    constants = {"THREADS": THREADS, "OPERANDS": max(len(work.operands), 1), "PIECE": work.piece}
-    return fill("prefill/formula.cu.j2", constants=constants, output=work.output, formulas=formulas)
+    formulas.append(formula(work.expr, work.size, work.size % 4 == 0))
+    constants, argument = {"THREADS": THREADS, "STRIDE": work.stride}, formula_launch(len(work.operands)).declaration
+    return fill("prefill/formula.cu.j2", constants=constants, argument=argument, output=work.output, formulas=formulas)
 
 
 def _operand(work: Elementwise, name: str, load: Load, size: int, count: int) -> Operand:
@@ -67,4 +68,5 @@ def _operand(work: Elementwise, name: str, load: Load, size: int, count: int) ->
 
 def render_dense(format: Format, dtype: DType) -> str:
     """The kernel that dequantises a matrix."""
-    return fill("prefill/dense.cu.j2", coded=weight_type(Parameter((), dtype, format)), dtype=dtype, threads=THREADS)
+    coded = weight_type(Parameter((), dtype, format))
+    return fill("prefill/dense.cu.j2", coded=coded, dtype=dtype, threads=THREADS, argument=DenseLaunch.declaration)

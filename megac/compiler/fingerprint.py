@@ -13,7 +13,7 @@ import numpy as np
 from megac.ir.expr import Apply, Const, Dot, Expr, Load, Select, Total
 from megac.ir.graph import Axis, Constant, Elementwise, Graph, Heads, Join, MatVec, Source, Sum, Top, View
 from megac.ir.index import Ints
-from megac.ir.ops import Attention, Map, Product, Route, SplitKV
+from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample, SplitKV, unhandled
 from megac.ir.schedule import Schedule, program_order
 
 _PRIME = 2**31 - 1
@@ -117,8 +117,10 @@ def of_schedule(schedule: Schedule) -> list[int]:
                 value = _sums(evaluate(op.term, op.size * op.width, 0), op.width)
             elif isinstance(op, Route):
                 value = _opaque((op.count, op.softmax), 2 * op.count, evaluate(op.score, op.size, 0))
-            else:
+            elif isinstance(op, Sample | Choose):  # the validator's rule `ending` covers these
                 continue
+            else:
+                unhandled(op)
             buffers[op.output][: len(value)] = value
     return logits
 

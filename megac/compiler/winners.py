@@ -34,7 +34,7 @@ class Winners:
         return min(fitting, key=lambda found: abs(log(found[0].context / max(1, length))), default=(None, None))
 
     def __call__(self, variant: Variant, length: int) -> Certified:
-        winner, folder = self.nearest(variant.batch, length)
+        winner, folder = (None, None) if variant.head_alone else self.nearest(variant.batch, length)
         if (variant, folder) not in self.made:
             job = replace(self.job, variant=variant)
             try:

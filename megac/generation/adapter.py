@@ -6,30 +6,27 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from megac.errors import InputError, UnsupportedModelError
-from megac.generation import by_token, fallback, in_kernel, past
-from megac.generation.call import Call, Result
-from megac.generation.engine import Engine
+from megac.engine.engine import Engine
+from megac.errors import InputError
+from megac.generation import fallback, past, serve
+from megac.generation.call import Call
 from megac.generation.engines import Build, Engines
-from megac.generation.prompt import Prompt, check_forced, check_input, check_length, read_prompt
-from megac.generation.settings import kernel_settings
-from megac.generation.shortcut import Shortcut, key_of, prompt_in
+from megac.generation.prompt import check_input
+from megac.generation.report import Stopwatch
+from megac.generation.shortcut import key_of, prompt_in
 from megac.models.live.patches import is_own
-from megac.models.live.state import Snapshot
 from megac.models.load.quantised import is_quantised
 from megac.runtime.memory import room_for
 from megac.runtime.weights import Tensors
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _SHARED = {*vars(torch.nn.Module()), "peft_config"}  # submodules, tensors and hooks: a change to them changes both
-
-_Found = tuple[Engine, Tensors, Prompt]
 
 
 class _Compiled:
@@ -49,6 +46,7 @@ class _Compiled:
         return inherited.save_pretrained(*args, **kwargs)
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        watch = self._megac.calls.last = Stopwatch()
         given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
         prompt, device = prompt_in(given), self.device
 
@@ -57,24 +55,25 @@ class _Compiled:
 
         inherited: Any = super()
         with (
+            _as_last_call(self, watch),
             _ending_on_error(given.get("streamer")),
             _refusals_as_input_errors(),
             room_for("this call", None, device, "Free some, or use a shorter context or a smaller batch."),
         ):
             if replaced := vars(self).get("_replaced_generate"):
-                fallback.hand_over("a replaced generate", past.cache_in(given), self.dtype)
+                fallback.hand_over(self, "a replaced generate", past.cache_in(given))
                 return replaced(*args, **kwargs)
             if prompt is not None:
                 check_input(prompt)
             elif given.get("inputs_embeds") is None and not _has_bos(self, given):
                 raise InputError("The prompt is empty, and the model has no BOS token to start from.")
             if given.get("custom_generate") is not None:
-                fallback.hand_over("custom_generate", past.cache_in(given), self.dtype)
+                fallback.hand_over(self, "custom_generate", past.cache_in(given))
             original, shortcuts = _original_class(self), self._megac.shortcuts
             well_formed = len(given) == len(args) + len(kwargs)
             key = key_of(self, original, given, device) if well_formed else None
             shortcut = shortcuts.get(key)
-            result = shortcut and _by_shortcut(self, inherited._sample, shortcut, given, device)
+            result = shortcut and serve.by_shortcut(self, inherited._sample, shortcut, given, device)
             if result is None:
                 result = inherited.generate(*map(moved, args), **{name: moved(each) for name, each in kwargs.items()})
                 shortcuts.learn(key, self, original, given, device)
@@ -82,7 +81,8 @@ class _Compiled:
 
     def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Every way into transformers' continuous batching comes through here."""
-        fallback.hand_over("continuous batching, as in generate_batch()", None, self.dtype)
+        self._megac.calls.last = Stopwatch()
+        fallback.hand_over(self, "continuous batching, as in generate_batch()")
         inherited: Any = super()
         return inherited.init_continuous_batching(*args, **kwargs)
 
@@ -90,7 +90,7 @@ class _Compiled:
         """transformers fetches the loops that it no longer has, such as contrastive search, from the hub."""
         inherited: Any = super()
         if repository := inherited._get_deprecated_gen_repo(generation_mode, *others, **named):
-            fallback.hand_over(generation_mode.value.replace("_", " "), None, self.dtype)
+            fallback.hand_over(self, generation_mode.value.replace("_", " "))
         return repository
 
     def _prepare_cache_for_generation(
@@ -103,7 +103,7 @@ class _Compiled:
     ) -> Any:
         """transformers calls this once it has chosen a decoding loop, and before it runs the loop."""
         if generation_mode and generation_mode.value not in ("greedy_search", "sample"):
-            fallback.hand_over(generation_mode.value.replace("_", " "), past.cache_in(model_kwargs), self.dtype)
+            fallback.hand_over(self, generation_mode.value.replace("_", " "), past.cache_in(model_kwargs))
         inherited: Any = super()
         return inherited._prepare_cache_for_generation(
             generation_config, model_kwargs, generation_mode, *others, **named
@@ -125,15 +125,25 @@ class _Compiled:
         found = (
             fallback.reason_in_loop(self, inherited._sample)
             or fallback.reason_in_arguments(generation_config, arguments)
-            or _prepare(self, now, input_ids, call.mask(arguments), arguments)
+            or serve.prepare(self, now, input_ids, call.mask(arguments), arguments)
         )
         if isinstance(found, str):
-            fallback.hand_over(found, cache, self.dtype)
-            given = dict(logits_processor=logits_processor, stopping_criteria=stopping_criteria, streamer=streamer)
+            fallback.hand_over(self, found, cache)
+            timed = StoppingCriteriaList([*stopping_criteria, self._megac.calls.last])
+            given = dict(logits_processor=logits_processor, stopping_criteria=timed, streamer=streamer)
             return inherited._sample(input_ids, generation_config=generation_config, **given, **arguments)
-        result = _serve(self, now, call, cache, found)
+        result = serve.run(self, now, call, cache, found)
         as_dict = generation_config.return_dict_in_generate
         return GenerateDecoderOnlyOutput(**vars(result), **{past.NAME: cache}) if as_dict else result.sequences
+
+
+@contextmanager
+def _as_last_call(model: PreTrainedModel, watch: Stopwatch) -> Iterator[None]:
+    """Even if a processor has made a call of its own meanwhile."""
+    try:
+        yield
+    finally:
+        model._megac.calls.last = watch
 
 
 @contextmanager
@@ -158,80 +168,6 @@ def _refusals_as_input_errors() -> Iterator[None]:
         if type(error) is ValueError and frame.f_globals.get("__name__", "").startswith("transformers.generation"):
             raise InputError(str(error)) from error
         raise
-
-
-def _by_shortcut(
-    model: PreTrainedModel, loop: Any, shortcut: Shortcut, given: dict[str, Any], device: torch.device
-) -> torch.Tensor | None:
-    """The sequences. Or None, before the streamer has seen anything, if transformers must prepare the call."""
-    ids = prompt_in(given)
-    on_cpu = ids.cpu()
-    mask, now = shortcut.mask(model, on_cpu, given), model._megac.watcher.look(model)
-    with torch.no_grad():
-        try:
-            found = fallback.reason_in_loop(model, loop) or _prepare(model, now, on_cpu, mask, {})
-        except InputError:  # transformers may have an error of its own, which comes first
-            return None
-        if isinstance(found, str):
-            return None
-        if (streamer := given.get("streamer")) is not None:
-            streamer.put(on_cpu)
-        call = shortcut.call(model, ids.to(device), None if found[2].mask.numpy().all() else mask, given)
-        return _serve(model, now, call, None, found).sequences
-
-
-def _prepare(
-    model: PreTrainedModel, now: Snapshot, ids: torch.Tensor, mask: torch.Tensor | None, arguments: dict[str, Any]
-) -> _Found | str:
-    """What the kernel needs for this call, or the reason why it cannot serve it."""
-    if now.obstacle:
-        return now.obstacle
-    try:
-        engine, weights = model._megac.find(model, now)
-    except UnsupportedModelError as error:
-        return f"the model as it has been changed ({error})"
-    if reason := fallback.reason_in_trace(engine.traced, len(ids)):
-        return reason
-    cache = past.cache_in(arguments)
-    cached = 0 if cache is None else int(cache.get_seq_length())
-    prompt = read_prompt(ids, mask, cached, engine.schedule.vocabulary())
-    return fallback.reason_in_prompt(prompt, arguments.get("position_ids"), engine.schedule) or (
-        engine,
-        weights,
-        prompt,
-    )
-
-
-def _serve(model: PreTrainedModel, now: Snapshot, call: Call, cache: Any, found: _Found) -> Result:
-    result = _decode(model, call, cache, *found)
-    if call.runs_users_code:
-        fallback.warn_if_changed(model, now)
-    if call.streamer is not None:
-        call.streamer.end()
-    return result
-
-
-def _decode(model: PreTrainedModel, call: Call, cache: Any, engine: Engine, weights: Tensors, prompt: Prompt) -> Result:
-    schedule, tables = engine.schedule, engine.traced.tables
-    check_length(prompt, call, schedule.max_context, model.config, tables.positions)
-    check_forced(call.config, schedule.vocabulary())
-    settings = kernel_settings(call, prompt, schedule.precision == "exact", schedule.vocabulary())
-    outdated = past.will_be_outdated(prompt, call.new_tokens, tables.switch)
-    prompt = prompt.without_cache() if outdated else prompt
-    with engine.session(weights) as session:
-        if prompt.past:
-            past.take(session, prompt, cache)
-        else:
-            session.open(prompt.rows, call.new_tokens)
-        if settings:
-            result = in_kernel.decode(session, prompt.rows, call, settings)
-        else:
-            result = by_token.decode(session, prompt.rows, call)
-        if cache is not None and (call.config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)):
-            if outdated:
-                past.empty(cache, model.config)
-            past.give(session, prompt, result.sequences[:, call.input_ids.shape[1] :], cache)
-    return result
 
 
 def _has_bos(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
@@ -268,6 +204,14 @@ def compiled_model(model: PreTrainedModel, engine: Engine | None, build: Build) 
     if engine:
         compiled._megac.add(compiled._megac.watcher.look(compiled), engine)
     return compiled
+
+
+def compiled_within(model: object, function: str) -> PreTrainedModel:
+    """The compiled model itself, or the one inside a wrapper such as peft's."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    if (found := next((module for module in modules if isinstance(module, _Compiled)), None)) is None:
+        raise InputError(f"{function} takes the model that megac.compile returned, not this {type(model).__name__}.")
+    return cast(PreTrainedModel, found)
 
 
 def uncompiled_model(model: PreTrainedModel) -> PreTrainedModel:

@@ -9,8 +9,9 @@ from operator import is_
 import torch
 from transformers import PreTrainedModel
 
+from megac.engine.engine import Engine
 from megac.errors import UnsupportedModelError
-from megac.generation.engine import Engine
+from megac.generation.report import Stopwatch
 from megac.generation.shortcut import Shortcuts
 from megac.models.live.state import Snapshot
 from megac.models.live.watch import Watcher
@@ -49,10 +50,16 @@ class _Entry:
         return self.structure is now.structure
 
 
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.last = Stopwatch()  # the thread's running call, or its last
+
+
 class Engines:
     def __init__(self, build: Build) -> None:
         self.build = build
         self.watcher, self.shortcuts = Watcher(), Shortcuts()
+        self.calls = _Calls()
         self._entries: list[_Entry] = []  # the one in use last
         self._lock = threading.Lock()
 

@@ -9,6 +9,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from megac.errors import FallbackWarning
 from megac.generation import past
 from megac.generation.prompt import Prompt
 from megac.ir.ops import Attention
@@ -40,9 +41,11 @@ _INTERFACES = {
 }
 
 
-def hand_over(reason: str, cache: Any, dtype: torch.dtype) -> None:
+def hand_over(model: Any, reason: str, cache: Any = None) -> None:
+    watch, dtype = model._megac.calls.last, model.dtype
+    watch.route, watch.reason = "transformers", reason
     message = f"megac's kernel cannot serve {reason}, so transformers runs this call, at its own speed."
-    warnings.warn(message, stacklevel=3)
+    warnings.warn(message, FallbackWarning, stacklevel=3)
     # A cache from an "exact" call is fp32, which transformers cannot mix with the model's dtype.
     for layer in cache.layers if type(cache) is DynamicCache else ():
         if layer.keys is not None and layer.keys.dtype != dtype:

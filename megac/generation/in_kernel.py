@@ -1,110 +1,65 @@
 """The decoding loop inside the kernel. The host only follows the tokens as they arrive."""
 
 from dataclasses import replace
-from itertools import chain
 
 import torch
 
-from megac.codegen.arguments import NO_DRAW, Mark
-from megac.errors import SamplingError
+from megac.engine.engine import MOST_ROWS
+from megac.engine.sequence import Rules
+from megac.engine.session import Session
 from megac.generation.call import Call, Result
-from megac.generation.engine import Session, groups
+from megac.generation.criteria import HostCriteria, are_users
+from megac.generation.prompt import Prompt
+from megac.generation.report import Stopwatch
 from megac.generation.settings import Settings
-from megac.ir import block
-from megac.runtime.request import Member, Request, Sampling
 
 
-def decode(session: Session, rows: list[list[int]], call: Call, settings: Settings) -> Result:
-    marks, longest, made = _marks(session, call, settings), max(map(len, rows)), 0
-    followers = [_Follower(call, settings, group) for group in groups(len(rows))]
-    while any(follower.left for follower in followers):  # once, unless the model changes its tables on the way
-        session.choose_tables(longest + made)
-        made += session.tokens_ahead(longest + made)
-        count = session.catch_up(rows, session.engine.backend.most_given)
-        given = [_decode_group(session, [rows[k][-count:] for k in f.group], marks, f, made) for f in followers]
-        rows = [sequence.tokens + rest for sequence, rest in zip(session.sequences, chain(*given), strict=True)]
-    outputs = [tokens for follower in followers for tokens in follower.outputs]
-    new = [tokens + [followers[0].pad or 0] * (max(map(len, outputs)) - len(tokens)) for tokens in outputs]
+def rules_for(call: Call, prompt: Prompt, settings: Settings) -> list[Rules]:
+    """Each MOST_ROWS sequences share a seed, and take its draws in turn."""
+    sampling, count = settings.sampling, len(prompt.rows)
+    plain = Rules(call.new_tokens, settings.stops, banned=settings.banned)
+    if sampling is None:
+        return [plain] * count
+    ids = prompt.input_ids.cpu()
+    if settings.penalised is not None:  # some releases of transformers leave out the padding
+        ids = ids.where(settings.penalised, ids[:, -1:])
+    rules = []
+    for group in ids.split(MOST_ROWS):
+        seed = int(torch.randint(2**62, (), device="cpu")) if sampling.temperature else 0
+        # The stride is that of megac 0.1's kernels and of its CPU executor, so that a seed keeps its tokens.
+        stride = len(group) if call.input_ids.is_cpu else 1 << (len(group) - 1).bit_length()
+        for k, seen in enumerate(group.tolist()):
+            rules.append(
+                replace(plain, sampling=replace(sampling, seed=seed, first_draw=k, draw_stride=stride), seen=seen)
+            )
+    return rules
+
+
+def decode(session: Session, call: Call, settings: Settings, watch: Stopwatch) -> Result:
+    """Does what transformers' loop does after it has chosen each token."""
+    sequences, pad, made = session.sequences, call.pad, 0
+    criteria = (
+        HostCriteria(settings.watched, call.input_ids, session.device, session.pause) if settings.watched else None
+    )
+    done = [False] * len(sequences)
+    # A user's criterion first shows, with the GPU free, whether it needs the GPU.
+    ahead = not are_users(settings.watched)
+    while stepped := session.step(ahead):
+        watch.count(len(stepped))
+        if call.streamer is None and not criteria:
+            continue
+        tokens = [sequence.tokens[-1] if sequence.made > made else pad or 0 for sequence in sequences]
+        made += 1
+        if call.streamer is not None:
+            call.streamer.put(torch.tensor(tokens, device="cpu"))
+        if criteria:
+            done = [was or now or s.finished for was, now, s in zip(done, criteria(tokens), sequences, strict=True)]
+            for sequence, ended in zip(sequences, done, strict=True):
+                if ended and (pad is not None or all(done)):  # with nothing to pad with, a row goes on
+                    session.cancel(sequence)
+            ahead = not criteria.needs_gpu
+            if criteria.needs_gpu:
+                watch.route, watch.reason = "by_token", f"the stopping criterion {criteria.needs_gpu} uses the GPU"
+    longest = max(sequence.made for sequence in sequences)
+    new = [sequence.new + [pad or 0] * (longest - sequence.made) for sequence in sequences]
     return Result(torch.cat([call.input_ids, torch.tensor(new, device=call.input_ids.device)], 1))
-
-
-class _Follower:
-    """Does for a group what transformers' loop does after it has chosen each token."""
-
-    def __init__(self, call: Call, settings: Settings, group: range) -> None:
-        self.call, self.settings, self.group, self.pad = call, settings, group, call.pad
-        self.outputs: list[list[int]] = [[] for _ in group]
-        self.finished = [False] * len(group)
-        self.left = call.new_tokens
-        self.ids = call.input_ids.cpu() if settings.watched else None
-        for criterion in settings.watched:  # its first call may copy from the GPU, which would wait for the kernel
-            criterion(self.ids, None)
-
-    def take(self, tokens: list[int]) -> None:
-        if self.pad is not None:
-            tokens = [self.pad if done else token for token, done in zip(tokens, self.finished, strict=True)]
-        if NO_DRAW in tokens:
-            raise SamplingError
-        for output, token in zip(self.outputs, tokens, strict=True):
-            output.append(token)
-        ends = [[token in self.settings.stops for token in tokens], self.finished]
-        if self.ids is not None:
-            self.ids = torch.cat([self.ids, torch.tensor(tokens, device="cpu")[:, None]], 1)
-            ends += [criterion(self.ids, None).tolist() for criterion in self.settings.watched]
-        self.finished = list(map(any, zip(*ends, strict=True)))
-        self.left = 0 if all(self.finished) else self.left - 1
-        if self.call.streamer is not None:
-            self.call.streamer.put(torch.tensor(tokens, device="cpu"))
-
-
-def _decode_group(
-    session: Session, given: list[list[int]], marks: torch.Tensor | None, follower: _Follower, until: int
-) -> list[list[int]]:
-    """Decode until there are that many new tokens at most, and return those that the caches do not hold yet.
-
-    It is one launch, unless the caches must grow on the way or the GPU has a watchdog.
-    """
-    group = follower.group
-    while left := min(follower.left, until - (made := len(follower.outputs[0]))):
-        skipped = len(given[0]) - 1
-        lengths = [len(session.sequences[k].tokens) + skipped + 1 for k in group]
-        room = min(session.reserve(k, length, left) for k, length in zip(group, lengths, strict=True))
-        room = min(room, session.most_new_tokens(len(group), max(lengths)))
-        members = [
-            Member(session.sequences[k], tokens, done, None if marks is None else marks[k])
-            for k, tokens, done in zip(group, given, follower.finished, strict=True)
-        ]
-        sampling = follower.settings.sampling and _for_launch(follower.settings.sampling, skipped - made)
-        fed = [tokens[0] for tokens in given]
-        request = Request(members, min(skipped + room, block.MAX_STEPS), follower.settings.stops, sampling)
-        with session.launch(request) as flight:
-            for step, tokens in enumerate(flight):
-                for member, token in zip(members, fed, strict=True):
-                    member.sequence.tokens.append(token)
-                fed = [0 if token == NO_DRAW else token for token in tokens]  # a finished row may go on from there
-                if step >= skipped:
-                    follower.take(tokens)
-                if not follower.left and step + 1 < request.steps:
-                    break
-        given = [[token] for token in fed]
-    return given
-
-
-def _for_launch(sampling: Sampling, offset: int) -> Sampling:
-    seed = int(torch.randint(2**62, (), device="cpu")) if sampling.temperature else 0
-    banned_steps = min(sampling.banned_steps + offset, block.MAX_STEPS) if sampling.banned_steps else 0
-    return replace(sampling, seed=seed, banned_steps=banned_steps)
-
-
-def _marks(session: Session, call: Call, settings: Settings) -> torch.Tensor | None:
-    """As in transformers, the penalty covers every id of `input_ids`. Some of its releases leave out the padding."""
-    if not settings.sampling or (settings.sampling.penalty == 1 and not settings.banned):
-        return None
-    ids = call.input_ids.to(session.device, torch.long)
-    if settings.penalised is not None:
-        ids = ids.where(settings.penalised.to(session.device), ids[:, -1:])
-    marks = torch.zeros(len(ids), session.engine.schedule.vocabulary(), dtype=torch.uint8, device=session.device)
-    marks.scatter_(1, ids, Mark.SEEN)
-    if settings.banned:
-        marks[:, list(settings.banned)] |= Mark.BANNED
-    return marks

@@ -10,7 +10,7 @@ import torch
 from megac.compiler.options import UNLIMITED_CONTEXT, prompt_limit
 from megac.errors import InputError
 from megac.generation.call import Call
-from megac.runtime.sequence import UNKNOWN
+from megac.runtime.kv import UNKNOWN
 
 
 @dataclass(frozen=True)

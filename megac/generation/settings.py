@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers as hf
 
+from megac.engine.engine import MOST_ROWS
 from megac.generation.call import Call
-from megac.generation.engine import GROUP
 from megac.generation.prompt import Prompt
 from megac.runtime.request import Sampling
 
@@ -19,7 +19,7 @@ _ORDER = (
     hf.MinNewTokensLengthLogitsProcessor,
     *_WARPERS,
 )
-_WATCHED = (hf.StopStringCriteria, hf.MaxTimeCriteria)  # the host tests these while the kernel runs on
+_IN_KERNEL = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
 
 
 @dataclass(frozen=True)
@@ -27,22 +27,24 @@ class Settings:
     sampling: Sampling | None  # None for plain greedy decoding
     banned: tuple[int, ...]  # until the minimum length
     stops: tuple[int, ...]
-    watched: list[Any]
+    watched: list[Any]  # the criteria that the host tests while the kernel runs on
     penalised: torch.Tensor | None  # bool, as `input_ids` is shaped: which of them the penalty covers; None for all
 
 
-def kernel_settings(call: Call, prompt: Prompt, exact: bool, vocabulary: int) -> Settings | None:
-    """None if the call needs transformers' own objects at each token. A subclass may differ, so types must be exact."""
-    if call.wants("output_scores") or call.wants("output_logits") or (exact and call.config.do_sample):
-        return None
+def kernel_settings(call: Call, prompt: Prompt, exact: bool, vocabulary: int) -> Settings | str:
+    """Or why the call needs transformers' own objects at each token. A subclass may differ, so types must be exact."""
+    if output := next(filter(call.wants, ("output_scores", "output_logits")), None):
+        return output
+    if exact and call.config.do_sample:
+        return 'sampling with precision="exact"'
     kinds = [type(processor) for processor in call.processors]
+    for other in (processor for processor in call.processors if type(processor) not in _ORDER):
+        return f"the logits processor {getattr(other, '__name__', type(other).__name__)}"
     if kinds != [kind for kind in _ORDER if kind in kinds]:
-        return None
-    if any(type(c) not in (hf.MaxLengthCriteria, hf.EosTokenCriteria, *_WATCHED) for c in call.criteria):
-        return None
-    watched = [criterion for criterion in call.criteria if isinstance(criterion, _WATCHED)]
-    if len(call.input_ids) > GROUP and (watched or call.streamer):  # these need all rows at each step
-        return None
+        return "logits processors that repeat, or come in another order than transformers' own"
+    watched = [criterion for criterion in call.criteria if type(criterion) not in _IN_KERNEL]
+    if len(call.input_ids) > MOST_ROWS and (watched or call.streamer is not None):  # these need all rows at each step
+        return f"a streamer or stopping criterion on more than {MOST_ROWS} sequences"
 
     sampling, length = Sampling(temperature=float(bool(call.config.do_sample))), call.input_ids.shape[1]
     bans, penalised = set(), None
@@ -55,7 +57,7 @@ def kernel_settings(call: Call, prompt: Prompt, exact: bool, vocabulary: int) ->
                 (prompt.mask[:, -length:] & ~penalised).any()
             )
         if unusual or (isinstance(p, _WARPERS) and not call.config.do_sample):
-            return None
+            return f"the settings of {type(p).__name__}"
         if hasattr(p, "eos_token_id"):
             least = p.min_length if hasattr(p, "min_length") else p.prompt_length_to_skip + p.min_new_tokens
             sampling = replace(sampling, banned_steps=max(sampling.banned_steps, least - length))
@@ -63,9 +65,9 @@ def kernel_settings(call: Call, prompt: Prompt, exact: bool, vocabulary: int) ->
         names = "penalty", "temperature", "top_k", "top_p", "min_p"
         sampling = replace(sampling, **{name: getattr(p, name) for name in names if hasattr(p, name)})
     if len(bans) > 1:
-        return None
+        return "minimum lengths with different EOS tokens"
     sampling = replace(sampling, top_k=sampling.top_k * (sampling.top_k < vocabulary))
-    stops = [t for c in call.criteria if isinstance(c, hf.EosTokenCriteria) for t in c.eos_token_id.flatten().tolist()]
+    stops = [t for c in call.criteria if type(c) is hf.EosTokenCriteria for t in c.eos_token_id.flatten().tolist()]
     return Settings(
         None if sampling == Sampling() else sampling, max(bans, default=()), tuple(stops), watched, penalised
     )

@@ -1,7 +1,7 @@
 """The kinds of work that a task can do. A task runs a range of one op's `extent`."""
 
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Never, cast
 
 from megac.ir.expr import Expr, Load, loads
 from megac.ir.graph import Axis, Heads
@@ -90,15 +90,16 @@ class Split:
     step: int
     most: int
 
-    def count(self, past: int) -> int:
-        return min(self.most, -(-past // self.step)) if past > self.above else 0
+    def count(self, past: int, rows: int = 1) -> int:
+        """For a bundle of this many rows."""
+        return min(self.most * rows, -(-past // self.step)) if past > self.above else 0
 
 
 @dataclass(frozen=True)
 class SplitKV(_Renamed):
     """Attends over splits of a long past, for the `Attention` that merges them. It is idle while the past is short.
 
-    Item (k * step_rows + row) * kv_heads + kv_head takes one split, for all that KV head's query heads. Up to `bundle`
+    Item (row * split.most + k) * kv_heads + kv_head takes one split, for all that KV head's query heads. Up to `bundle`
     rows of one sequence share one read of its past. They pool their items, so their past has `split.most` splits for
     each of them, and each item serves them all. For each head, and then each of those rows, an item writes a partial:
     the top score, the sum of the weights and the weighted values, each with a stamp.
@@ -168,20 +169,29 @@ class Choose:
 Op = Product | Attention | SplitKV | Map | Route | Sample | Choose
 Work = Product | Attention | Map | Route  # the ops that compute the model
 
-_FORMULAS: dict[type, tuple[str, ...]] = {
-    Product: ("input", "result"),
-    Attention: ("query", "key", "value"),
-    SplitKV: ("query",),
-    Map: ("term",),
-    Route: ("score",),
-    Sample: (),
-    Choose: (),
-}
+
+def unhandled(op: Never) -> Never:
+    """Ends every `match` over the kinds of op, so that a forgotten kind is a type error there."""
+    raise AssertionError(f"{type(op).__name__} is not handled")
 
 
 def formulas(op: Op) -> dict[str, Expr]:
     """An op's expressions, by field name."""
-    return {field: getattr(op, field) for field in _FORMULAS[type(op)]}
+    match op:
+        case Product():
+            return {"input": op.input, "result": op.result}
+        case Attention():
+            return {"query": op.query, "key": op.key, "value": op.value}
+        case SplitKV():
+            return {"query": op.query}
+        case Map():
+            return {"term": op.term}
+        case Route():
+            return {"score": op.score}
+        case Sample() | Choose():
+            return {}
+        case _:
+            unhandled(op)
 
 
 def operands(op: Op) -> list[Load]:
@@ -209,4 +219,7 @@ def extent(op: Op) -> int:
             return 1
         case Sample():
             return op.step_rows
-    return 0
+        case Choose():
+            return 0
+        case _:
+            unhandled(op)

@@ -146,7 +146,7 @@ def _eager_seconds(model: PreTrainedModel, prompts: Rows) -> float:
 def _cublas_seconds(model: PreTrainedModel, batch: int) -> float:
     """A step's matrix products and nothing else, replayed from a CUDA graph."""
     engine = engine_of(model)
-    tensors = {**dict(model.named_parameters(remove_duplicate=False)), **(engine.copies or {})}
+    tensors = {**dict(model.named_parameters(remove_duplicate=False)), **(engine.weights.copies or {})}
     passes = {weight.name: weight.tensors for weight in engine.schedule.weights}
     matrices = []
     for op in (op for _, op in engine.schedule.ops() if isinstance(op, Product)):

@@ -7,45 +7,48 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from megac.engine.sequence import Rules
+from megac.engine.session import Session, open_session
 from megac.errors import InputError
 from megac.generation.adapter import engine_and_weights
-from megac.generation.engine import Session
 from megac.measure.verify import Rows, random_prompts
 from megac.runtime.backend import Executor
-from megac.runtime.request import Member, Request
+from megac.runtime.request import Member, Request, Run
 
 
 class Rig:
-    """The caches hold the text, and every run leaves them as they were."""
+    """The caches hold the texts, and every run leaves them as they were."""
 
     def __init__(self, session: Session, rows: Rows) -> None:
         self.session, self.rows, self.length = session, rows, len(rows[0]) - 1
 
     @contextmanager
-    def launch(self, executor: Executor, position: int, steps: int, **options: Any) -> Iterator[Any]:
-        sequences, span = self.session.sequences, slice(position, position + steps)
-        appended = [cache[..., span, :] for sequence in sequences for cache in sequence.caches.values()]
-        saved = [rows.clone() for rows in appended]
-        members = [Member(sequence, row[span]) for sequence, row in zip(sequences, self.rows, strict=True)]
+    def launch(self, executor: Executor, position: int, steps: int, run: int = 0, **options: Any) -> Iterator[Any]:
+        """A step takes a position of each text; or, with `run`, that many positions of the first text."""
+        engine, rows, width = self.session.engine, self.rows[:1] if run else self.rows, run or 1
+        caches, end = [sequence.cache for sequence in self.session.sequences[: len(rows)]], position + steps * width
+        appended = [planes[..., position:end, :] for cache in caches for planes in cache.caches.values()]
+        saved = [planes.clone() for planes in appended]
+        given = [[Run(k, at, row[at : at + width]) for k, row in enumerate(rows)] for at in range(position, end, width)]
         try:
-            for sequence, row in zip(sequences, self.rows, strict=True):
-                sequence.tokens = row[:position]
-            self.session.bind(executor)
-            with executor.launch(Request(members, steps, **options)) as flight:
+            for cache, row in zip(caches, rows, strict=True):
+                cache.tokens = row[:position]
+            engine.bind(executor, engine.tables(self.length, caches[0].long))
+            with executor.launch(Request([Member(cache) for cache in caches], given, **options)) as flight:
                 yield flight
                 list(flight)  # a kernel that gave up says so here
         finally:
-            for rows, before in zip(appended, saved, strict=True):
-                rows.copy_(before)
+            for planes, before in zip(appended, saved, strict=True):
+                planes.copy_(before)
 
-    def logits(self, executor: Executor, position: int, steps: int) -> torch.Tensor:
-        """[steps, sequences, vocabulary]."""
-        with self.launch(executor, position, steps, keep_logits=True) as flight:
-            return flight.logits()
+    def logits(self, executor: Executor, position: int, steps: int, run: int = 0) -> torch.Tensor:
+        """[steps, rows, vocabulary]."""
+        with self.launch(executor, position, steps, run, keep_logits=True) as flight:
+            return flight.logits()[:, : run or len(self.rows)]
 
-    def step_seconds(self, executor: Executor, position: int, steps: int) -> float:
+    def step_seconds(self, executor: Executor, position: int, steps: int, run: int = 0) -> float:
         """On a GPU."""
-        with self.launch(executor, position, steps, timed=True) as flight:
+        with self.launch(executor, position, steps, run, timed=True) as flight:
             return flight.running.seconds() / steps
 
 
@@ -58,10 +61,9 @@ def rig(model: PreTrainedModel, length: int, batch: int) -> Iterator[Rig]:
             f"This takes {length} positions, and the model has {engine.schedule.max_context - 1}. Lower --context."
         )
     rows = random_prompts(model, [length + 1] * batch)
-    with torch.no_grad(), engine.session(weights) as session:
+    with torch.no_grad(), open_session(engine, weights) as session:
         try:
-            session.open(rows, 0)
-            session.catch_up(rows, 1)
+            session.fill({session.add(row[:-1], Rules(1)): row[:-1] for row in rows})
             yield Rig(session, rows)
         finally:
             session.sequences.clear()

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import torch
 from torch.backends.cuda import SDPAParams, can_use_flash_attention, flash_sdp_enabled
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megac.ir.graph import Heads
 
@@ -65,7 +65,7 @@ def attend_split(query: torch.Tensor, cache: torch.Tensor, shape: Heads) -> torc
     scores = query @ keys.T * shape.scale
     if shape.softcap:
         scores = (scores / shape.softcap).tanh() * shape.softcap
-    top = scores.amax(1, keepdim=True)
+    top = pad(scores, (0, 1), value=-torch.inf).amax(1, keepdim=True)  # there may be no position
     weights = (scores - top).exp()
     return torch.cat([top, weights.sum(1, keepdim=True), weights @ values], 1)
 

@@ -18,10 +18,10 @@ Evaluate = Callable[[list[torch.Tensor], torch.Tensor], None]
 
 class Flight(Protocol):
     def __iter__(self) -> Iterator[list[int]]:
-        """The members' next tokens, step by step as they come."""
+        """The members' new tokens, step by step as they come."""
 
     def logits(self) -> torch.Tensor:
-        """fp32 [steps, members, vocabulary], before any processor. On a GPU they are ready in stream order."""
+        """fp32 [steps, rows, vocabulary], before any processor. On a GPU they are ready in stream order."""
 
 
 class Executor(Protocol):
@@ -34,9 +34,17 @@ class Executor(Protocol):
         """Leaving the context ends the launch, if it has not ended."""
 
 
+class Recorder(Protocol):
+    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+        """A function that repeats the kernels of `work`, on the same addresses. Recording runs none of them."""
+
+    def replaying(self) -> AbstractContextManager[object]:
+        """The context in which to call such functions."""
+
+
 class Backend(Protocol):
     device: torch.device
-    most_given: int  # for up to this many tokens, decode steps are quicker than a prefill
+    recorder: Recorder | None
     watchdog: bool  # whether a kernel is killed after a few seconds
 
     def executor(self, certified: Certified) -> Executor: ...
@@ -45,10 +53,10 @@ class Backend(Protocol):
         """The context in which to call what `formula` returns."""
 
     def formula(self, work: Elementwise) -> Evaluate:
-        """A function of contiguous operands that fills an output of [tokens, size] or [tokens, pieces, piece]."""
+        """A function of contiguous operands that fills an output of [tokens, size]."""
 
-    def dense(self, matrix: Coded, dtype: torch.dtype) -> torch.Tensor:
-        """Of a matrix in its stored form. Call it in the context `current`."""
+    def dense(self, matrix: Coded, room: torch.Tensor) -> torch.Tensor:
+        """A stored form's values, at the start of the flat `room`. Call it in the context `current`."""
 
     def checksum(self, tensors: list[torch.Tensor]) -> SupportsInt:
         """A GPU works on it until it is converted."""

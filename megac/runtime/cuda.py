@@ -1,7 +1,6 @@
 """The GPU backend: one cooperative launch for all of a call's tokens."""
 
 import ctypes
-import threading
 import time
 from contextlib import AbstractContextManager
 from typing import cast
@@ -15,17 +14,14 @@ from megac.ir import block
 from megac.ir.graph import DType, Format
 from megac.quantise.coded import Coded
 from megac.runtime import driver
-from megac.runtime.arguments import dense_argument, formula_argument
-from megac.runtime.backend import Evaluate
+from megac.runtime.backend import Evaluate, Recorder
+from megac.runtime.graphs import CudaRecorder, in_turn
 from megac.runtime.launch import KernelExecutor, KernelFlight, TensorMap
+from megac.runtime.prefill.arguments import dense_argument, formula_argument
 from megac.validator.certify import Certified
 
 _POLL_SECONDS = 50e-6
 _CHECKSUM_THREADS = 1024  # a block, as in checksum.cu
-
-# A decode kernel takes the whole GPU, so each follows the last, whatever thread or stream launched that.
-_LAUNCHING = threading.Lock()
-_LAST_LAUNCH: dict[torch.device, torch.cuda.Event] = {}
 
 
 def checksum_source(blocks: int) -> str:
@@ -35,11 +31,11 @@ def checksum_source(blocks: int) -> str:
 
 
 class CudaBackend:
-    most_given = 6
-
     def __init__(self, device: torch.device) -> None:
         self.device, self.target = device, driver.device_target(device)
         self.watchdog = driver.has_watchdog(device)
+        self.recorder: Recorder | None = CudaRecorder(device)
+        self.summed: tuple[list[int], torch.Tensor] | None = None  # the last checksum's addresses, and its spans
         cubin = cache.build(checksum_source(self.target.sms), self.target.arch).cubin
         self.summer = driver.Kernel(cubin, "megac_checksum", _CHECKSUM_THREADS, 0, device)
         self.dequantisers: dict[tuple[Format, torch.dtype], driver.Kernel] = {}
@@ -55,27 +51,32 @@ class CudaBackend:
         kernel = driver.Kernel(cubin, prefill.KERNEL_NAME, prefill.THREADS, work.shared_bytes, self.device)
         return lambda inputs, output: kernel.launch(output.shape[0], formula_argument(inputs, output))
 
-    def dense(self, matrix: Coded, dtype: torch.dtype) -> torch.Tensor:
-        if (key := (matrix.format, dtype)) not in self.dequantisers:
-            text = prefill.render_dense(matrix.format, cast(DType, str(dtype).removeprefix("torch.")))
+    def dense(self, matrix: Coded, room: torch.Tensor) -> torch.Tensor:
+        if (key := (matrix.format, room.dtype)) not in self.dequantisers:
+            text = prefill.render_dense(matrix.format, cast(DType, str(room.dtype).removeprefix("torch.")))
             cubin = cache.build(text, self.target.arch).cubin
             self.dequantisers[key] = driver.Kernel(cubin, prefill.DENSE_NAME, prefill.THREADS, 0, self.device)
-        argument, values = dense_argument(matrix, dtype)
-        self.dequantisers[key].launch(-(-argument[-1] // prefill.THREADS), argument)
+        argument, values = dense_argument(matrix, room)
+        self.dequantisers[key].launch(-(-argument.pieces // prefill.THREADS), argument)
         return values
 
     def checksum(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        spans = torch.tensor([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], device=self.device)
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        if not self.summed or self.summed[0] != addresses:
+            sizes = {address: tensor.nbytes for address, tensor in zip(addresses, tensors, strict=True)}
+            self.summed = addresses, torch.tensor(list(sizes.items()), device=self.device)
+        spans = self.summed[1]
         sums = spans.new_empty(self.target.sms * _CHECKSUM_THREADS)
         pointers = ctypes.c_void_p(spans.data_ptr()), ctypes.c_void_p(sums.data_ptr())
         with self.current():
-            self.summer.launch(self.target.sms, pointers[0], ctypes.c_int(len(tensors)), pointers[1])
+            self.summer.launch(self.target.sms, pointers[0], ctypes.c_int(len(spans)), pointers[1])
         return sums.sum()
 
 
 class _Running:
-    def __init__(self, done: torch.cuda.Event, began: torch.cuda.Event | None = None) -> None:
-        self.done, self.began = done, began
+    def __init__(self, done: torch.cuda.Event) -> None:
+        self.done = done
+        self.began: torch.cuda.Event | None = None
 
     def seconds(self) -> float:
         """Of a timed launch."""
@@ -121,19 +122,13 @@ class CudaExecutor(KernelExecutor):
             )
         return ctypes.string_at(encoded.getPtr(), 128)
 
-    def start(self, launch: Launch, flight: KernelFlight) -> _Running:
-        stream = torch.cuda.current_stream(self.device)
-        with _LAUNCHING, driver.on_device(self.device):
-            if self.device in _LAST_LAUNCH:
-                stream.wait_event(_LAST_LAUNCH[self.device])
+    def start(self, launch: Launch, flight: KernelFlight) -> None:
+        timed = flight.request.timed
+        with driver.on_device(self.device), in_turn(self.device) as stream:
             try:
-                driver.call("cuMemsetD32Async", launch.halt, 0, 2, stream.cuda_stream)
                 driver.call("cuMemsetD32Async", launch.arena, 0, self.schedule.arena.cleared, stream.cuda_stream)
-                began = stream.record_event(torch.cuda.Event(enable_timing=True)) if flight.request.timed else None
+                began = stream.record_event(torch.cuda.Event(enable_timing=True)) if timed else None
                 self.kernel.launch(self.schedule.sms, launch, together=True)
-                _LAST_LAUNCH[self.device] = stream.record_event(torch.cuda.Event(enable_timing=flight.request.timed))
-            except KeyboardInterrupt:
-                flight.running = _Running(stream.record_event())
-                flight.cancel()
-                raise
-            return _Running(_LAST_LAUNCH[self.device], began)
+            finally:  # Ctrl-C may come at any point, and the flight must then know what to wait for
+                flight.running = running = _Running(stream.record_event(torch.cuda.Event(enable_timing=timed)))
+            running.began = began

@@ -1,6 +1,7 @@
 """The CUDA driver, through cuda-python's bindings, in torch's own context."""
 
 import ctypes
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,8 @@ import torch
 from megac.codegen import nvrtc
 from megac.errors import DeviceError
 from megac.ir.target import BULK_ARCH, SUPPORTED_ARCHS, Target
+
+CAPTURING = threading.RLock()  # held while a stream captures a graph, which a wait for the whole GPU would break
 
 _RESTART = "This process cannot use the GPU again, and must be restarted."
 _WRONG_CUBIN = (
@@ -122,6 +125,6 @@ class Kernel:
 
 
 def _unload(module: Any, device: torch.device) -> None:
-    with suppress(DeviceError), on_device(device):
+    with CAPTURING, suppress(DeviceError), on_device(device):
         call("cuCtxSynchronize")
         call("cuModuleUnload", module)

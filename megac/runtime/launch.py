@@ -1,22 +1,25 @@
 """The host's side of the decode kernel: its tensor maps, its argument and its results."""
 
+import ctypes
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from math import prod
+from itertools import chain
 from typing import Protocol
 
+import numpy as np
 import torch
 
-from megac.codegen.arguments import Launch, Moment, SamplingArgument, SequenceArgument
+from megac.codegen.arguments import Launch, Moment, RowArgument, SamplingArgument, SequenceArgument
 from megac.codegen.layout import Layout, box_strips
 from megac.ir import block, cost
 from megac.ir.schedule import Schedule
 from megac.quantise.coded import tensors_of
+from megac.runtime.kv import KVCache
 from megac.runtime.memory import room_for
-from megac.runtime.request import Request, Sampling, check_request
+from megac.runtime.request import Request, Row, Run, Sampling, check_request, rows_of
 from megac.runtime.stall import stall_error
 from megac.runtime.weights import Tensors, bound_weights, packed_name
 from megac.validator.certify import Certified
@@ -75,73 +78,94 @@ class Running(Protocol):
 class KernelFlight:
     """A launch's own tensors. The kernel writes its tokens into the host's memory, where they are polled."""
 
-    running: Running
+    running: Running | None = None
     timeline: torch.Tensor | None = None  # int32 [steps, phases a step, SMs, moments]
 
     def __init__(self, schedule: Schedule, request: Request, device: torch.device) -> None:
-        self.schedule, self.request, members = schedule, request, request.members
-        self.starts = [len(member.sequence.tokens) for member in members]
-        self.views = [member.sequence.view(schedule) for member in members]
-        self.halt = torch.empty(1, dtype=torch.int64, device=device)
-        shape = request.steps, schedule.batch
-        # The host and the kernel both reach this memory: the tokens, and after them the word that cancels.
-        self.shared = torch.empty(prod(shape) + 1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        self.arrived = self.shared.numpy()[:-1].reshape(shape)[:, : len(members)]
-        self.arrived[:], self.shared.numpy()[-1] = _NOT_YET, 0
-        self.all_logits = self.halt.new_empty(
-            (*shape, schedule.vocabulary() * request.keep_logits), dtype=torch.float32
-        )
-        self.stops = [token for token in request.stops if 0 <= token < schedule.vocabulary()]
-        given = [member.given[1:] for member in members]
-        given += given[:1] * (schedule.batch - len(members))
-        words = self.stops + [token for step in zip(*given, strict=True) for token in step]
-        self.words = torch.tensor(words, dtype=torch.int32, device=device)
+        self.schedule, self.request, members, size = schedule, request, request.members, schedule.vocabulary()
+        self.rows = [_row_arguments(runs, schedule.batch) for runs in request.given]
+        self.stops = [[token for token in member.stops if 0 <= token < size] for member in members]
+        # What goes to the GPU: the halt word, the rows after the first step's, and the members' stops.
+        words = [0, 0, *np.frombuffer(b"".join(map(bytes, self.rows[1:])), np.int32), *chain(*self.stops)]
+        # The host and the kernel both reach this memory. After those it holds the word that cancels, and the tokens.
+        count = len(words) + 1 + request.new_tokens * schedule.batch
+        self.shared = torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        memory = self.shared.numpy()
+        self.cancelled, tokens = memory[len(words) : len(words) + 1], memory[len(words) + 1 :]
+        memory[: len(words)], self.cancelled[:], tokens[:] = words, 0, _NOT_YET
+        self.arrived = tokens.reshape(-1, schedule.batch)[:, : len(members)]
+        self.words = self.shared[: len(words)].to(device, non_blocking=True, copy=True)
+        shape = request.steps, schedule.batch, size
+        self.kept = self.words.new_empty(shape, dtype=torch.float32) if request.keep_logits else None
         self.complete = False
 
-    def argument(self) -> Launch:
-        request, sampling = self.request, self.request.sampling or Sampling()
+    def argument(self, maps: list[torch.Tensor | None]) -> Launch:
+        """`maps` are those of each member's cache."""
+        request, given_steps = self.request, len(self.request.given) - 1
+        cancel, halt = self.shared.data_ptr() + self.words.nbytes, self.words.data_ptr()
         launch = Launch(
-            halt=self.halt.data_ptr(),
-            cancel=self.shared.data_ptr() + self.shared.nbytes - 4,
-            stops=self.words.data_ptr(),
-            given=self.words.data_ptr() + 4 * len(self.stops),
-            tokens=self.shared.data_ptr(),
-            logits=self.all_logits.data_ptr() if request.keep_logits else None,
-            timeline=None if self.timeline is None else self.timeline.data_ptr(),
-            stop_count=len(self.stops),
-            given_steps=len(request.members[0].given) - 1,
+            halt=halt,
+            cancel=cancel,
+            given=halt + 8,
+            tokens=cancel + 4,
+            logits=_address(self.kept),
+            timeline=_address(self.timeline),
+            given_steps=given_steps,
             steps=request.steps,
-            sampling=SamplingArgument(**vars(sampling)),
+            rows=tuple(self.rows[0]),
         )
-        for k in range(self.schedule.batch):
-            launch.sequences[k].finished = True
-        for k, member in enumerate(request.members):
-            tensors = member.sequence.storage, self.views[k].maps, member.marks
-            state = member.sequence.capacity, self.starts[k], member.given[0], member.finished
-            launch.sequences[k] = SequenceArgument(*(None if t is None else t.data_ptr() for t in tensors), *state)
+        stops = launch.given + given_steps * ctypes.sizeof(self.rows[0])
+        for k, (member, run) in enumerate(zip(request.members, request.last_runs(), strict=True)):
+            launch.sequences[k] = SequenceArgument(
+                cache=member.cache and member.cache.storage.data_ptr(),
+                maps=_address(maps[k]),
+                marks=_address(member.marks),
+                stops=stops,
+                stop_count=len(self.stops[k]),
+                capacity=member.cache.capacity if member.cache else self.schedule.max_context,
+                start=run.end - 1 - given_steps,
+                sampling=SamplingArgument(**vars(member.sampling or Sampling())),
+            )
+            stops += 4 * len(self.stops[k])
         return launch
+
+    def position(self, step: int) -> int:
+        """Of the step's first row."""
+        given = self.request.given
+        return given[step][0].position if step < len(given) else self.request.last_runs()[0].end + step - len(given)
 
     def cancel(self) -> None:
         """Stop the kernel at the end of its step, and wait: it must not outlive the tensors that it uses."""
-        self.shared.numpy()[-1], ended = 1, False
-        while not ended:
+        self.cancelled[:], ended = 1, False
+        while self.running and not ended:
             with suppress(KeyboardInterrupt):
                 ended = self.running.ended()
 
     def logits(self) -> torch.Tensor:
-        return self.all_logits[:, : len(self.request.members)]
+        assert self.kept is not None
+        return self.kept
 
     def __iter__(self) -> Iterator[list[int]]:
+        assert self.running
         for row in self.arrived:
             ended = False
             while _NOT_YET in (tokens := row.tolist()):
                 if ended:
-                    if halt := int(self.halt):
-                        raise stall_error(self.schedule, halt, self.starts)
+                    if halt := int(self.words[:2].view(torch.int64)):
+                        raise stall_error(self.schedule, halt, self.position)
                     return
                 ended = self.running.ended()
             yield tokens
         self.complete = True
+
+
+def _address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _row_arguments(runs: list[Run], batch: int) -> ctypes.Array:
+    rows = list(rows_of(runs))
+    return (RowArgument * batch)(*rows, *(Row(0, 0, 0, k, 0) for k in range(len(rows), batch)))
 
 
 class KernelExecutor(ABC):
@@ -160,8 +184,8 @@ class KernelExecutor(ABC):
         """The 128 bytes of a tensor map."""
 
     @abstractmethod
-    def start(self, launch: Launch, flight: KernelFlight) -> Running:
-        """Clear the halt word, the counters and the tags, and start the kernel."""
+    def start(self, launch: Launch, flight: KernelFlight) -> None:
+        """Clear the counters and the tags, start the kernel, and set `flight.running`."""
 
     def bind(self, weights: Tensors, tables: Tensors) -> None:
         bound = bound_weights(self.schedule, weights, self.device)
@@ -182,23 +206,28 @@ class KernelExecutor(ABC):
 
     def _upload(self, descriptions: list[TensorMap]) -> torch.Tensor:
         maps = bytearray().join(map(self.encode if self.schedule.target.bulk_copies else TensorMap.plain, descriptions))
-        return torch.frombuffer(maps, dtype=torch.uint8).to(self.device, copy=True)
+        staged = torch.empty(len(maps), dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
+        return staged.copy_(torch.frombuffer(maps, dtype=torch.uint8)).to(self.device, non_blocking=True)
+
+    def cache_maps(self, cache: KVCache) -> torch.Tensor:
+        view, kind = cache.view(self.schedule), self.schedule.target.bulk_copies
+        if kind not in view.maps:
+            view.maps[kind] = self._upload([cache_map(planes) for planes in view.caches.values()])
+        return view.maps[kind]
 
     @contextmanager
     def launch(self, request: Request) -> Iterator[KernelFlight]:
         check_request(self.schedule, request)
         with room_for("a launch's tokens and logits", None, self.device, "Free some."):
             flight = KernelFlight(self.schedule, request, self.device)
-            for view in flight.views:
-                if view.maps is None and view.caches:
-                    view.maps = self._upload([cache_map(cache) for cache in view.caches.values()])
+            maps = [self.cache_maps(m.cache) if m.cache and self.schedule.caches else None for m in request.members]
             if self.records_timeline:
                 turns = cost.phase_count(self.schedule)
                 flight.timeline = self.arena.new_zeros(request.steps, turns, self.schedule.sms, len(Moment))
-        launch = flight.argument()
+        launch = flight.argument(maps)
         launch.arena, launch.addresses, launch.maps = (t.data_ptr() for t in (self.arena, self.addresses, self.maps))
-        flight.running = self.start(launch, flight)
         try:
+            self.start(launch, flight)
             yield flight
         finally:
             if not flight.complete:  # else nothing is left for it but to exit

@@ -1,15 +1,17 @@
 """Explain a kernel that gave up a wait."""
 
+from collections.abc import Callable
+
 from megac.codegen.arguments import Awaited
 from megac.codegen.source import PATIENCE_SECONDS
 from megac.errors import DeviceError
 from megac.ir.schedule import Schedule, program_order
 
 
-def stall_error(schedule: Schedule, halt: int, starts: list[int]) -> DeviceError:
+def stall_error(schedule: Schedule, halt: int, position_in: Callable[[int], int]) -> DeviceError:
     """`halt` holds the earliest place in program order at which a thread gave up, packed by block.cuh."""
     halt = ~halt % 2**64
-    position, turn, sm = starts[0] + (halt >> 40) - 1, halt >> 24 & 0xFFFF, halt >> 14 & 0x3FF
+    position, turn, sm = position_in((halt >> 40) - 1), halt >> 24 & 0xFFFF, halt >> 14 & 0x3FF
     awaited, detail = halt >> 12 & 3, halt & 0xFFF
     place, layer = list(program_order(schedule.stages))[turn]
     phase = schedule.phases()[place]

@@ -37,3 +37,4 @@ class Variant:
 
     batch: int = 1
     samples: bool = False
+    head_alone: bool = False  # it runs no layers: see head.py

@@ -10,7 +10,7 @@ import numpy as np
 from megac.ir import block
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, extent
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, extent, unhandled
 from megac.ir.schedule import Phase, Region, Task
 from megac.schedule.knobs import Knobs
 
@@ -91,11 +91,17 @@ class Placer:
 
 def _cost(op: Op) -> int:
     """Roughly, the numbers that an op reads."""
-    if isinstance(op, Product):
-        return op.rows * op.columns * len(op.matrices)
-    if isinstance(op, Attention | SplitKV):
-        return 2 * _TYPICAL_POSITIONS * op.shape.heads * op.shape.head_size // op.together
-    return 256 * extent(op) * (op.width if isinstance(op, Map) else 1)
+    match op:
+        case Product():
+            return op.rows * op.columns * len(op.matrices)
+        case Attention() | SplitKV():
+            return 2 * _TYPICAL_POSITIONS * op.shape.heads * op.shape.head_size // op.together
+        case Map():
+            return 256 * op.size * op.width
+        case Route() | Sample() | Choose():
+            return 256 * extent(op)
+        case _:
+            unhandled(op)
 
 
 def _staged(op: Product) -> tuple[Region, ...]:
@@ -105,15 +111,25 @@ def _staged(op: Product) -> tuple[Region, ...]:
 
 def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tuple[Region, ...]]:
     """What a task reads, but for a product's staged input, and what it writes."""
-    if isinstance(op, Product):
-        output = Region(op.output, 2 * sm, 2 * sm + 2) if op.picks else Region(op.output, start, stop)
-        ordinals = [Region(op.ordinals, start, stop)] if op.ordinals else []
-        return _read(loads(op.result, into_totals=False), np.arange(start, stop)), _merge([output, *ordinals])
-    if isinstance(op, Map):
-        return _read(loads(op.term), np.arange(start * op.width, stop * op.width)), (Region(op.output, start, stop),)
-    if isinstance(op, Route):
-        return _read(loads(op.score), np.arange(op.size)), (Region(op.output, 0, 2 * op.count),)
-    assert isinstance(op, Attention | SplitKV)
+    match op:
+        case Product():
+            output = Region(op.output, 2 * sm, 2 * sm + 2) if op.picks else Region(op.output, start, stop)
+            ordinals = [Region(op.ordinals, start, stop)] if op.ordinals else []
+            return _read(loads(op.result, into_totals=False), np.arange(start, stop)), _merge([output, *ordinals])
+        case Map():
+            terms = np.arange(start * op.width, stop * op.width)
+            return _read(loads(op.term), terms), (Region(op.output, start, stop),)
+        case Route():
+            return _read(loads(op.score), np.arange(op.size)), (Region(op.output, 0, 2 * op.count),)
+        case Attention() | SplitKV():
+            return _attention_regions(op, start, stop)
+        case Sample() | Choose():
+            raise AssertionError("the step's end is placed as a whole")
+        case _:
+            unhandled(op)
+
+
+def _attention_regions(op: Attention | SplitKV, start: int, stop: int) -> tuple[list[Region], tuple[Region, ...]]:
     size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
     if isinstance(op, SplitKV):
         kv_heads = {item % op.shape.kv_heads for item in range(start, stop)}

@@ -10,6 +10,7 @@ from megac.ir.target import Target
 from megac.schedule import memory
 from megac.schedule.defaults import with_defaults
 from megac.schedule.fuse import fuse
+from megac.schedule.head import head_alone
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.place import Placer
 from megac.schedule.roll import Phases, roll
@@ -27,14 +28,14 @@ def plan(
 ) -> Schedule:
     knobs, variant = knobs or Knobs(), variant or Variant()
     sms, cached = knobs.sms or target.sms, cache_dtype(graph, precision)
-    phases = fuse(graph, sms, knobs.fuse)
+    phases, graph = head_alone(graph) if variant.head_alone else (fuse(graph, sms, knobs.fuse), graph)
     (head,) = (op for op in phases[-2] if isinstance(op, Product))
     program = roll(phases, graph)
     sampler = _add_sampler(program.stages[-1][1], variant.batch) if variant.samples else None
 
     knobs = with_defaults(knobs, program, target, variant)
     units = {weight.name: block.unit_rows(weight) for weight in program.weights}
-    splitter = Splitter(knobs, sms, variant.batch, max_context, cached)
+    splitter = Splitter(knobs, sms, variant.batch, max_context, cached, target.shared_bytes)
 
     def stage(repeat: int, body: Phases) -> Stage:
         return Stage(repeat, tuple(map(Placer(sms, knobs, sampler, head.rows, units).place, splitter.split(body))))

@@ -11,7 +11,7 @@ from megac.schedule.roll import Phases
 _UNSPLIT_SLOTS = 8  # of keys and values: one SM reads this many in less time than a further hand-over takes
 _SPLIT_SLOTS = 4  # smaller splits save less than merging them costs
 _MERGED_BYTES = 72 << 10  # of partials, that one SM merges without holding up the rest
-_BUNDLED_NUMBERS = 4096  # of the queries that share a read: with more, their operands spill from the registers
+_BUNDLED_NUMBERS = 4096  # of the queries that share a read: the sweep of more spills from the registers
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Splitter:
     batch: int
     max_context: int
     dtype: DType  # of the caches
+    shared_bytes: int
 
     def split(self, body: Phases) -> Phases:
         """Put a phase of split-KV ops before each phase whose attention can have a long past."""
@@ -54,10 +55,15 @@ class Splitter:
             return op, None
         group, partials = shape.heads // shape.kv_heads, f"{op.cache}:partials"
         evenly = -(-group // -(-group // block.MAX_TOGETHER))
-        bundle = min(self.batch, knobs.bundle or 1)
+        bundle = min(self.batch, knobs.bundle or max(1, _BUNDLED_NUMBERS // (group * max(32, shape.head_size))))
         split_kv = SplitKV(
             f"{op.label}:split_kv", op.query, shape, op.cache, partials, op.windows, evenly, self.batch, split, bundle
         )
+        if (
+            not knobs.bundle
+            and block.attention_bytes(split_kv, self.batch, self.dtype == "float32") > self.shared_bytes // 3
+        ):
+            split_kv = replace(split_kv, bundle=1)  # the ring needs the room more
         return replace(op, partials=partials), split_kv
 
 

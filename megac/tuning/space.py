@@ -32,6 +32,7 @@ def space_of(default: Schedule, may_pack: bool) -> Space:
         values["split_above"] = [0, split.above // 2, 2 * split.above or 256]
         values["split_step"] = [split.step // 2, split.step // 4, 2 * split.step]
         values["splits"] = [sms // (split_kvs[0].shape.kv_heads * default.batch), -(-split.most // 2)]
+        values["bundle"] = [1] * (default.batch > 1)
     space = {}
     for name, (_, allowed) in KNOBS.items():
         found = [value for value in values.get(name, []) if value in allowed] if allowed else [not DEFAULTS[name]]

@@ -18,7 +18,7 @@ def held(folder, quantize):
     model = package.compile(folder, quantize=quantize, device="cpu")
     model.generate(torch.tensor([[1]]), max_new_tokens=1)
     weights = sum(part.nbytes for parameter in model.parameters() for part in tensors_of(parameter))
-    return weights, sum(copy.nbytes for copy in (engine_of(model).copies or {}).values())
+    return weights, sum(copy.nbytes for copy in (engine_of(model).weights.copies or {}).values())
 
 
 @pytest.mark.parametrize(("case", "quantize"), [("gpt2", None), ("gpt2", "int4"), ("llama-fp32", None)])

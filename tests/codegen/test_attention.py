@@ -3,13 +3,10 @@
 import pytest
 import torch
 
-import megac
-from megac.generation.adapter import engine_of
 from megac.ir.ops import Attention
 from megac.runtime.cpu import CpuExecutor
-from megac.runtime.request import Member, Request
-from megac.runtime.sequence import Sequence
-from megac.schedule.knobs import Variant
+from megac.runtime.kv import KVCache
+from megac.runtime.request import Member, Request, Run
 from tests import tiny
 from tests.twin.executor import TwinExecutor
 
@@ -67,10 +64,10 @@ def test_a_sliding_layer_uses_nothing_before_its_window(knobs):
     executor, logits = TwinExecutor(lowered.certified), []
     executor.bind(dict(lowered.model.named_parameters()), lowered.tables)
     for before in (0, torch.nan):
-        sequence = Sequence(lowered.schedule, 64, torch.device("cpu"))
-        sequence.tokens = [1] * 60
-        sequence.layers()[0].fill_(before)[:, :, 41:60] = torch.linspace(-1, 1, 19 * 16).view(19, 16)
-        with executor.launch(Request([Member(sequence, [1])], 2, keep_logits=True)) as flight:
+        cache = KVCache(lowered.schedule, 64, torch.device("cpu"))
+        cache.tokens = [1] * 60
+        cache.layers[0].fill_(before)[:, :, 41:60] = torch.linspace(-1, 1, 19 * 16).view(19, 16)
+        with executor.launch(Request([Member(cache)], [[Run(0, 60, [1])]], 2, keep_logits=True)) as flight:
             logits.append(flight.logits())
     assert torch.equal(*logits)
 
@@ -82,18 +79,3 @@ def test_packed_weights_and_early_signals_change_no_bit():
         assert any(weight.packed for weight in lowered.schedule.weights) == bool(knobs)
         runs.append(lowered.check(TwinExecutor(lowered.certified), [1, 2], 5).logits)
     assert torch.equal(*runs)
-
-
-@pytest.mark.parametrize("knobs", [dict(sms=5), dict(sms=2, split_above=18, together=2)], ids=str)
-def test_a_batch_whose_sequences_split_differently(knobs):
-    lowered = tiny.lower(one_layer(), variant=Variant(4), split_step=16, splits=2, **knobs)
-    rows = [list(range(1, length)) for length in (40, 2, 18)]
-    expected = [tiny.reference(lowered.model)(torch.tensor([row])).logits[0, -1] for row in rows]
-    compiled = megac.compile(lowered.model, precision="exact", max_context=64)
-    with engine_of(compiled).session(dict(lowered.model.named_parameters())) as session:
-        session.open(rows, 1), session.catch_up(rows, 1)
-        members = [Member(sequence, row[-1:]) for sequence, row in zip(session.sequences, rows, strict=True)]
-        for executor in (CpuExecutor(lowered.certified), TwinExecutor(lowered.certified)):
-            session.bind(executor)
-            with executor.launch(Request(members, 1, keep_logits=True)) as flight:
-                torch.testing.assert_close(flight.logits()[0], torch.stack(expected), atol=1e-4, rtol=0)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from megac.runtime.request import Member, Request
-from megac.runtime.sequence import Sequence
+from megac.runtime.kv import KVCache
+from megac.runtime.request import Member, Request, Run
 from tests import tiny
 from tests.marks import slow_but
 from tests.twin.executor import TwinExecutor
@@ -87,6 +87,7 @@ def test_a_cancelled_launch_ends_on_every_sm_within_a_step(seed):
     executor = twin(lowered, seed=seed)
     executor.bind(dict(lowered.model.named_parameters(remove_duplicate=False)), lowered.tables)
     start = executor.start
-    executor.start = lambda launch, flight: (flight.shared[-1:].fill_(1), start(launch, flight))[1]
-    with executor.launch(Request([Member(Sequence(lowered.schedule, 60, executor.device), [1])], 60)) as flight:
-        assert int(flight.halt) == -1 and (flight.arrived[1:] < 0).all()
+    executor.start = lambda launch, flight: (flight.cancelled.fill(1), start(launch, flight))[1]
+    member = Member(KVCache(lowered.schedule, 60, executor.device))
+    with executor.launch(Request([member], [[Run(0, 0, [1])]], 60)) as flight:
+        assert flight.words[:2].tolist() == [-1, -1] and (flight.arrived[1:] < 0).all()

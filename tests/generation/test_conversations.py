@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import megac
-from megac.generation import engine
+from megac.engine import session
 from megac.generation.adapter import engine_of
 from megac.ir import block
 from megac.measure.verify import continuation, greedy, random_prompts
@@ -23,31 +23,40 @@ def model(device):
     return megac.compile(tiny.model("llama").to(device), precision="exact")
 
 
-def prefilled(model, prompt):
-    """Checks the continuation, and returns it with how many tokens went through the prefill."""
-    prefill, counts = engine_of(model).prefill, []
-    prefill.run = lambda *args: (counts.extend(len(tokens) for _, tokens in args[2]), type(prefill).run(prefill, *args))
+def computed(model, prompt):
+    """Checks the continuation, and returns it with how many of the prompt's tokens were not cached."""
     tokens = continuation(model, prompt, 8)
     assert tokens == continuation(tiny.reference(model), prompt, 8)
-    return tokens, sum(counts)
+    return tokens, len(prompt) - megac.last_call(model).reused_tokens
 
 
 def test_a_prompt_pays_only_for_its_new_tokens(model):
     first, other, more = random_prompts(model, [300, 50, 20])
-    answered, paid = prefilled(model, first)
-    assert paid == 299 and prefilled(model, other)[1] == 49
-    assert prefilled(model, first[:100] + more)[1] == 19
-    assert prefilled(model, answered + more)[1] == 20
-    assert prefilled(model, first)[1] == 0
+    answered, paid = computed(model, first)
+    assert paid == 300 and computed(model, first[:1] + other)[1] == 51
+    assert computed(model, first[:100] + more)[1] == 20
+    assert computed(model, answered + more)[1] == 21
+    assert computed(model, first)[1] == 1
 
 
 def test_every_row_of_a_batch_forks_the_cached_prompt(model):
     first, *endings = random_prompts(model, [300, 20, 20, 20])
-    prefilled(model, first)
+    computed(model, first)
     prefill, counts = engine_of(model).prefill, []
-    prefill.run = lambda *args: (counts.extend(len(t) for _, t in args[2]), type(prefill).run(prefill, *args))
+    prefill.run = lambda *args: counts.extend(len(t) for _, t in args[2]) or type(prefill).run(prefill, *args)
     prompts = [first + ending for ending in endings]
-    assert torch.equal(greedy(model, prompts, 4), greedy(tiny.reference(model), prompts, 4)) and counts == [19] * 3
+    assert torch.equal(greedy(model, prompts, 4), greedy(tiny.reference(model), prompts, 4)) and counts == [20] * 3
+    greedy(model, [endings[0]] * 11, 2)
+    assert counts == [20] * 4
+
+
+@pytest.mark.parametrize("lengths", [[1], [5], [30], [2, 2], [30, 30, 30]], ids=str)
+def test_repeating_a_call_repeats_its_bits(lengths, device):
+    """Rows, the prefill and the one-row kernel round differently, so a prompt's end must go the same way again."""
+    model = megac.compile(tiny.model("llama").to(device))
+    prompts, settings = random_prompts(model, lengths), dict(output_logits=True, return_dict_in_generate=True)
+    first, again = (torch.stack(greedy(model, prompts, 3, **settings).logits) for _ in range(2))
+    assert torch.equal(first, again) and (megac.last_call(model).reused_tokens > 0) == (lengths[0] == 30)
 
 
 def test_a_conversation_may_leave_inference_mode(model):
@@ -57,11 +66,11 @@ def test_a_conversation_may_leave_inference_mode(model):
 
 
 def test_a_hook_added_later_is_followed_and_a_copy_generates(model):
-    before, _ = prefilled(model, [1, 2])
+    before, _ = computed(model, [1, 2])
     for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert type(other) is type(model) and continuation(other, [1, 2], 8) == before
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: -output)
-    assert prefilled(model, [1, 2])[0] != before
+    assert computed(model, [1, 2])[0] != before
 
 
 def test_a_pad_outside_the_vocabulary_never_reaches_the_cache(model):
@@ -73,14 +82,14 @@ def test_a_pad_outside_the_vocabulary_never_reaches_the_cache(model):
 @pytest.mark.parametrize("change", ["add", "swap", "replace"])
 def test_changed_weights_reuse_no_prefix(model, change):
     (prompt,), weight = random_prompts(model, [40]), model.model.layers[0].self_attn.v_proj.weight
-    prefilled(model, prompt)
+    computed(model, prompt)
     if change == "add":
         weight.data[3, 5] += 0.01
     elif change == "swap":
         weight.data[[0, 1]] = weight.data[[1, 0]]
     else:
         weight.data = -weight.data
-    assert prefilled(model, prompt)[1] == 39
+    assert computed(model, prompt)[1] == 40
 
 
 @pytest.mark.parametrize(
@@ -93,7 +102,7 @@ def test_changed_weights_reuse_no_prefix(model, change):
     ids=["greedy", "penalty", "by token"],
 )
 def test_the_cache_grows_during_a_call(model, monkeypatch, settings):
-    monkeypatch.setattr(engine, "_RESERVED", 16)
+    monkeypatch.setattr(session, "_RESERVED", 16)
     monkeypatch.setattr(block, "MAX_STEPS", 100)
     ids = torch.tensor(random_prompts(model, [3, 3]), device=model.device)
     ours, theirs = (
@@ -105,7 +114,7 @@ def test_the_cache_grows_during_a_call(model, monkeypatch, settings):
 
 def test_a_prompt_of_several_chunks(model, monkeypatch):
     monkeypatch.setattr("megac.runtime.prefill._CHUNK", {"cpu": 500, "cuda": 500})
-    assert prefilled(model, *random_prompts(model, [1100]))[1] == 1099
+    assert computed(model, *random_prompts(model, [1100]))[1] == 1100
 
 
 class Failing:

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import megac
+from megac.engine.session import Session
 from megac.generation.adapter import engine_of
-from megac.generation.engine import Session
 from megac.ir.target import TARGETS
 from megac.measure.verify import continuation, greedy, random_prompts
 from megac.models import load
@@ -82,17 +82,17 @@ def test_what_the_gpu_raises_is_a_device_error(error, message, monkeypatch):
 
 def test_a_watchdog_shortens_the_launches_and_changes_no_token(device, monkeypatch):
     model = tiny.model("llama").to(device)
-    compiled, steps, launch = megac.compile(model, precision="exact"), [], Session.launch
+    compiled, launches, start = megac.compile(model, precision="exact"), [], Session._start
     monkeypatch.setattr(engine_of(compiled).backend, "watchdog", True)
     monkeypatch.setattr(watchdog, "_SECONDS", 2e-3)
     monkeypatch.setattr(watchdog, "PREFILL_TOKENS", 16)
-    monkeypatch.setattr(Session, "launch", lambda self, request: steps.append(request.steps) or launch(self, request))
+    monkeypatch.setattr(Session, "_start", lambda *args: launches.append((made := start(*args)).left) or made)
     prompts, settings = (
         random_prompts(compiled, [40, 40]),
         dict(repetition_penalty=1.3, eos_token_id=3, min_new_tokens=40),
     )
     assert greedy(compiled, prompts, 40, **settings).equal(greedy(tiny.reference(model), prompts, 40, **settings))
-    assert sum(steps) == 40 and 1 < max(steps) < 14
+    assert sum(launches) == 40 and 1 < max(launches) < 14
 
 
 def test_a_launch_under_a_watchdog_is_short_on_a_slow_gpu_and_long_enough_on_a_fast_one():

@@ -21,6 +21,7 @@ _DELAYED = (
     "DEVICE void barrier_expect(u64* barrier, u32 bytes) {",
     "DEVICE void barrier_arrive_after_pieces(u64* barrier) {",
     "DEVICE void sync_threads() {",
+    "DEVICE void store_flag(u32* flag, u32 word) {",
 )
 
 

@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 import megac
 from megac.generation.adapter import engine_of
 from megac.measure.verify import continuation, greedy, random_prompts
+from megac.runtime import prefill
 from tests import real, tiny
 from tests.gpu.peak import used_bytes
 
@@ -33,14 +34,14 @@ def test_memory_beyond_the_weights_and_the_kv_cache(llama):
 
     def extra(prompt_length):
         continuation(compiled, *random_prompts(compiled, [prompt_length]), 128)
-        return used_bytes() - before - sum(sequence.storage.nbytes for sequence in engine_of(compiled).pool.kept)
+        return used_bytes() - before - sum(cache.storage.nbytes for cache in engine_of(compiled).pool.kept)
 
     decoding, prefilling = extra(3), extra(128)
     print(f"{decoding / 1e6:.1f} MB beyond the weights and the KV cache; {prefilling / 1e6:.1f} MB after a prefill")
     assert 0 <= decoding < 128e6
 
 
-def test_a_call_is_one_launch(llama):
+def test_a_call_is_two_launches(llama):
     compiled = megac.compile(llama)
     continuation(compiled, [1, 2, 3], 200)
 
@@ -52,8 +53,23 @@ def test_a_call_is_one_launch(llama):
 
     short, long = kernels(2), kernels(200)
     print(f"\nkernels of a call: {len(long)}")
-    assert long.count("megac_decode") == 1
+    assert long.count("megac_decode") == 2  # one for the prompt's rows, and one for all the later tokens
     assert short == long  # the others prepare the arguments and check the weights
+
+
+def test_a_thousand_prompt_lengths_keep_bounded_memory(llama):
+    compiled = megac.compile(llama, frozen=True)
+    engine = engine_of(compiled)
+    greedy(compiled, random_prompts(compiled, [2100]), 1)  # so the tables and cuBLAS's own workspace are there
+    engine.pool.kept.clear()
+    _taken, before = take_cached_memory(), used_bytes()
+    for length in range(10, 2010, 2):
+        greedy(compiled, random_prompts(compiled, [length], seed=length), 1)
+    engine.pool.kept.clear()
+    gc.collect(), torch.cuda.empty_cache()
+    kept = used_bytes() - before
+    print(f"{kept / 1e6:.1f} MB are kept after 1,000 prompt lengths")
+    assert len(engine.prefill._recorded) == len(prefill.BUCKETS) and kept < 256 << 20
 
 
 def test_two_runs_give_the_same_bits(llama):

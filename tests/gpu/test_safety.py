@@ -17,10 +17,11 @@ from transformers import AutoModelForCausalLM
 import megac
 from megac.measure.verify import continuation
 from megac.runtime.driver import device_target
-from megac.runtime.request import Member, Request
-from megac.runtime.sequence import Sequence
+from megac.runtime.kv import KVCache
+from megac.runtime.request import Member, Request, Run
+from megac.schedule.knobs import Variant
 from megac.validator.certify import Certified
-from tests import real, tiny
+from tests import real, rows, tiny
 from tests.gpu import edited
 from tests.validator.build import edit
 
@@ -31,6 +32,12 @@ SOAK = 1 if os.environ.get("SOAK") else 0.02  # the share of the full soak that 
 
 def lower(model, **knobs):
     return tiny.lower(model, "fast", 512, device_target(model.device), **knobs)
+
+
+def soaked(name, llama):
+    if name == "pythia-14m":
+        return AutoModelForCausalLM.from_pretrained(real.PYTHIA).cuda()
+    return tiny.model(name).cuda() if name in tiny.CASES else llama
 
 
 def test_a_planted_deadlock_raises_and_the_process_goes_on():
@@ -91,11 +98,7 @@ def test_ctrl_c_stops_a_long_generation(llama, interruptible):
     ("name", "tokens"), [("pythia-14m", 1_000_000), ("llama-3.2-1b", 20_000), ("experts", 200_000)]
 )
 def test_random_delays_change_no_bit(name, tokens, llama):
-    if name == "pythia-14m":
-        model = AutoModelForCausalLM.from_pretrained(real.PYTHIA).cuda()
-    else:
-        model = tiny.model(name).cuda() if name in tiny.CASES else llama
-    split = dict(split_above=150, split_step=32)  # so that the longer requests go on in parts
+    model, split = soaked(name, llama), dict(split_above=150, split_step=32)  # so that the longer requests are split
     lowered, fenced = lower(model, **split), lower(model, tagged=False, **split)
     plain, delayed, with_fences = (
         edited.executor(lowered),
@@ -121,15 +124,36 @@ def test_random_delays_change_no_bit(name, tokens, llama):
 
 
 @pytest.mark.alone
+@pytest.mark.parametrize(("name", "steps"), [("pythia-14m", 100_000), ("llama-3.2-1b", 4_000), ("experts", 20_000)])
+def test_random_delays_change_no_bit_of_mixed_rows(name, steps, llama):
+    lowered, fenced = (lower(soaked(name, llama), variant=Variant(8), tagged=tagged) for tagged in (True, False))
+    plain, delayed = edited.executor(lowered), edited.executor(lowered, edited.with_delays)
+    requests = [rows.mixed_steps(8, 1 + 7 * k // 3, 20 + 10 * k, seed=k) for k in range(4)]
+    expected = [rows.launch(lowered, plain, given) for given in requests]
+
+    def check(executor, k):
+        logits, tokens = rows.launch(lowered, executor, requests[k])
+        assert tokens == expected[k][1] and torch.equal(logits.view(torch.int32), expected[k][0].view(torch.int32))
+        return len(requests[k])
+
+    with_fences = edited.executor(fenced)
+    assert all(check(with_fences, k) for k in range(len(requests)))
+    done = launches = 0
+    while done < SOAK * steps:
+        done, launches = done + check(delayed, launches % len(requests)), launches + 1
+    print(f"{name}: {done} delayed steps of up to 8 rows in {launches} launches, the same bits")
+
+
+@pytest.mark.alone
 def test_bounding_the_waits_costs_under_one_percent(llama):
     lowered, weights = lower(llama), dict(llama.named_parameters(remove_duplicate=False))
     bounded, unbounded = edited.executor(lowered), edited.executor(lowered, edited.with_unbounded_waits)
-    sequence = Sequence(lowered.schedule, 256, llama.device)
+    member = Member(KVCache(lowered.schedule, 256, llama.device))
     bounded.bind(weights, lowered.tables), unbounded.bind(weights, lowered.tables)
 
     def seconds(executor):
         start = time.perf_counter()
-        with executor.launch(Request([Member(sequence, [1])], 255)) as flight:
+        with executor.launch(Request([member], [[Run(0, 0, [1])]], 255)) as flight:
             assert len(list(flight)) == 255
         return time.perf_counter() - start
 

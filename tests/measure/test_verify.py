@@ -16,7 +16,7 @@ def test_a_promise_holds_until_the_result_is_wrong(name, precision, promise):
     prompts = [random_prompts(compiled, lengths) for lengths in ([1], [260, 260])]
     parity = verify(compiled, prompts, 8)
     assert (parity.holds, parity.promise, parity.positions) == (True, promise, 3 * 8)
-    tables = engine_of(compiled).tables
+    tables = engine_of(compiled).tables(1, long=False)
     tables["table0"].copy_(torch.roll(tables["table0"], 1, 0))
     parity = verify(compiled, prompts[:1], 16)
     assert not parity.holds and "IS BROKEN" in str(parity)

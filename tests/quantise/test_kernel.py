@@ -75,7 +75,10 @@ def test_the_prefill_dequantises_as_torch_does(format, device):
     for use, shape, dtype in ((Use(), (21, 200), torch.float32), (Use(False, "rows"), (2, 20, 48), torch.float32)):
         matrix = random_codes(format, use, shape).to(device).stored()
         with backend.current():
-            assert torch.equal(backend.dense(matrix, dtype), matrix.dense(dtype))
+            assert torch.equal(
+                backend.dense(matrix, matrix.codes.new_empty(2 * matrix.codes.numel(), dtype=dtype)),
+                matrix.dense(dtype),
+            )
 
 
 @pytest.mark.gpu

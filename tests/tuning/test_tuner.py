@@ -226,6 +226,6 @@ def test_packed_copies_follow_the_weights(tmp_path, device):
     for _ in range(2):
         ids = torch.tensor([[1, 2, 3]], device=device)
         assert torch.equal(*(m.generate(ids, max_new_tokens=8) for m in (compiled, tiny.reference(model))))
-        packed = engine_of(compiled).packed["lm_head.weight:packed"]
+        packed = engine_of(compiled).weights.packed["lm_head.weight:packed"]
         assert torch.equal(packed.transpose(1, 2).reshape(256, 64), model.lm_head.weight)
         model.lm_head.weight.data.neg_()

@@ -12,9 +12,9 @@ import torch
 from megac.codegen import prefill, source
 from megac.ir import block
 from megac.quantise.coded import tensors_of
-from megac.runtime.arguments import dense_argument, formula_argument
 from megac.runtime.cpu import CpuBackend
 from megac.runtime.launch import KernelExecutor
+from megac.runtime.prefill.arguments import dense_argument, formula_argument
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
@@ -87,31 +87,32 @@ class TwinExecutor(KernelExecutor):
 
     def start(self, launch, flight):
         self.arena.fill_(-1)[: self.schedule.arena.cleared] = 0
-        sequences = [member.sequence for member in flight.request.members]
-        unwritten = [kv[..., len(s.tokens) :, :] for s in sequences for kv in s.caches.values()]
-        beyond = [rows[..., launch.steps :, :].clone() for rows in unwritten]
-        for rows in unwritten:
-            rows.fill_(torch.nan)
-        own = [self.arena, self.addresses, self.maps, flight.halt.zero_(), flight.shared, flight.words]
-        own += [view.maps for view in flight.views] + [flight.timeline] * self.records_timeline
+        request, unwritten = flight.request, []
+        caches = [member.cache for member in request.members if member.cache]
+        for k, (own, last) in enumerate(zip(caches, request.last_runs(), strict=False)):
+            ends = [
+                last.end + request.new_tokens - 1,
+                *(r.end for runs in request.given for r in runs if r.member == k),
+            ]
+            unwritten += [planes[..., len(own.tokens) : max(ends), :] for planes in own.caches.values()]
+        for positions in unwritten:
+            positions.fill_(torch.nan)
+        own = [self.arena, self.addresses, self.maps, flight.shared, flight.words]
+        own += [self.cache_maps(cache) for cache in caches] + [flight.timeline] * self.records_timeline
         self.seed += 1
-        tensors = own + self.inputs + [sequence.storage for sequence in sequences]
+        tensors = own + self.inputs + [cache.storage for cache in caches]
         run(self.library, launch, self.schedule.sms, block.shared_bytes(self.schedule), tensors, self.seed)
-        for rows, before in zip(unwritten, beyond, strict=True):
-            rows[..., launch.steps :, :] = before
-        return Ended()
+        flight.running = Ended()
 
 
 class TwinBackend(CpuBackend):
-    most_given = 3
-
     def executor(self, certified):
         return TwinExecutor(certified)
 
-    def dense(self, matrix, dtype):
-        library = build(prefill.render_dense(matrix.format, str(dtype).removeprefix("torch.")), prefill.DENSE_NAME)
-        argument, values = dense_argument(matrix, dtype)
-        run(library, argument, -(-argument[-1] // prefill.THREADS), 0, tensors_of(matrix), 0)
+    def dense(self, matrix, room):
+        library = build(prefill.render_dense(matrix.format, str(room.dtype).removeprefix("torch.")), prefill.DENSE_NAME)
+        argument, values = dense_argument(matrix, room)
+        run(library, argument, -(-argument.pieces // prefill.THREADS), 0, tensors_of(matrix), 0)
         return values
 
     def formula(self, work):

@@ -10,7 +10,7 @@ import torch
 
 import megac
 from megac import api
-from megac.generation.engine import Engine
+from megac.engine.engine import Engine
 from megac.measure.verify import continuation, random_prompts, verify
 from tests import tiny
 

@@ -1,12 +1,12 @@
 // What the threads of a block share, and how they wait.
 
 constexpr int CONSUMERS = 32 * WARPS;
-constexpr int TEAM = CONSUMERS / BATCH;  // threads for each sequence, where the sequences part ways
+constexpr int TEAM = CONSUMERS / BATCH;  // threads for each row of the step, where the rows part ways
 constexpr int UNIT_BYTES = SLOT_BYTES / 2;  // laid out as [strip][row][16-byte piece ^ row]
 constexpr u64 RUNNING = 0;
 constexpr u32 FINISHED = ~0u;
 
-struct At { int sequence, i; };
+struct At { int row, i; };  // a row of the step, and an element
 
 struct alignas(16) Task { int kind, start, stop, zero; };  // kind 0 is no task
 
@@ -16,10 +16,12 @@ struct Shared {
   Task tasks[PHASES];
   u64 full[SLOTS], empty[SLOTS], addresses[ADDRESSES];
   alignas(16) float totals[TOTALS][BATCH][WARPS];
-  float dots[WARPS][BATCH][ROUND_DOTS + 4 * (BATCH > 1)];  // padded, so that no two sequences meet in a bank
-  u32 best[2][WARPS], tokens[BATCH], ended[BATCH];
-  u32 steps_done;  // by the consumers; FINISHED once they take no more
-  int routes[BATCH * CHOSEN + 1];  // the producer's own: each sequence's experts
+  float dots[WARPS][BATCH][ROUND_DOTS + 4 * (BATCH > 1)];  // padded, so that no two rows meet in a bank
+  u32 best[2][WARPS];
+  Row rows[BATCH];  // of the consumers' step
+  u32 ended[BATCH];  // for each sequence
+  u32 steps_done, steps_issued;  // by the consumers and by the producer; FINISHED once they take no more
+  int routes[BATCH * CHOSEN + 1];  // the producer's own: each row's experts
 
   DEVICE u32* scales(int slot, int unit) { return (u32*)(staging + STAGING_BYTES + slot * SCALE_BYTES + unit * SCALE_BYTES / 2); }
 };
@@ -51,7 +53,10 @@ struct Role {
     return shared.tasks[phase];
   }
 
-  DEVICE int position(int sequence) const { return launch.sequences[sequence].capacity ? launch.sequences[sequence].start + step : 0; }
+  // A kernel of one row knows all but the token without a load.
+  DEVICE Row row(int k) const { return BATCH == 1 ? Row{shared.rows[0].token, launch.sequences[0].start + step, 0, 0, 1} : shared.rows[k]; }
+  DEVICE const Sequence& sequence(int k) const { return launch.sequences[row(k).sequence]; }
+  DEVICE bool ends_run(int k) const { return row(k).first + row(k).count == k + 1; }
 
   DEVICE void record(Moment moment, u32 value) const {
     store_relaxed(launch.timeline + (((u64)step * TURNS + turn) * SMS + block_index()) * MOMENTS + moment, value);
@@ -120,7 +125,7 @@ struct Consumer : Role {
     if (TIMELINE && thread == CONSUMERS - 32 && moment == DONE) record(STARVED, idle), idle = 0;
   }
 
-  DEVICE int sequence() const { return warp / (TEAM / 32); }
+  DEVICE int own_row() const { return warp / (TEAM / 32); }
   DEVICE int member() const { return thread % TEAM; }
 
   static DEVICE void sync() { sync_threads<CONSUMERS>(); }

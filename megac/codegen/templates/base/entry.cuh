@@ -11,8 +11,9 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
       if (launch.sequences[k % BATCH].capacity) acquire_map(launch.sequences[k % BATCH].maps + k / BATCH);
   }
   if (thread < SLOTS) barrier_init(&shared.full[thread], COPIERS), barrier_init(&shared.empty[thread], WARPS);
-  if (thread < BATCH) shared.tokens[thread] = launch.sequences[thread].token, shared.ended[thread] = launch.sequences[thread].finished;
+  if (thread < BATCH) shared.rows[thread] = launch.rows[thread], shared.ended[thread] = !launch.sequences[thread].capacity;
   if (thread == 0) shared.steps_done = 0;
+  if (thread == 0 && BATCH > 1) shared.steps_issued = 0;
   sync_block();
 
   if (warp_index() < WARPS) {
@@ -28,7 +29,9 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
       // One producer asks the host once a step. Its ring is still full of the last step's head, which hides the trip.
       if (p.step && block_index() == 0 && load_from_host(launch.cancel)) raise_to(launch.halt, ~0ull);
       run_step(p);
+      p.release_rows(p.step + 1);
     }
+    p.release_rows(FINISHED);
     p.drain();
   }
 }

@@ -53,13 +53,13 @@ template <int N, class Term> DEVICE float tree_sum(Term term, int first = 0) {
   else return tree_sum<N / 2>(term, first) + tree_sum<N - N / 2>(term, first + N / 2);
 }
 
-// A sequence's first `known` totals, each the sum of the warps' shares in a fixed order.
+// A row's first `known` totals, each the sum of the warps' shares in a fixed order.
 template <int N> struct Totals {
   float of[N + 1] = {};
 
-  DEVICE Totals(const Consumer& c, int sequence, int known = N) {
+  DEVICE Totals(const Consumer& c, int row, int known = N) {
 #pragma unroll
     for (int k = 0; k < N; k++)
-      if (k < known) of[k] = tree_sum<WARPS>([&](int w) { return c.shared.totals[k][sequence][w]; });
+      if (k < known) of[k] = tree_sum<WARPS>([&](int w) { return c.shared.totals[k][row][w]; });
   }
 };

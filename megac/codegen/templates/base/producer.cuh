@@ -1,5 +1,5 @@
 // The producer copies weights, keys and values into the ring, in the order in which the consumers multiply them.
-// It waits only for routes and for the last step's appends, so it runs ahead across phases, layers and tokens.
+// It waits only for routes and for the end of the last step, so it runs ahead across phases, layers and tokens.
 
 // How a product is cut up. A task takes its rows in rounds, a round takes the columns in chunks, and
 // a chunk takes the round's rows in tiles. A tile is two units: of one matrix, or one of each.
@@ -13,9 +13,9 @@ template <class Op> struct Tiling {
   static constexpr int ROUND_ROWS = ROUND_DOTS / Op::MATRICES;
   static constexpr int CHUNKS = divide_up(Op::COLUMNS, Op::CHUNK);
 
-  // Sequences share a tile, unless each has experts of its own. Those that only fill the batch come last.
-  static DEVICE bool has_tiles(const Role& role, int sequence) {
-    return sequence == 0 || (Op::CHOSEN > 0 && sequence < BATCH && role.launch.sequences[sequence].capacity);
+  // The step's rows share a tile, unless each has experts of its own. Dead rows come last.
+  static DEVICE bool has_tiles(const Role& role, int batch_row) {
+    return batch_row == 0 || (Op::CHOSEN > 0 && batch_row < BATCH && role.row(batch_row).count);
   }
 };
 
@@ -35,7 +35,7 @@ struct Producer : Role {
   u64 sizes = 0;  // of the slots in flight, the oldest lowest: four bits for the strips of each, less one
   static_assert(2 * WARPS <= 16, "a slot's strips do not fit four bits");
   bool ended = false;
-  int appends_seen = 0;  // in steps
+  int steps_seen = 0;  // to have ended
 
   DEVICE Producer(Shared& shared, const Launch& launch) : Role(shared, launch) {}
 
@@ -54,12 +54,22 @@ struct Producer : Role {
 
   DEVICE bool finished() const { return all_copiers(load_flag(&shared.steps_done) == FINISHED); }
 
-  // The consumers have acquired every SM's appends when they end a step. Their waits are bounded, so this one is too.
-  DEVICE void see_appends() {
-    if (appends_seen == step) return;
+  // When the consumers end a step, they have acquired every SM's appends and laid out the next step's rows.
+  // Their waits are bounded, so this one is too.
+  DEVICE void await_last_step() {
+    if (steps_seen == step) return;
     timed([&] { while (!all_copiers(load_flag(&shared.steps_done) >= (u32)step)) {} });
     if constexpr (BULK_COPIES) fence_copies();
-    appends_seen = step;
+    steps_seen = step;
+  }
+
+  // These two enclose the producer's reads of a step's rows. A lone row is always at the next position.
+  DEVICE void await_rows() {
+    if constexpr (BATCH > 1) await_last_step();
+  }
+  DEVICE void release_rows(u32 steps) {
+    if constexpr (BATCH > 1 && !BULK_COPIES) sync_warp();
+    if constexpr (BATCH > 1) store_flag(&shared.steps_issued, steps);
   }
 
   DEVICE void land_oldest() {
@@ -99,21 +109,21 @@ struct Producer : Role {
 
   // The numbers are clamped, since after a wait that gave up they may be anything.
   template <class Op> DEVICE void read_routes() {
-    Op::lead(*this);
+    await_rows(), Op::lead(*this);
 #pragma unroll 1
-    for (int sequence = 0; sequence < BATCH; sequence++) {
+    for (int batch_row = 0; batch_row < BATCH; batch_row++) {
       Words<Op::CHOSEN, false> numbers;
       until_routed([&] {
-        numbers.load(launch.arena + Op::route(At{sequence, Op::CHOSEN}), 0, [](u32 k) { return k; });
+        numbers.load(launch.arena + Op::route(At{batch_row, Op::CHOSEN}), 0, [](u32 k) { return k; });
         return !Op::ROUTE_TAGGED || numbers.tagged(Op::route_tag(*this));
       });
 #pragma unroll
-      for (int k = 0; k < Op::CHOSEN; k++) shared.routes[sequence * CHOSEN + k] = (int)fminf(fmaxf(numbers[k], 0), Op::EXPERTS - 1);
+      for (int k = 0; k < Op::CHOSEN; k++) shared.routes[batch_row * CHOSEN + k] = (int)fminf(fmaxf(numbers[k], 0), Op::EXPERTS - 1);
     }
   }
 
   // A matrix of whole strips has a 3D map, which copies BOX strips at once. Any other has a 2D map.
-  template <class Op> DEVICE void copy_unit(int unit, const typename Tiling<Op>::Matrix& matrix, int first_row, int sequence, int row, int column) {
+  template <class Op> DEVICE void copy_unit(int unit, const typename Tiling<Op>::Matrix& matrix, int first_row, int batch_row, int row, int column) {
     typedef Tiling<Op> Cut;
     constexpr int STRIP = Cut::STRIP;
     u64* full = &shared.full[cursor.slot];
@@ -121,7 +131,7 @@ struct Producer : Role {
       u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES + strip * UNIT_ROWS * STRIP_BYTES;
       int y = row, x = column + strip * STRIP;
       if constexpr (Op::CHOSEN > 0) {
-        const int expert = shared.routes[sequence * CHOSEN + y / Op::CHOSEN_ROWS + x / Op::CHOSEN_COLUMNS];
+        const int expert = shared.routes[batch_row * CHOSEN + y / Op::CHOSEN_ROWS + x / Op::CHOSEN_COLUMNS];
         y = expert * Op::EXPERT_ROWS + y % Op::CHOSEN_ROWS, x %= Op::CHOSEN_COLUMNS;
       }
       if constexpr (Cut::CODED) copy_scales<Op>(unit, strip, first_row + y, x, column);
@@ -176,14 +186,14 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
       for (int row = round; row < end; row += Cut::TILE_ROWS) {
         const int second_row = Op::MATRICES == 2 ? row : row + Cut::UNIT, units = second_row < end ? 2 : 1;
 #pragma unroll 1
-        for (int sequence = 0; Cut::has_tiles(p, sequence); sequence++) {
+        for (int batch_row = 0; Cut::has_tiles(p, batch_row); batch_row++) {
 #pragma unroll 1
           for (int column = chunk; column < lesser(Op::COLUMNS, chunk + Op::CHUNK); column += Cut::SLOT_COLUMNS) {
             const int strips = units * lesser(WARPS, divide_up(Op::COLUMNS - column, Cut::STRIP));
             if (!p.claim_slot(budget - strips)) return;
             begin_copies(&p.shared.full[p.cursor.slot], units * p.unit_bytes<Op>(column));
-            p.copy_unit<Op>(0, first, Op::FIRST_ROW, sequence, row, column);
-            if (units == 2) p.copy_unit<Op>(1, second, Op::LAST_ROW, sequence, second_row, column);
+            p.copy_unit<Op>(0, first, Op::FIRST_ROW, batch_row, row, column);
+            if (units == 2) p.copy_unit<Op>(1, second, Op::LAST_ROW, batch_row, second_row, column);
             p.leave_slot(strips);
           }
         }

@@ -1,29 +1,35 @@
-// Attention for a range of query heads: the current position, then the past, from the ring or from a split-KV op's parts.
+// Attention for a range of query heads, with a team for each row of the step. A row takes its own position; then its
+// run's earlier rows, from shared memory; then the cache below the run, from the ring or from a split-KV op's partials.
 
-template <class Op> struct Attender : Heads<Op, BATCH> {
-  typedef Heads<Op, BATCH> H;
+template <class Op> struct Attender : Heads<Op, BATCH, 1> {
+  typedef Heads<Op, BATCH, 1> H;
   typedef typename Op::Cached T;
   static constexpr int SIZE = H::SIZE, DIMS = H::DIMS, HELD = H::HELD;
-  static constexpr int MOST_WORDS = 17;  // of parts, that a thread can hold without spilling
-  using H::at, H::c, H::each, H::has_dim, H::out, H::queries, H::sum, H::top;
+  static constexpr int MOST_WORDS = Op::BUNDLE == 1 ? 17 : 32;  // of partials, that a thread can hold without spilling
+  static constexpr bool ALWAYS_SPLIT = Op::SPLITS > 0 && Op::SPLIT_ABOVE == 0;
+  using H::at, H::c, H::each, H::first_row, H::has_dim, H::out, H::room, H::sum, H::top;
 
   const Past<Op> past;
 
-  DEVICE Attender(Consumer& c, int first, int count) : H(c, c.sequence(), first, count), past(c, c.sequence()) {}
+  DEVICE Attender(Consumer& c, int first, int count) : H(c, c.own_row(), 1, first, count), past(c, c.own_row()) {}
 
-  DEVICE At kv(int d) const { return {H::sequence, H::first / Past<Op>::GROUP * SIZE + H::safe_dim(d)}; }
+  DEVICE At kv(int d) const { return {first_row, H::first / Past<Op>::GROUP * SIZE + H::safe_dim(d)}; }
 
+  // Every task keeps the step's keys and values for itself. The one with a KV head's first query head appends them.
   DEVICE void append(int d, typename T::Bits key, typename T::Bits value) const {
-    const Sequence& own = c.launch.sequences[H::sequence];
-    if (H::first % Past<Op>::GROUP || H::place(0) || !has_dim(d) || !own.capacity) return;
+    if (H::place(0) || !has_dim(d)) return;
+    if constexpr (BATCH > 1) room.fresh[first_row][0][H::dim(d)] = key, room.fresh[first_row][1][H::dim(d)] = value;
+    if (H::first % Past<Op>::GROUP || !c.row(first_row).count) return;
+    const Sequence& own = c.sequence(first_row);
     const u64 head_items = (u64)own.capacity * SIZE;
     auto* to = (typename T::Bits*)(own.cache + (u64)own.capacity * Op::CACHE_OFFSET);
-    to += (2 * c.layer * Op::KV_HEADS + H::first / Past<Op>::GROUP) * head_items + past.position * SIZE + H::dim(d);
+    to += (2 * c.layer * Op::KV_HEADS + H::first / Past<Op>::GROUP) * head_items + (past.stop + past.earlier) * SIZE + H::dim(d);
     store_relaxed(to, key), store_relaxed(to + Op::KV_HEADS * head_items, value);
   }
 
   // Starts the softmax with this position. Each head's threads compute the key and the value for themselves.
   DEVICE void take_current(bool waits) {
+    typename Op::Query queries[HELD][DIMS];
     typename Op::Key keys[DIMS];
     typename Op::Value values[DIMS];
     const auto each_formula = [&](auto action) {
@@ -59,17 +65,49 @@ template <class Op> struct Attender : Heads<Op, BATCH> {
     each([&](int h, int) { top[h] = scaled_score<Op>(dots[h]), sum[h] = 1; });
   }
 
-  // Takes in N parts from `first` on. Lane k reads the top and the sum of the k-th, and every lane its own values.
-  template <int N> DEVICE void merge_parts(int first) {
-    const int count = lesser(N, past.parts - first), word = Op::partials(At{H::sequence, 0});
-    u64 scales[HELD][2], values[HELD][DIMS][N];
-    // Past the last part, the last is read again and gets no share.
+  // The causal triangle: the `count` rows before this one. Each warp takes whole dot products, with the staged query.
+  DEVICE void take_earlier_rows(int count) {
+    const auto earlier = [&](int n) -> auto& { return room.fresh[first_row - lesser(n + 1, count)]; };
+#pragma unroll
+    for (int h = 0; h < HELD; h++) {
+      float scores[BATCH - 1] = {}, new_top = top[h];
+#pragma unroll
+      for (int first = 0; first < SIZE; first += 32) {
+        const int dim = lesser(first + c.lane, SIZE - 1);
+        float query = 0;
+#pragma unroll
+        for (int part = 0; part < H::F::PARTS; part++) query += H::F::T::widen(room.queries[first_row][part][H::head(h)][dim]);
+#pragma unroll
+        for (int n = 0; n < BATCH - 1; n++) scores[n] += first + c.lane < SIZE ? query * T::widen(earlier(n)[0][dim]) : 0;
+      }
+#pragma unroll
+      for (int n = 0; n < BATCH - 1; n++) scores[n] = scaled_score<Op>(lane_sum(scores[n])), new_top = fmaxf(new_top, scores[n]);
+      H::raise_top(h, new_top);
+#pragma unroll
+      for (int n = 0; n < BATCH - 1; n++) {
+        const float weight = n < count ? softmax_weight(scores[n], new_top) : 0;
+        sum[h] += weight;
+#pragma unroll
+        for (int d = 0; d < DIMS; d++) out[h][d] += weight * T::widen(earlier(n)[1][H::safe_dim(d)]);
+      }
+    }
+  }
+
+  // Takes in the partials of N splits from `first` on. Lane k reads the top and the sum of the k-th, and every lane its own values.
+  template <int N> DEVICE void merge_partials(int first) {
+    const int count = lesser(N, past.splits - first), word = Op::partials(At{0, 0});
+    u64 scales[HELD][2], values[HELD][DIMS][N] = {};
+    // Past the last split, the last is read again and gets no share. With bundles N may be far too many, so it is not read.
     const auto each_word = [&](auto action) {
       each([&](int h, int d) {
 #pragma unroll
-        for (int j = 0; j < 2 * (d == 0); j++) action(scales[h][j], H::part(word, first + lesser(c.lane, count - 1), h) + j);
+        for (int j = 0; j < 2 * (d == 0); j++) action(scales[h][j], H::partial(word, past.lead, first + lesser(c.lane, count - 1), h) + j);
 #pragma unroll
-        for (int k = 0; k < N; k++) action(values[h][d][k], H::part(word, first, h) + 2 + H::safe_dim(d) + lesser(k, count - 1) * H::PART_STRIDE);
+        for (int k = 0; k < N; k++) {
+          const u64* from = H::partial(word, past.lead, first, h) + 2 + H::safe_dim(d);
+          if constexpr (Op::BUNDLE == 1) action(values[h][d][k], from + lesser(k, count - 1) * H::SPLIT_STRIDE);
+          else if (k < count) action(values[h][d][k], from + k * H::SPLIT_STRIDE);
+        }
       });
     };
     const auto load = [&] { each_word([](u64& x, const u64* from) { x = load_relaxed(from); }); };
@@ -97,20 +135,24 @@ template <class Op> struct Attender : Heads<Op, BATCH> {
   // `last` says that no read follows these heads'.
   DEVICE void attend(bool waits, bool last) {
     take_current(waits);
+    if constexpr (BATCH > 1)
+      if (past.earlier_in_window()) take_earlier_rows(past.earlier_in_window());
     if constexpr (Op::SPLITS > 0) {
-      constexpr int N = divide_up(Op::SPLITS, divide_up(Op::SPLITS, greater(1, MOST_WORDS / (HELD * DIMS))));
+      constexpr int MOST = Op::SPLITS * Op::BUNDLE, N = divide_up(MOST, divide_up(MOST, greater(1, MOST_WORDS / (HELD * DIMS))));
 #pragma unroll 1
-      for (int first = 0; first < past.parts; first += N) merge_parts<N>(first);
+      for (int first = 0; first < past.splits; first += N) merge_partials<N>(first);
     }
     int slots = 0;
+    if constexpr (!ALWAYS_SPLIT) {
 #pragma unroll
-    for (int sequence = 0; sequence < BATCH; sequence++) slots += 2 * divide_up(Past<Op>(c, sequence).unsplit().blocks(), Past<Op>::TILE);
+      for (int row = 0; row < BATCH; row++) slots += 2 * divide_up(Past<Op>(c, row).unsplit().blocks(), Past<Op>::TILE);
+    }
     if (last && slots < Op::EARLY) c.sync(), Op::signal(c);
 #pragma unroll 1
-    for (int sequence = 0; sequence < BATCH; sequence++) {
-      const Span span = Past<Op>(c, sequence).unsplit();
-      if (span.blocks()) H::sweep(sequence, span);
-      if (BATCH > 1 && span.blocks()) c.sync();
+    for (int row = 0; row < BATCH && !ALWAYS_SPLIT; row++) {
+      const Span span = Past<Op>(c, row).unsplit();
+      if (BATCH > 1 && span.blocks()) c.sync();  // all have read the fresh keys and values, or the last sweep's results
+      if (span.blocks()) H::sweep(row, span);
     }
     if (last && Op::EARLY && slots >= Op::EARLY) Op::signal(c);  // a sweep has synced
     each([&](int h, int d) {

@@ -41,19 +41,20 @@ struct Pick {
   }
 };
 
-// The repetition penalty and the ban on early stops. Only this thread ever touches this token's mark.
+// The repetition penalty and the ban on early stops, for a run's last row. In a step only this thread touches this
+// token's mark. The host has marked the tokens of the run's other rows.
 DEVICE float adjusted(const Consumer& c, At at, float logit) {
-  const Sampling& sampling = c.launch.sampling;
-  u8* marks = c.launch.sequences[at.sequence].marks;
-  if (!marks) return logit;
+  const Sampling& sampling = c.sequence(at.row).sampling;
+  u8* marks = c.sequence(at.row).marks;
+  if (!marks || !c.ends_run(at.row)) return logit;
   u8 mark = marks[at.i];
-  if (at.i == c.shared.tokens[at.sequence]) marks[at.i] = mark |= SEEN;
+  if (at.i == c.row(at.row).token) marks[at.i] = mark |= SEEN;
   if (mark & SEEN) logit = logit < 0 ? logit * sampling.penalty : divide(logit, sampling.penalty);
-  return mark & BANNED && c.step < sampling.banned_steps ? from_bits(0xff800000) : logit;
+  return mark & BANNED && c.step - c.launch.given_steps < sampling.banned_steps ? from_bits(0xff800000) : logit;
 }
 
 template <class Op> DEVICE void take_logit(Consumer& c, Pick& pick, At at, float logit) {
-  if (c.launch.logits) c.launch.logits[((u64)c.step * BATCH + at.sequence) * VOCABULARY + at.i] = logit;
+  if (c.launch.logits) c.launch.logits[((u64)c.step * BATCH + at.row) * VOCABULARY + at.i] = logit;
   const u32 ordinal = ordinal_of(Op::ORDINALS ? adjusted(c, at, logit) : logit);
   if constexpr (Op::ORDINALS) store_relaxed(c.launch.arena + Op::ordinals(at), ordinal);
   pick.offer(ordinal, at.i);
@@ -61,34 +62,58 @@ template <class Op> DEVICE void take_logit(Consumer& c, Pick& pick, At at, float
 
 template <class Op> DEVICE void publish_pick(Consumer& c, Pick pick) {
   pick.settle_in_warps<TEAM / 32>(c);
-  if (c.member() == 0) pick.store(c.launch.arena + Op::output(At{c.sequence(), 2 * block_index()}));
+  if (c.member() == 0) pick.store(c.launch.arena + Op::output(At{c.own_row(), 2 * block_index()}));
   c.sync();
 }
 
-// Every SM makes the same choices, a warp for each sequence, so the tokens and the stop need no further hand-over.
+// Row k of the next step: as the host gave it, or else sequence k's, still without its token.
+DEVICE Row next_row(const Consumer& c, int k) {
+  const Sequence& sequence = c.launch.sequences[k];
+  if (c.step >= c.launch.given_steps) return sequence.capacity ? Row{0, sequence.start + c.step + 1, (u8)k, (u8)k, 1} : Row{0, 0, 0, (u8)k, 0};
+  const u32* words = (const u32*)(c.launch.given + c.step * BATCH + k);
+  const u32 token = load_constant(words), position = load_constant(words + 1), run = load_constant(words + 2);
+  return {token, (int)position, (u8)run, (u8)(run >> 8), (u8)(run >> 16)};
+}
+
+DEVICE int last_row(const Consumer& c, int sequence) {
+  const Row row = c.row(c.lane % BATCH);
+  return BATCH == 1 ? 0 : warp_max(row.count && row.sequence == sequence ? c.lane % BATCH : 0);
+}
+
+// Every SM makes the same choices, so the tokens and the stop need no further hand-over. Warp k chooses for sequence k,
+// from the logits of its run's last row, and lays out row k of the next step.
 template <class Op> DEVICE void choose(Consumer& c, int, int) {
   const Launch& launch = c.launch;
-  const int sequence = c.warp;
-  const bool chooses = sequence < BATCH, given = c.step < launch.given_steps;
-  u32 token = chooses && given ? load_constant(launch.given + c.step * BATCH + sequence) : 0;
-  const u32 stop = c.lane < launch.stop_count ? load_constant(launch.stops + c.lane) : ~0u;
+  const int k = c.warp % BATCH, row = last_row(c, k);
+  const Sequence& sequence = launch.sequences[k];
+  const bool serves = c.warp < BATCH, chooses = c.step >= launch.given_steps && sequence.capacity;
+  Row next = next_row(c, k);
+  const u32 stop = c.lane < sequence.stop_count ? load_constant(sequence.stops + c.lane) : ~0u;
+  // The producer has made all of this step's copies, but it may still read the rows in tasks that need none.
+  if constexpr (BATCH > 1) c.until(COPY, 0, [&] { return load_flag(&c.shared.steps_issued) > (u32)c.step; }, pause);
   Op::wait(c);
 
   // An SM that gives up says so before it signals. Its picks may be garbage.
   bool halted = c.gave_up || c.ring_failed, goes_on = false;
-  if (chooses) {
+  if (serves) {
     const u64 halt = load_relaxed(launch.halt);
-    const Pick pick = Pick::best_of<Op::COUNT>(c, launch.arena + Op::picks(At{sequence, Op::SAMPLED ? 2 * sequence : 0}));
+    const Pick pick = Pick::best_of<Op::COUNT>(c, launch.arena + Op::picks(At{row, Op::SAMPLED ? 2 * row : 0}));
     halted |= halt != RUNNING;
-    if (!given) token = pick.id < VOCABULARY ? pick.id : 0;
-    u32 ends = token == stop;
-    for (int k = 32 + c.lane; k < launch.stop_count; k += 32) ends |= token == load_constant(launch.stops + k);
-    goes_on = !warp_max((ends && !given) | c.shared.ended[sequence]);
-    if (c.lane == 0) c.shared.tokens[sequence] = token, c.shared.ended[sequence] = !goes_on;
-    if (c.lane == 0 && block_index() == 0 && !halted && launch.sequences[sequence].capacity)
-      store_to_host(launch.tokens + c.step * BATCH + sequence, Op::SAMPLED && !given && pick.id == NO_DRAW ? NO_DRAW : token);
+    if (chooses) next.token = pick.id < VOCABULARY ? pick.id : 0;
+    u32 ends = next.token == stop;
+    for (int n = 32 + c.lane; n < sequence.stop_count; n += 32) ends |= next.token == load_constant(sequence.stops + n);
+    goes_on = !warp_max((ends && chooses) | c.shared.ended[k]);
+    if (c.lane == 0) c.shared.ended[k] = !goes_on;
+    if (c.lane == 0 && block_index() == 0 && !halted && chooses)
+      store_to_host(launch.tokens + (c.step - launch.given_steps) * BATCH + k, Op::SAMPLED && pick.id == NO_DRAW ? NO_DRAW : next.token);
   }
-  if constexpr (BATCH == 1) c.stopped = sync_threads_any<CONSUMERS>(halted || (chooses && !goes_on));
-  else c.stopped = sync_threads_any<CONSUMERS>(halted) | !sync_threads_any<CONSUMERS>(goes_on);
+  if constexpr (BATCH == 1) {
+    if (c.thread == 0) c.shared.rows[0].token = next.token;
+    c.stopped = sync_threads_any<CONSUMERS>(halted || (serves && !goes_on));
+  } else {
+    c.stopped = sync_threads_any<CONSUMERS>(halted);  // after this, no warp reads this step's rows
+    if (serves && c.lane == 0) c.shared.rows[k] = next;
+    c.stopped |= !sync_threads_any<CONSUMERS>(goes_on);
+  }
   Op::signal(c);
 }

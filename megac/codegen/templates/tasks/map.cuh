@@ -7,18 +7,18 @@ template <class Op> DEVICE void map_elements(Consumer& c, int start, int stop) {
     const bool own = i < stop;
     typename Op::Term terms[BATCH];
 #pragma unroll
-    for (int sequence = 0; sequence < BATCH; sequence++)
-      if (own) terms[sequence].prefetch(c, At{sequence, i});
+    for (int row = 0; row < BATCH; row++)
+      if (own) terms[row].prefetch(c, At{row, i});
     if (first == start) Op::wait(c);
     gather(c, [&](auto action) {
 #pragma unroll
-      for (int sequence = 0; sequence < BATCH; sequence++)
-        if (own) action(terms[sequence], At{sequence, i});
+      for (int row = 0; row < BATCH; row++)
+        if (own) action(terms[row], At{row, i});
     });
     if (!own) continue;
 #pragma unroll
-    for (int sequence = 0; sequence < BATCH; sequence++)
-      c.publish(Op::output(At{sequence, i}), terms[sequence].value(i, 0, nullptr, nullptr), Op::tag(c));
+    for (int row = 0; row < BATCH; row++)
+      c.publish(Op::output(At{row, i}), terms[row].value(i, 0, nullptr, nullptr), Op::tag(c));
   }
   c.sync();
 }
@@ -31,7 +31,7 @@ template <class Op> DEVICE void map_sums(Consumer& c, int start, int stop) {
 #pragma unroll 1
     for (int first = 0; first < Op::WIDTH; first += N * TEAM) {
       const auto along = [&](int n) { return first + n * TEAM + c.member(); };
-      const auto place = [&](int n) { return At{c.sequence(), i * Op::WIDTH + lesser(along(n), Op::WIDTH - 1)}; };
+      const auto place = [&](int n) { return At{c.own_row(), i * Op::WIDTH + lesser(along(n), Op::WIDTH - 1)}; };
       typename Op::Term terms[N];
 #pragma unroll
       for (int n = 0; n < N; n++) terms[n].prefetch(c, place(n));
@@ -46,7 +46,7 @@ template <class Op> DEVICE void map_sums(Consumer& c, int start, int stop) {
     c.sync();
     if (c.member() == 0) {
       for (int w = 1; w < TEAM / 32; w++) sum += shares[w];
-      c.publish(Op::output(At{c.sequence(), i}), sum, Op::tag(c));
+      c.publish(Op::output(At{c.own_row(), i}), sum, Op::tag(c));
     }
     c.sync();
   }

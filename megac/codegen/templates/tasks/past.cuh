@@ -1,7 +1,7 @@
 // Which cached positions a task reads, and the producer's copies of them.
 //
-// Positions go in blocks of KV_ROWS, counted back from the last, so that no copy touches a row that is not yet
-// written. A tile of blocks takes two slots: its keys, then its values, each as [block][strip][row][piece ^ row].
+// Positions go in blocks of KV_ROWS, counted back from the last, so that no copy touches one that is not yet
+// written. A tile of blocks takes two slots: its keys, then its values, each as [block][strip][position][piece ^ position].
 
 struct Span {
   int first, stop;
@@ -15,36 +15,53 @@ template <class Op> struct Past {
   static constexpr int BOX_BYTES = KV_ROWS * STRIP_BYTES, TILE = SLOT_BYTES / BOX_BYTES / STRIPS;
   static constexpr int GROUP = Op::HEADS / Op::KV_HEADS;
 
-  u32 position, length, parts;  // with no parts, attention reads the past itself
+  // All rows of a run read the cache below `stop`, the run's first position. A run is cut into bundles: this row's has
+  // `rows` rows from `lead` on. The lead's window reaches furthest back, over `length` positions.
+  u32 stop, window, earlier;  // the last counts the run's rows before this one
+  u32 lead, rows, length, splits;  // with no splits, attention reads each row's past itself
 
-  DEVICE Past(const Role& role, int sequence) : position(role.position(sequence)) {
-    length = Op::window(role) ? lesser(position, Op::window(role) - 1) : position;
-    parts = length > Op::SPLIT_ABOVE ? lesser(Op::SPLITS, (length + Op::SPLIT_STEP - 1) / Op::SPLIT_STEP) : 0;
+  DEVICE Past(const Role& role, int k) : window(Op::window(role)) {
+    const Row row = role.row(k);
+    earlier = BATCH == 1 ? 0 : k - row.first, stop = row.position - earlier;
+    const u32 before_lead = earlier - earlier % Op::BUNDLE;
+    lead = row.first + before_lead, rows = Op::BUNDLE == 1 ? 1 : lesser(Op::BUNDLE, row.count - before_lead), length = reach(before_lead);
+    splits = length > Op::SPLIT_ABOVE ? lesser(Op::SPLITS * rows, (length + Op::SPLIT_STEP - 1) / Op::SPLIT_STEP) : 0;
   }
-  DEVICE Span unsplit() const { return {(int)(parts ? position : position - length), (int)position}; }
-  DEVICE Span part(u32 k) const {
+  // How many cached positions the run's n-th row attends to.
+  DEVICE u32 reach(int n) const { return window ? lesser(stop, BATCH == 1 ? window - 1 : greater(window - 1 - n, 0)) : stop; }
+  DEVICE int earlier_in_window() const { return window ? lesser(earlier, window - 1) : earlier; }
+  // Where the lead's window starts, which may be before position 0. Each later row's starts one later.
+  DEVICE int window_start() const { return window ? (int)(stop + earlier - earlier % Op::BUNDLE - (window - 1)) : -BATCH; }
+
+  DEVICE Span unsplit() const { return {(int)(splits ? stop : stop - reach(earlier)), (int)stop}; }
+  DEVICE Span split(u32 k) const {
     const u32 blocks = divide_up(length, KV_ROWS);
-    return {(int)position - lesser(length, (k + 1) * blocks / parts * KV_ROWS), (int)(position - k * blocks / parts * KV_ROWS)};
+    return {(int)stop - lesser(length, (k + 1) * blocks / splits * KV_ROWS), (int)(stop - k * blocks / splits * KV_ROWS)};
   }
 
   // How many query heads, from `head` on and short of `stop`, share one read.
   static DEVICE int together(int head, int stop) { return lesser(Op::TOGETHER, lesser(stop - head, GROUP - head % GROUP)); }
 };
 
-// A split-KV op's item.
+// A split-KV op's item. Each row has SPLITS for each KV head, and the rows of a bundle pool theirs.
 template <class Op> struct Item {
-  int part, sequence, head;  // the first of its query heads
+  const int row, head;  // the first of its query heads
+  const Past<Op> past;
+  const int split;
 
-  DEVICE Item(u32 k) : part(k / Op::KV_HEADS / BATCH), sequence(k / Op::KV_HEADS % BATCH), head(k % Op::KV_HEADS * Past<Op>::GROUP) {}
+  DEVICE Item(const Role& role, u32 k)
+      : row(BATCH == 1 ? 0 : k / Op::KV_HEADS / Op::SPLITS), head(k % Op::KV_HEADS * Past<Op>::GROUP), past(role, row),
+        split(k / Op::KV_HEADS - past.lead * Op::SPLITS) {}
+  DEVICE bool active() const { return split < past.splits; }
   DEVICE int end() const { return head + Past<Op>::GROUP; }
 };
 
-template <class Op> DEVICE void copy_past(Producer& p, int sequence, int head, Span span, u64 policy) {
+template <class Op> DEVICE void copy_past(Producer& p, int row, int head, Span span, u64 policy) {
   typedef Past<Op> Cut;
   if (!span.blocks()) return;
-  const Source<STRIP_BYTES / Cut::STRIP, 3> cache(p.launch.sequences[sequence].maps + Op::CACHE);
+  const Source<STRIP_BYTES / Cut::STRIP, 3> cache(p.sequence(row).maps + Op::CACHE);
   const int keys = 2 * p.layer * Op::KV_HEADS + head / Cut::GROUP;
-  p.see_appends();
+  p.await_last_step();
 #pragma unroll 1
   for (int first = 0; first < span.blocks(); first += Cut::TILE) {
     const int blocks = lesser(Cut::TILE, span.blocks() - first), strips = blocks * Cut::STRIPS * KV_ROWS / UNIT_ROWS;
@@ -68,21 +85,21 @@ template <class Op> DEVICE void copy_past(Producer& p, int sequence, int head, S
 
 // A short past is worth keeping in the L2 cache from one token to the next.
 template <class Op> DEVICE void attention(Producer& p, int start, int stop) {
+  p.await_rows();
 #pragma unroll 1
   for (int head = start; head < stop; head += Past<Op>::together(head, stop)) {
 #pragma unroll 1
-    for (int sequence = 0; sequence < BATCH; sequence++)
-      copy_past<Op>(p, sequence, head, Past<Op>(p, sequence).unsplit(), evict_normal_policy());
+    for (int row = 0; row < BATCH; row++) copy_past<Op>(p, row, head, Past<Op>(p, row).unsplit(), evict_normal_policy());
   }
 }
 
 template <class Op> DEVICE void split_kv(Producer& p, int start, int stop) {
+  p.await_rows();
 #pragma unroll 1
   for (int k = start; k < stop; k++) {
-    const Item<Op> item(k);
-    const Past<Op> past(p, item.sequence);
+    const Item<Op> item(p, k);
 #pragma unroll 1
-    for (int head = item.head; item.part < past.parts && head < item.end(); head += Op::TOGETHER)
-      copy_past<Op>(p, item.sequence, head, past.part(item.part), p.policy);
+    for (int head = item.head; item.active() && head < item.end(); head += Op::TOGETHER)
+      copy_past<Op>(p, item.row, head, item.past.split(item.split), p.policy);
   }
 }

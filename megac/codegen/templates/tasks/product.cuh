@@ -1,9 +1,9 @@
-// Rows of one or two matrices times a vector for each sequence.
+// Rows of one or two matrices times a vector for each row of the step. Here the latter is a `batch_row`.
 //
 // Warp w owns every WARPS-th strip of columns. It stages just those columns of the input, so staging
 // needs no barrier, and it leaves its share of each dot product in shared memory for the epilogue.
 
-// A sequence's team finishes that sequence's rows. Their operands load while the round multiplies.
+// Each team finishes the results of its own batch row. Their operands load while the round multiplies.
 template <class Op> struct Finisher {
   static constexpr int ROWS = Tiling<Op>::ROUND_ROWS, N = divide_up(ROWS, TEAM);
 
@@ -18,7 +18,7 @@ template <class Op> struct Finisher {
 #pragma unroll
     for (int n = 0; n < N; n++) {
       const int k = n * TEAM + c.member();
-      if (k < lesser(stop - round, ROWS)) action(results[n], At{c.sequence(), round + k}, k);
+      if (k < lesser(stop - round, ROWS)) action(results[n], At{c.own_row(), round + k}, k);
     }
   }
   DEVICE void prefetch(int round) { each(round, [&](auto& result, At at, int) { result.prefetch(c, at); }); }
@@ -33,8 +33,8 @@ template <class Op> struct Finisher {
       const int first = Op::MATRICES == 2 ? k / UNIT * 2 * UNIT + k % UNIT : k;
       float dots[Op::MATRICES] = {};
 #pragma unroll
-      for (int m = 0; m < Op::MATRICES; m++) dots[m] = tree_sum<WARPS>([&](int w) { return c.shared.dots[w][at.sequence][first + m * UNIT]; });
-      const float y = result.value(at.i, 0, Totals<Op::TOTALS>(c, at.sequence).of, dots);
+      for (int m = 0; m < Op::MATRICES; m++) dots[m] = tree_sum<WARPS>([&](int w) { return c.shared.dots[w][at.row][first + m * UNIT]; });
+      const float y = result.value(at.i, 0, Totals<Op::TOTALS>(c, at.row).of, dots);
       if constexpr (Op::PICKS) take_logit<Op>(c, pick, at, y);
       else c.publish(Op::output(at), y, Op::tag(c));
     });
@@ -85,7 +85,7 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
         for (int tile = round == start ? Op::HELD_TILES : 0; tile < tiles(round); tile++) {
           if (EARLY_TILES && chunk == LAST_CHUNK) signal_before(round, tile);
 #pragma unroll 1
-          for (int sequence = 0; Cut::has_tiles(c, sequence); sequence++) multiply_tile<Op>(c, chunk, scales, tile, sequence);
+          for (int batch_row = 0; Cut::has_tiles(c, batch_row); batch_row++) multiply_tile<Op>(c, chunk, scales, tile, batch_row);
         }
       }
       finisher.settle(round);

@@ -1,4 +1,4 @@
-// The largest of a row of scores, and their places. Warp s serves sequence s, and holds the row in registers.
+// The largest of a router's scores, and their places. Warp r serves row r of the step, and holds its scores in registers.
 
 template <class Op> DEVICE void route(Consumer& c, int, int) {
   constexpr int N = divide_up(Op::SIZE, 32);

@@ -1,4 +1,4 @@
-// Temperature, top-k, top-p and min-p, in transformers' order, on one SM for each sequence.
+// Temperature, top-k, top-p and min-p, in transformers' order, on one SM for each row.
 //
 // Each filter keeps the ordinals from some floor up, so the work is to find floors. All sums are of
 // integers, and the draw is a Gumbel-max over hashes of the ids, so no result depends on timing.
@@ -14,14 +14,14 @@ template <class Op> struct Sampler {
   static_assert(sizeof(Scratch) <= STAGING_BYTES && BINS == CONSUMERS && SMS <= SAMPLE_LIST && SAMPLE_LIST % CONSUMERS == 0, "the sampler does not fit");
 
   Consumer& c;
-  const int sequence;
-  const Sampling& options = c.launch.sampling;
+  const int row;
+  const Sampling& options = c.sequence(row).sampling;
   Scratch& scratch = *(Scratch*)c.shared.staging;
   u32 floor = 1;
   int listed = 0;  // how many tokens the list holds; 0 while the whole vocabulary is in play
   float top;
 
-  DEVICE Sampler(Consumer& c, int sequence) : c(c), sequence(sequence) {}
+  DEVICE Sampler(Consumer& c, int row) : c(c), row(row) {}
 
   // N loads of four ordinals, in flight together. Past the vocabulary they give anything.
   template <int N> struct Run {
@@ -32,7 +32,7 @@ template <class Op> struct Sampler {
     DEVICE Run(const Sampler& s, int start) : first(start + 4 * s.c.thread) {
 #pragma unroll
       for (int k = 0; k < 4 * N; k += 4)
-        load_relaxed4(ordinals + k, s.c.launch.arena + Op::ordinals(At{s.sequence, lesser(id(k), (VOCABULARY - 1) / 4 * 4)}));
+        load_relaxed4(ordinals + k, s.c.launch.arena + Op::ordinals(At{s.row, lesser(id(k), (VOCABULARY - 1) / 4 * 4)}));
     }
   };
 
@@ -56,7 +56,7 @@ template <class Op> struct Sampler {
   // The k-th best of the SMs' picks is a floor under the top k. What lies above it nearly always fits the list.
   DEVICE void shortlist() {
     for (int sm = c.thread; sm < SMS; sm += CONSUMERS)
-      scratch.ordinals[sm] = load_relaxed(c.launch.arena + Op::picks(At{sequence, 2 * sm}));
+      scratch.ordinals[sm] = load_relaxed(c.launch.arena + Op::picks(At{row, 2 * sm}));
     if (c.thread == 0) scratch.count = 0, scratch.floor = 1;
     c.sync();
     for (int sm = c.thread; sm < SMS; sm += CONSUMERS) {
@@ -83,7 +83,7 @@ template <class Op> struct Sampler {
 #pragma unroll 1
     for (int first = 0; first < listed; first += CONSUMERS) {
       const int k = first + c.thread;
-      scratch.ordinals[k] = load_relaxed(c.launch.arena + Op::ordinals(At{sequence, k < listed ? (int)scratch.ids[k] : 0}));
+      scratch.ordinals[k] = load_relaxed(c.launch.arena + Op::ordinals(At{row, k < listed ? (int)scratch.ids[k] : 0}));
     }
   }
 
@@ -131,7 +131,7 @@ template <class Op> struct Sampler {
   }
 
   DEVICE float gumbel(u32 id) const {
-    const u32 draw = (c.step - c.launch.given_steps) * BATCH + sequence;  // however much of the prompt was cached
+    const u32 draw = options.first_draw + (c.step - c.launch.given_steps) * options.draw_stride;
     u64 x = options.seed + 0x9e3779b97f4a7c15 * ((u64)draw << 32 | id);  // SplitMix64
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9, x = (x ^ x >> 27) * 0x94d049bb133111eb;
     return -logf(-log1pf(-fminf(((u32)(x >> 32) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f)));
@@ -139,7 +139,7 @@ template <class Op> struct Sampler {
 
   // The first warp gets the result.
   DEVICE Pick draw() {
-    const Pick best = Pick::best_of<SMS>(c, c.launch.arena + Op::picks(At{sequence, 0}));
+    const Pick best = Pick::best_of<SMS>(c, c.launch.arena + Op::picks(At{row, 0}));
     top = logit_of(best.ordinal);
     if (options.temperature == 0) return best;
     if (top - top != 0) return {best.ordinal, NO_DRAW};  // it is NaN or infinite, so there is no distribution
@@ -159,9 +159,9 @@ template <class Op> struct Sampler {
 template <class Op> DEVICE void sample(Consumer& c, int start, int stop) {
   Op::wait(c);
 #pragma unroll 1
-  for (int sequence = start; sequence < stop; sequence++) {
-    const Pick pick = Sampler<Op>(c, sequence).draw();
-    if (c.thread == 0) pick.store(c.launch.arena + Op::output(At{sequence, 2 * sequence}));
+  for (int row = start; row < stop; row++) {
+    const Pick pick = c.step >= c.launch.given_steps && c.ends_run(row) ? Sampler<Op>(c, row).draw() : Pick{};
+    if (c.thread == 0) pick.store(c.launch.arena + Op::output(At{row, 2 * row}));
     c.sync();
   }
   Op::signal(c);

@@ -1,9 +1,9 @@
-// A product's input: computed a chunk at a time, for every sequence, and laid out in shared memory.
+// A product's input: computed a chunk at a time, for every row of the step, and laid out in shared memory.
 
 template <class Op> struct Stager {
   typedef typename Op::Weight T;
   static constexpr int ITEM = greater(sizeof(typename T::Bits), 2), STRIP = Tiling<Op>::STRIP, LANES = STRIP / 4;
-  static constexpr int N = Op::CHUNK / CHUNK_STEP;  // loads of four columns that a thread makes for a sequence
+  static constexpr int N = Op::CHUNK / CHUNK_STEP;  // loads of four columns that a thread makes for a row
   static constexpr bool SPLIT = ITEM == 2;  // for the tensor cores, into PARTS 16-bit numbers that sum to the fp32
 
   Consumer& c;
@@ -11,8 +11,8 @@ template <class Op> struct Stager {
   typename Op::Input input[BATCH * N];
 
   // Rows are padded, so that no two meet in a bank.
-  static DEVICE u8* staged(const Consumer& c, int part, int sequence, int column) {
-    return c.shared.staging + (part * BATCH + sequence) * (ITEM * Op::CHUNK + 16) + ITEM * column;
+  static DEVICE u8* staged(const Consumer& c, int part, int row, int column) {
+    return c.shared.staging + (part * BATCH + row) * (ITEM * Op::CHUNK + 16) + ITEM * column;
   }
   DEVICE bool inside(int n) const { return Op::COLUMNS % Op::CHUNK == 0 || chunk + n * CHUNK_STEP + own < Op::COLUMNS; }
   DEVICE int column(int n) const { return inside(n) ? chunk + n * CHUNK_STEP + own : Op::COLUMNS - 4; }
@@ -29,16 +29,16 @@ template <class Op> struct Stager {
   // Adds the warp's share of a total. The early totals before it must be complete.
   DEVICE void add_total(int total) {
 #pragma unroll
-    for (int sequence = 0; sequence < BATCH; sequence++) {
-      const Totals<Op::EARLY_TOTALS> known(c, sequence, total);
+    for (int row = 0; row < BATCH; row++) {
+      const Totals<Op::EARLY_TOTALS> known(c, row, total);
       float sum = 0;
 #pragma unroll
       for (int n = 0; n < N; n++) {
 #pragma unroll
-        for (int j = 0; j < 4; j++) sum += inside(n) ? input[sequence * N + n].term(total, column(n), j, known.of) : 0;
+        for (int j = 0; j < 4; j++) sum += inside(n) ? input[row * N + n].term(total, column(n), j, known.of) : 0;
       }
       sum = lane_sum(sum);
-      float& share = c.shared.totals[total][sequence][c.warp];
+      float& share = c.shared.totals[total][row][c.warp];
       if (c.lane == 0) share = chunk ? share + sum : sum;
     }
   }
@@ -47,14 +47,14 @@ template <class Op> struct Stager {
   DEVICE void store(float (&scales)[2]) {
     sync_warp();  // the warp has finished with the last chunk
 #pragma unroll
-    for (int sequence = 0; sequence < BATCH; sequence++) {
-      const Totals<Op::EARLY_TOTALS> known(c, sequence);
+    for (int row = 0; row < BATCH; row++) {
+      const Totals<Op::EARLY_TOTALS> known(c, row);
       float x[N][4], largest = 0;
 #pragma unroll
       for (int n = 0; n < N; n++) {
 #pragma unroll
         for (int j = 0; j < 4; j++) {
-          x[n][j] = inside(n) ? input[sequence * N + n].value(column(n), j, known.of, nullptr) : 0;
+          x[n][j] = inside(n) ? input[row * N + n].value(column(n), j, known.of, nullptr) : 0;
           largest = fmaxf(largest, fabsf(x[n][j]));
         }
       }
@@ -62,13 +62,13 @@ template <class Op> struct Stager {
       int shift = 0;
       if constexpr (T::NARROW_RANGE) {
         shift = lesser(127 + 14 - (int)(warp_max(to_bits(largest)) >> 23), 126);
-        if (BATCH == 1 || sequence / 2 == c.lane % 4) scales[sequence % 2] = from_bits((127 - shift) << 23);
+        if (BATCH == 1 || row / 2 == c.lane % 4) scales[row % 2] = from_bits((127 - shift) << 23);
       }
 #pragma unroll
       for (int n = 0; n < N; n++) {
 #pragma unroll
         for (int j = 0; j < 4; j++) x[n][j] *= from_bits((127 + shift) << 23);
-        store_four(sequence, n * CHUNK_STEP + own, x[n]);
+        store_four(row, n * CHUNK_STEP + own, x[n]);
       }
     }
     sync_warp();
@@ -77,16 +77,16 @@ template <class Op> struct Stager {
   // Codes are decoded as bytes 0 and 2 of a word, and then 1 and 3.
   static DEVICE constexpr int column_of(int place) { return Tiling<Op>::CODED ? place / 2 + place % 2 * 2 : place; }
 
-  DEVICE void store_four(int sequence, int at, float (&x)[4]) {
+  DEVICE void store_four(int row, int at, float (&x)[4]) {
     if constexpr (SPLIT) {
 #pragma unroll
       for (int part = 0; part < PARTS; part++) {
         const Pair pair = {{T::pack(x[column_of(0)], x[column_of(1)]), T::pack(x[column_of(2)], x[column_of(3)])}};
-        *(Pair*)staged(c, part, sequence, at) = pair;
+        *(Pair*)staged(c, part, row, at) = pair;
 #pragma unroll
         for (int j = 0; j < 4; j++) x[column_of(j)] -= T::at(pair.word, j);
       }
-    } else *(Quad*)staged(c, 0, sequence, at) = {{to_bits(x[0]), to_bits(x[1]), to_bits(x[2]), to_bits(x[3])}};
+    } else *(Quad*)staged(c, 0, row, at) = {{to_bits(x[0]), to_bits(x[1]), to_bits(x[2]), to_bits(x[3])}};
   }
 };
 

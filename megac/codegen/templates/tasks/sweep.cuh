@@ -1,7 +1,8 @@
-// A few query heads' softmax over a span of cached positions, on the tensor cores, from the ring.
+// The softmax of some queries over a span of cached positions, on the tensor cores, from the ring.
 //
-// The warps take the blocks in turn, and each keeps a running softmax. Scores have the heads as rows, and so
-// leave each lane with just the weights that it needs as the second factor of the transposed values.
+// The queries are TOGETHER heads for each of up to ROWS rows, and a warp takes eight: a query tile. The warps of a query
+// tile take the blocks in turn, and each keeps a running softmax. Scores have the queries as lines, and so leave each
+// lane with just the weights that it needs as the second factor of the transposed values.
 
 constexpr float LOWEST = -3.4028234663852886e38f;  // a top that any score replaces, and that makes no NaN
 
@@ -29,32 +30,49 @@ template <class T, int N> DEVICE void split_pair(u32 (&parts)[N], float low, flo
   }
 }
 
-// Attention's use of the staging memory. Rows are padded, so that no two meet in a bank.
-template <class Op, int SEQUENCES> struct Scratch {
-  static constexpr int SIZE = Op::HEAD_SIZE, STEPS = divide_up(SIZE, 16);
-  typedef u16 Queries[Factors<typename Op::Cached>::PARTS][Op::TOGETHER][16 * STEPS + 8];
-  typedef float Results[WARPS][Op::TOGETHER][SIZE + 4];  // the weighted values, the top score, the sum of the weights
+// What a sweep reads and writes in the staging memory. Lines are padded, so that no two meet in a bank.
+template <class Op, int ROWS> struct SweepArrays {
+  static constexpr int SIZE = Op::HEAD_SIZE, STEPS = divide_up(SIZE, 16), QUERIES = ROWS * Op::TOGETHER;
+  typedef u16 Queries[Factors<typename Op::Cached>::PARTS][QUERIES][16 * STEPS + 8];
+  typedef float Results[WARPS][lesser(QUERIES, 8)][SIZE + 4];  // the weighted values, the top score, the sum of the weights
+};
 
-  alignas(16) Queries queries[SEQUENCES];
-  Results results;
+// All that attention keeps there: TEAMS sets of queries, each for ROWS rows.
+template <class Op, int TEAMS, int ROWS> struct Scratch {
+  union {
+    alignas(16) typename SweepArrays<Op, ROWS>::Queries queries[TEAMS];
+    typename SweepArrays<Op, ROWS>::Results results;
+  };
+};
+template <class Op, int TEAMS> struct Scratch<Op, TEAMS, 1> {
+  alignas(16) typename SweepArrays<Op, 1>::Queries queries[TEAMS];
+  union {
+    typename SweepArrays<Op, 1>::Results results;
+    typename Op::Cached::Bits fresh[TEAMS][2][Op::HEAD_SIZE];  // each row's key and value, until the first sweep
+  };
   float sums[2][Op::TOGETHER + 2][WARPS];
 };
 
-template <class Op> struct Sweep {
+template <class Op, int ROWS> struct Sweep {
   typedef Past<Op> Cut;
   typedef Factors<typename Op::Cached> F;
   typedef typename F::T T;
-  typedef Scratch<Op, 1> Room;
-  static constexpr int SIZE = Op::HEAD_SIZE, STEPS = Room::STEPS;
+  typedef SweepArrays<Op, ROWS> Room;
+  static constexpr int SIZE = Op::HEAD_SIZE, STEPS = Room::STEPS, MOST_TILES = power_of_two_above(divide_up(Room::QUERIES, 8));
+  static constexpr int SHARE = divide_up(Cut::TILE * MOST_TILES, WARPS);  // the most blocks that a warp takes from one slot
   static constexpr float LIFT = T::NARROW_RANGE ? 16384 : 1;  // keeps small weights within fp16's range
+
+  // The logarithm of the number of query tiles, rounded up. Warp w serves tile w modulo that power of two.
+  static DEVICE int tile_bits(int rows) { return MOST_TILES == 1 ? 0 : (rows * Op::TOGETHER > 8) + (rows * Op::TOGETHER > 16) + (rows * Op::TOGETHER > 32); }
 
   Consumer& c;
   const typename Room::Queries& queries;
-  const int row = c.lane / 4, quarter = c.lane % 4;
-  float top = LOWEST, sum = 0;  // of head `row`
-  float out[STEPS][4] = {};  // dimensions `row` and `row + 8` of each step, by heads 2 * quarter and the next
+  const int rows, bits = tile_bits(rows), first_query = 8 * (c.warp & ((1 << bits) - 1));
+  const int line = c.lane / 4, quarter = c.lane % 4;
+  float top = LOWEST, sum = 0;  // of query `line`
+  float out[STEPS][4] = {};  // dimensions `line` and `line + 8` of each step, by queries 2 * quarter and the next
 
-  DEVICE Sweep(Consumer& c, const typename Room::Queries& queries) : c(c), queries(queries) {}
+  DEVICE Sweep(Consumer& c, const typename Room::Queries& queries, int rows) : c(c), queries(queries), rows(rows) {}
 
   // The four 8 by 8 squares of a block's 16 dimensions: (early, low), (early, high), (late, low), (late, high).
   template <bool TRANSPOSED> DEVICE void load(u32 (&squares)[4][F::CACHED_PARTS], int block, int step) const {
@@ -68,14 +86,14 @@ template <class Op> struct Sweep {
 #pragma unroll
       for (int k = 0; k < 4; k++) {
         const auto item = [&](int j) {
-          return *(const float*)at(k / 2 * 8 + (TRANSPOSED ? 2 * quarter + j : row), k % 2 * 8 + (TRANSPOSED ? row : 2 * quarter + j));
+          return *(const float*)at(k / 2 * 8 + (TRANSPOSED ? 2 * quarter + j : line), k % 2 * 8 + (TRANSPOSED ? line : 2 * quarter + j));
         };
         split_pair<T>(squares[k], item(0), item(1));
       }
     }
   }
 
-  // Rows 0 to 7 of the first factor are one part of the heads, and rows 8 to 15 the next part.
+  // Lines 0 to 7 of the first factor are one part of the queries, and lines 8 to 15 the next part.
   // The lane gets positions 2 * quarter and the next, of the early half and of the late one.
   DEVICE void score(float (&scores)[4], int block) const {
     float dots[2][2][4] = {};  // two sums each, for a shorter chain
@@ -87,7 +105,7 @@ template <class Op> struct Sweep {
       for (int part = 0; part < F::PARTS; part += 2) {
         u32 q[4];
         const int own = lesser(part + c.lane / 8 % 2, F::PARTS - 1);
-        load_squares<false>(q, &queries[own][lesser(c.lane % 8, Op::TOGETHER - 1)][16 * step + c.lane / 16 * 8]);
+        load_squares<false>(q, &queries[own][lesser(first_query + c.lane % 8, Room::QUERIES - 1)][16 * step + c.lane / 16 * 8]);
         if (part + 1 == F::PARTS) q[1] = q[3] = 0;
 #pragma unroll
         for (int k = 0; k < 2 * lesser(F::CACHED_PARTS, F::PARTS - part); k++)
@@ -103,7 +121,7 @@ template <class Op> struct Sweep {
 
   DEVICE bool outside(int k, int skipped) const { return k / 2 * 8 + 2 * quarter + k % 2 < skipped; }
 
-  // Turns scores into weights. The block's first `skipped` positions lie before the span.
+  // Turns scores into weights. The block's first `skipped` positions lie before the span, or before the query's window.
   DEVICE void weigh(float (&scores)[4], int skipped) {
     float new_top = top;
 #pragma unroll
@@ -137,28 +155,39 @@ template <class Op> struct Sweep {
     }
   }
 
-  // Ends with a sync, after which `results` hold every warp's share.
-  DEVICE void run(Span span, typename Room::Results& results) {
+  // Ends with a sync, after which `results` hold every warp's share. Row n attends to nothing before `window_start + n`.
+  DEVICE void run(Span span, int window_start, typename Room::Results& results) {
+    const int sharers = WARPS >> bits, oldest = ROWS == 1 ? span.first : greater(span.first, window_start + (first_query + line) / Op::TOGETHER);
+    const bool has_queries = MOST_TILES == 1 || first_query < rows * Op::TOGETHER;
 #pragma unroll 1
     for (int first = 0; first < span.blocks(); first += Cut::TILE) {
-      const int block = (c.warp - first) & (WARPS - 1), skipped = span.first - span.start(first + block);
-      const bool own = block < lesser(Cut::TILE, span.blocks() - first);
-      float weights[4] = {};
+      float weights[SHARE][4] = {};
+      const auto each_block = [&](auto action) {
+#pragma unroll
+        for (int n = 0; n < SHARE; n++) {
+          const int block = (((c.warp >> bits) - first) & (sharers - 1)) + n * sharers;
+          if (has_queries && block < lesser(Cut::TILE, span.blocks() - first)) action(weights[n], block, span.start(first + block));
+        }
+      };
       c.await_slot();
-      if (own) score(weights, block);
+      each_block([&](auto& scores, int block, int) { score(scores, block); });
       c.free_slot();
-      if (own) weigh(weights, skipped);
+      if constexpr (SHARE == 1) each_block([&](auto& scores, int, int start) { weigh(scores, oldest - start); });
       c.await_slot();
-      if (own) add_values(weights, block, skipped);
+      each_block([&](auto& scores, int block, int start) {
+        if constexpr (SHARE > 1) weigh(scores, oldest - start);
+        add_values(scores, block, span.first - start);
+      });
       c.free_slot();
     }
     sum = lane_sum<1, 4>(sum);
+    if constexpr (ROWS > 1) c.sync();  // the results take the place of the queries
 #pragma unroll
     for (int k = 0; k < 4 * STEPS; k++) {
-      const int head = 2 * quarter + k % 2, dims = k / 2 * 8;
-      if (head < Op::TOGETHER && dims < SIZE) results[c.warp][head][dims + row] = out[k / 4][k % 4] * (1 / LIFT);
+      const int query = 2 * quarter + k % 2, dims = k / 2 * 8;
+      if (query < Room::QUERIES && dims < SIZE) results[c.warp][query][dims + line] = out[k / 4][k % 4] * (1 / LIFT);
     }
-    if (quarter == 0 && row < Op::TOGETHER) results[c.warp][row][SIZE] = top, results[c.warp][row][SIZE + 1] = sum;
+    if (quarter == 0 && line < Room::QUERIES) results[c.warp][line][SIZE] = top, results[c.warp][line][SIZE + 1] = sum;
     c.sync();
   }
 };

@@ -1,7 +1,7 @@
 // A warp's share of a tile of weights, times the staged input.
 
-// The tensor cores' second factor has eight columns. With one sequence they hold the parts of its
-// input. With more they hold the sequences, and each part takes an instruction of its own.
+// The tensor cores' second factor has eight columns. With one batch row they hold the parts of its
+// input. With more they hold the batch rows, and each part takes an instruction of its own.
 constexpr int PASSES = BATCH == 1 ? 1 : PARTS;
 
 // UNITS of a slot's two units, as the tensor cores take them.
@@ -98,14 +98,14 @@ template <class Op> struct Strip<Op, 4> {
   }
 };
 
-// Adds the warp's share of a tile to the round's dot products. A tile of experts counts for the sequence that chose them alone.
+// Adds the warp's share of a tile to the round's dot products. A tile of experts counts for the batch row that chose them alone.
 template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[Strip<Op>::SUMS][4], const float (&scales)[2], int chunk, int tile, int chooser) {
   const int quarter = c.lane % 4;
 #pragma unroll
   for (int plane = 0; plane < Strip<Op>::PLANES; plane++) {
-    const auto add = [&](bool holds, int sequence, float dot) {
-      if (!holds || (Op::CHOSEN > 0 && sequence != chooser)) return;
-      float& share = c.shared.dots[c.warp][sequence][2 * tile * Tiling<Op>::UNIT + plane * UNIT_ROWS + c.lane / 4];
+    const auto add = [&](bool holds, int batch_row, float dot) {
+      if (!holds || (Op::CHOSEN > 0 && batch_row != chooser)) return;
+      float& share = c.shared.dots[c.warp][batch_row][2 * tile * Tiling<Op>::UNIT + plane * UNIT_ROWS + c.lane / 4];
       share = chunk ? share + dot : dot;
     };
     if constexpr (Stager<Op>::SPLIT) {
@@ -115,7 +115,7 @@ template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[
       else add(2 * quarter < BATCH, 2 * quarter, even * scales[0]), add(2 * quarter < BATCH, 2 * quarter + 1, odd * scales[1]);
     } else {
 #pragma unroll
-      for (int sequence = 0; sequence < BATCH; sequence++) add(quarter == 0, sequence, lane_sum<1, 4>(sums[sequence][plane]));
+      for (int batch_row = 0; batch_row < BATCH; batch_row++) add(quarter == 0, batch_row, lane_sum<1, 4>(sums[batch_row][plane]));
     }
   }
 }

@@ -1,0 +1,132 @@
+"""Each kind of op as the template takes it: the function that runs its tasks, and the members of its struct."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from statistics import median_high
+
+from megac.codegen.formula import Formula, Formulas, literal
+from megac.codegen.layout import Layout, box_strips, held_tiles, weight_type
+from megac.codegen.tally import Tally
+from megac.ir import block
+from megac.ir.expr import Total, totals
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Split, SplitKV, unhandled
+from megac.ir.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class OpCode:
+    function: str  # in templates/tasks/, for the consumers and for the producer
+    constants: dict[str, object] = field(default_factory=dict)
+    formulas: list[Formula] = field(default_factory=list)
+    tag: str = ""  # of its output
+    types: dict[str, str] = field(default_factory=dict)
+    functions: dict[str, str] = field(default_factory=dict)  # of the step and the pass
+
+
+def _by_pass(numbers: tuple[int, ...]) -> str:
+    usual = Counter(numbers).most_common(1)[0][0]
+    return "".join(f"c.layer == {k} ? {n} : " for k, n in enumerate(numbers) if n != usual) + str(usual)
+
+
+class OpCoder:
+    def __init__(self, schedule: Schedule, layout: Layout) -> None:
+        self.schedule, self.layout = schedule, layout
+        self.writes = Tally(schedule, lambda phase: Counter({r.buffer for t in phase.tasks for r in t.writes}))
+        self.formulas = Formulas(schedule, layout, self.writes)
+
+    def code(self, place: int, op: Op) -> OpCode:
+        match op:
+            case Product():
+                return self._product(place, op)
+            case Attention() | SplitKV():
+                return self._attention(place, op)
+            case Map():
+                term = self.formulas.build("Term", op.term, place, op.size * op.width, [])
+                return OpCode("map", {"WIDTH": op.width}, [term], self._tag(place, op.output))
+            case Route():
+                constants = {"SIZE": op.size, "COUNT": op.count, "SOFTMAX": str(op.softmax).lower()}
+                score = self.formulas.build("Score", op.score, place, op.size, [])
+                return OpCode("route", constants, [score], self._tag(place, op.output))
+            case Sample():
+                return OpCode("sample")
+            case Choose():
+                sampled = self.schedule.samples()
+                return OpCode("choose", {"SAMPLED": str(sampled).lower(), "COUNT": 1 if sampled else self.schedule.sms})
+            case _:
+                unhandled(op)
+
+    def _tag(self, place: int, output: str) -> str:
+        return self.writes.before(place, output, 1) if self.formulas.buffers[output].tagged else "0"
+
+    def _product(self, place: int, op: Product) -> OpCode:
+        early: list[Total] = totals(op.input, *(total.args[0] for total in totals(op.result)))
+        ordered = list(dict.fromkeys(early + totals(op.result)))
+        weight, phase = self.layout.weights[op.matrices[0]], self.schedule.phases()[place]
+        rows = [t.stop - t.start for t in phase.tasks if phase.ops[t.op] is op and t.stop > t.start]
+        constants = {
+            "COLUMNS": op.columns,
+            "BOX": box_strips(weight.shape, weight.column_bytes),
+            "USUAL_ROWS": median_high(rows),
+            "MOST_ROWS": max(rows),
+            "HELD_TILES": held_tiles(self.schedule, op, max(rows), weight),
+            "FIRST_ROW": op.starts()[0][1],
+            "LAST_ROW": op.starts()[-1][1],
+            "CHOSEN": op.experts.count if op.experts else 0,
+            "CHUNK": block.chunk_columns(self.schedule, op),
+            "MATRICES": len(op.matrices),
+            "FIRST_MAP": self.layout.map_slots[op.matrices[0]],
+            "LAST_MAP": self.layout.map_slots[op.matrices[-1]],
+            "FIRST_PACKED": str(weight.packed).lower(),
+            "LAST_PACKED": str(self.layout.weights[op.matrices[-1]].packed).lower(),
+            "TOTALS": len(ordered),
+            "EARLY_TOTALS": len(early),
+            "PICKS": str(op.picks).lower(),
+            "ORDINALS": str(op.ordinals is not None).lower(),
+        }
+        if weight.format:
+            slots = (self.layout.vector_slots[op.matrices[k]] for k in (0, -1))
+            constants |= dict(zip(("FIRST_SCALES", "LAST_SCALES"), slots, strict=True))
+        if op.experts:
+            constants |= dict(zip(("CHOSEN_ROWS", "CHOSEN_COLUMNS"), op.expert_shape(), strict=True)) | {
+                "EXPERTS": weight.shape[0],
+                "EXPERT_ROWS": weight.shape[1],
+                "ROUTE_TAGGED": str(self.formulas.buffers[op.experts.route].tagged).lower(),
+            }
+        formulas = [
+            self.formulas.build("Input", op.input, place, op.columns, ordered),
+            self.formulas.build("Result", op.result, place, op.rows, ordered),
+        ]
+        functions = {"route_tag": self.writes.before(place, op.experts.route)} if op.experts else {}
+        types = {"Weight": weight_type(weight)}
+        return OpCode("product", constants, formulas, self._tag(place, op.output), types, functions)
+
+    def _attention(self, place: int, op: Attention | SplitKV) -> OpCode:
+        shape, cache = op.shape, next(cache for cache in self.schedule.caches if cache.name == op.cache)
+        split_kv = (
+            op if isinstance(op, SplitKV) else None if op.partials is None else self.schedule.split_kvs()[op.partials]
+        )
+        split = split_kv.split if split_kv else Split(0, block.KV_ROWS, 0)
+        constants = {
+            "TOGETHER": op.together,
+            "SPLIT_ABOVE": split.above,
+            "SPLIT_STEP": split.step,
+            "SPLITS": split.most,
+            "BUNDLE": split_kv.bundle if split_kv else 1,
+            "CACHE": self.schedule.caches.index(cache),
+            "HEADS": shape.heads,
+            "KV_HEADS": shape.kv_heads,
+            "HEAD_SIZE": shape.head_size,
+            "SCALE": literal(shape.scale),
+            "SOFTCAP": literal(shape.softcap),
+            "CACHE_OFFSET": self.layout.cache_offsets[cache.name],
+        }
+        fields = [("Query", op.query, shape.heads)]
+        if isinstance(op, Attention):
+            fields += ("Key", op.key, shape.kv_heads), ("Value", op.value, shape.kv_heads)
+        formulas = [
+            self.formulas.build(name, expr, place, n * shape.head_size, totals(expr)) for name, expr, n in fields
+        ]
+        functions = {"stamp": self.writes.before(place, split_kv.output, int(split_kv is op))} if split_kv else {}
+        functions["window"] = _by_pass(op.windows or (shape.window,))
+        name = "split_kv" if split_kv is op else "attention"
+        return OpCode(name, constants, formulas, self._tag(place, op.output), {"Cached": cache.dtype}, functions)

@@ -1,0 +1,1 @@
+"""Sequences in, tokens out: add a sequence, step, cancel. Nothing here knows transformers."""

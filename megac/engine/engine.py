@@ -1,0 +1,109 @@
+"""What a compiled model keeps between calls: its kernels, tables and earlier sequences."""
+
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from megac.engine.pool import Pool
+from megac.engine.weights import Weights
+from megac.errors import UnsupportedModelError
+from megac.ir import block
+from megac.runtime import watchdog
+from megac.runtime.backend import Backend, Executor
+from megac.runtime.memory import room_for
+from megac.runtime.prefill import Prefill
+from megac.runtime.weights import Tensors
+from megac.schedule.head import prefill_ops
+from megac.schedule.knobs import Variant
+from megac.validator.certify import Certified
+
+if TYPE_CHECKING:
+    from megac.models.trace import Traced
+
+Planner = Callable[[Variant, int], Certified]  # for a call with prompts this long; it keeps what it returns
+
+MOST_ROWS = max(block.BATCHES)
+
+_STEPS_A_CONVERSION = 4  # of rows, that take as long as a prefill which must first convert each matrix
+
+
+class Engine:
+    """It serves one `Session` at a time."""
+
+    def __init__(
+        self, traced: "Traced", certified: Certified, backend: Backend, planner: Planner, frozen: bool = False
+    ) -> None:
+        self.traced, self.schedule, self.backend, self.planner = traced, certified.schedule, backend, planner
+        self.executors = {id(self.schedule): backend.executor(certified)}
+        self.prefill = Prefill(prefill_ops(traced.graph), traced.graph, self.schedule, backend)
+        self.pool = Pool(self.schedule, backend.device)
+        self.weights = Weights(traced, backend, frozen, self._forget)
+        self.most_steps = cache(partial(watchdog.most_steps, self.schedule))
+        self.lock, self.busy = threading.RLock(), False
+        self._tables: dict[bool, tuple[int, Tensors]] = {}  # the short and the long ones, with their positions
+        self._head_tables: dict[int, Tensors] = {}  # by executor
+        self._bound: dict[int, Tensors] = {}  # the tables that each executor is bound to, if its weights still hold
+        converts = backend.device.type == "cuda" and not self.prefill.takes_weights_as_they_are()
+        self._most_rows = MOST_ROWS * (_STEPS_A_CONVERSION if converts else 1)
+
+    def executor(self, variant: Variant, length: int) -> Executor:
+        """The kernel for a number of rows, for sampling or for a tuned context is made when it is first needed."""
+        certified = self.planner(variant, length)
+        if id(certified.schedule) not in self.executors:
+            self.executors[id(certified.schedule)] = self.backend.executor(certified)
+        return self.executors[id(certified.schedule)]
+
+    def takes_as_rows(self, tokens: int, samples: bool, length: int) -> bool:
+        """Whether the kernel with the most rows takes this many tokens sooner than a prefill does."""
+        if tokens <= self._most_rows:
+            try:
+                self.planner(Variant(MOST_ROWS, samples), length)
+            except UnsupportedModelError:  # it does not fit this GPU's shared memory
+                self._most_rows = 0
+        return tokens <= self._most_rows
+
+    def tables(self, positions: int, long: bool) -> Tensors:
+        held, tables = self._tables.get(long, (0, {}))
+        if min(positions, self.schedule.max_context) > held:
+            held = min(max(positions, 2 * held, 1024), self.schedule.max_context)
+            with room_for("the position tables", None, self.backend.device, "Free some."):
+                source = (long and self.traced.tables.long) or self.traced.tables
+                tables = source.compute(held, self.weights.tensors(), self.backend.device)
+            self._tables[long] = held, tables
+        return tables
+
+    @torch.inference_mode(False)  # they outlive the call
+    def head_tables(self, executor: Executor) -> Tensors:
+        """Those from which a schedule of the head alone reads: a line for each row."""
+        if id(executor) not in self._head_tables:
+            new = partial(torch.zeros, executor.schedule.batch, dtype=torch.float32, device=self.backend.device)
+            self._head_tables[id(executor)] = {table.name: new(table.width) for table in executor.schedule.tables}
+        return self._head_tables[id(executor)]
+
+    def bind(self, executor: Executor, tables: Tensors) -> None:
+        if any(weight.packed for weight in executor.schedule.weights):
+            self.weights.verify()
+        if self._bound.get(id(executor)) is not tables:
+            executor.bind(self.weights.with_packed(executor.schedule), tables)
+            if id(executor.schedule) in self.executors and self.executors[id(executor.schedule)] is executor:
+                self._bound[id(executor)] = tables  # any other executor may die, and its id go to the next
+
+    def release(self) -> None:
+        """Give back the memory that is not needed to start again without compiling."""
+        if self.lock.acquire(blocking=False):  # another thread may be in a call
+            if not self.busy:
+                self.weights.forget(moved=True)
+                self._tables.clear()
+            self.lock.release()
+
+    def _forget(self, moved: bool) -> None:
+        """Drop all that came from the weights."""
+        self.pool.kept.clear()
+        if self.traced.tables.lookups:
+            self._tables.clear()
+        if moved:
+            self._bound.clear()
+            self.prefill.forget_graphs()

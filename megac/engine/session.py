@@ -1,0 +1,237 @@
+"""The engine's loop: add a sequence, step, cancel.
+
+A launch runs on between calls of `step`, which only take its tokens as they arrive. It ends when the set of sequences
+that should run changes, and the next one goes on from the tokens that the host has taken.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from megac.codegen.arguments import NO_DRAW
+from megac.engine.engine import MOST_ROWS, Engine
+from megac.engine.pool import History
+from megac.engine.sequence import Rules, Sequence
+from megac.errors import InputError, SamplingError
+from megac.ir import block
+from megac.runtime import watchdog
+from megac.runtime.backend import Executor
+from megac.runtime.kv import UNKNOWN
+from megac.runtime.prefill import Hidden, Job
+from megac.runtime.request import Request, Run, in_steps
+from megac.runtime.weights import Tensors
+from megac.schedule.knobs import Variant
+
+_RESERVED = 4096  # new positions that a cache makes room for at a time
+
+
+@dataclass
+class _Launch:
+    sequences: list[Sequence]
+    tokens: Iterator[list[int]]
+    left: int  # steps
+    context: ExitStack
+
+
+@contextmanager
+def open_session(engine: Engine, weights: Tensors) -> Iterator["Session"]:
+    """Another thread waits here for its turn. At the end, the sequences' caches are kept for later prompts."""
+    with engine.lock:
+        if engine.busy:
+            raise InputError("generate() was called from inside its own streamer, processor or stopping criterion.")
+        session = Session(engine)
+        with ExitStack() as ending:
+            ending.callback(setattr, engine, "busy", False)
+            ending.callback(engine.weights.close)
+            engine.busy = True
+            engine.weights.open(weights)
+            ending.callback(session.close)
+            yield session
+
+
+class Session:
+    """Up to MOST_ROWS sequences run at a time, in the order in which they were added."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.device = engine, engine.backend.device
+        self.sequences: list[Sequence] = []
+        self._launch: _Launch | None = None
+        # Kernels round differently. So while any sequence is unfinished, a session keeps to the one that these choose.
+        self._rows, self._length = 1, 0
+
+    def add(self, prompt: list[int], rules: Rules, cache: History | None = None) -> Sequence:
+        """`cache` may hold the start of the prompt, which then has UNKNOWN for those tokens."""
+        if all(sequence.finished for sequence in self.sequences):
+            self._rows, self._length = 1, 0
+        self.sequences.append(sequence := Sequence(prompt, rules))
+        if cache:
+            sequence.cache, sequence.admitted, sequence.reused = cache, True, len(cache.tokens)
+            cache.long = self._is_long(sequence)
+        return sequence
+
+    def step(self, ahead: bool = True) -> list[Sequence]:
+        """Give some sequences a token, and return those: none once all have finished.
+
+        Sequences that were added together, and can run together, get theirs together. Without `ahead`, a new launch
+        makes just this token, so that the GPU is free until the next call.
+        """
+        batch = self._next_batch([sequence for sequence in self.sequences if not sequence.finished])
+        if self._launch and not (batch and set(batch) <= set(self._launch.sequences)):
+            self.pause()
+        if not batch:
+            return []
+        launch = self._launch = self._launch or self._start(batch, ahead)
+        stepped = [pair for pair in zip(launch.sequences, next(launch.tokens), strict=True) if not pair[0].finished]
+        if any(token == NO_DRAW for _, token in stepped):
+            raise SamplingError
+        for sequence, token in stepped:
+            sequence.append(token)
+        launch.left -= 1
+        if not launch.left:
+            next(launch.tokens, None)  # it is then complete, and nobody waits for its exit
+            self.pause()
+        return [sequence for sequence, _ in stepped]
+
+    def cancel(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        if self._launch and all(other.finished for other in self._launch.sequences):
+            self.pause()
+
+    def pause(self) -> None:
+        """End the launch that is running, if any, at the end of its step."""
+        launch, self._launch = self._launch, None
+        if launch:
+            launch.context.close()
+
+    @contextmanager
+    def logits(self) -> Iterator[torch.Tensor]:
+        """fp32 [sequences, vocabulary], for a caller that chooses by itself, and appends a token to each afterwards.
+
+        On a GPU, what the caller does with them is queued while the kernel runs.
+        """
+        self.pause()
+        found: dict[Sequence, torch.Tensor] = {}
+        with ExitStack() as launches:
+            flights = []
+            while batch := self._next_batch([sequence for sequence in self.sequences if sequence not in found]):
+                sequences, executor, request = self._prepare(batch, ahead=False)
+                flights.append(launches.enter_context(executor.launch(replace(request, keep_logits=True))))
+                last = flights[-1].logits()[-1]
+                found |= {sequence: last[row] for sequence, row in zip(sequences, request.last_rows(), strict=True)}
+            self.engine.weights.start_checksum()
+            yield torch.stack([found[sequence] for sequence in self.sequences])
+            for flight in flights:
+                list(flight)  # raises if the kernel gave up
+
+    def fill(self, wanted: dict[Sequence, list[int]]) -> None:
+        """Make each sequence's cache hold just these tokens, by a prefill of those that it lacks."""
+        self.pause()
+        for sequence, tokens in wanted.items():
+            sequence.tokens = list(tokens)
+            self._give_cache(sequence)
+            del sequence.cache.tokens[sequence.cache.shared_length(tokens) :]
+        self._prefill([sequence for sequence in wanted if sequence.pending])
+
+    def close(self) -> None:
+        self.pause()
+        self.engine.weights.verify()
+        self.engine.pool.keep([sequence.cache for sequence in self.sequences if sequence.admitted])
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        return sequence.padded_length > self.engine.traced.tables.switch
+
+    def _next_batch(self, waiting: list[Sequence]) -> list[Sequence]:
+        """A launch has one set of tables."""
+        long = bool(waiting) and self._is_long(waiting[0])
+        return [sequence for sequence in waiting if self._is_long(sequence) == long][:MOST_ROWS]
+
+    def _start(self, batch: list[Sequence], ahead: bool) -> _Launch:
+        sequences, executor, request = self._prepare(batch, ahead)
+        with ExitStack() as context:
+            flight = context.enter_context(executor.launch(request))
+            # Behind the first token, and ahead of anything that the caller may do to the weights on seeing it.
+            self.engine.weights.start_checksum()
+            return _Launch(sequences, iter(flight), request.new_tokens, context.pop_all())
+
+    def _prepare(self, batch: list[Sequence], ahead: bool) -> tuple[list[Sequence], Executor, Request]:
+        """The next launch, and the sequences that it serves. A few pending tokens are its rows; more are prefilled."""
+        engine, samples = self.engine, any(sequence.rules.sampling for sequence in batch)
+        new_tokens = min([self._make_room(sequence) for sequence in batch])
+        self._rows = max(self._rows, next(rows for rows in block.BATCHES if rows >= len(batch)))
+        self._length = self._length or max(len(sequence.tokens) for sequence in batch)
+        runs = [Run(k, len(sequence.cache.tokens), sequence.pending) for k, sequence in enumerate(batch)]
+        count = sum(len(run.tokens) for run in runs)
+        if not all(run.tokens for run in runs) or (
+            count > self._rows and not engine.takes_as_rows(count, samples, self._length)
+        ):
+            return self._prepare_head([s for s in batch if len(s.pending) != 1 or not s.made], samples)
+        rows = self._rows if count <= self._rows else MOST_ROWS
+        for sequence in (sequence for sequence in batch if not sequence.made):
+            sequence.cache.ending = len(sequence.pending)
+        given, longest = in_steps(runs, rows), max(len(sequence.tokens) for sequence in batch)
+        if engine.backend.watchdog:
+            new_tokens = min(new_tokens, engine.most_steps(len(batch), longest - longest % watchdog.SPAN))
+        new_tokens = min(new_tokens, block.MAX_STEPS + 1 - len(given)) if ahead and rows == self._rows else 1
+        executor = engine.executor(Variant(rows, samples), self._length)
+        engine.bind(executor, engine.tables(max(s.cache.capacity for s in batch), batch[0].cache.long))
+        members = [sequence.member(engine.schedule.vocabulary(), self.device) for sequence in batch]
+        return batch, executor, Request(members, given, new_tokens)
+
+    def _prepare_head(self, sequences: list[Sequence], samples: bool) -> tuple[list[Sequence], Executor, Request]:
+        engine = self.engine
+        executor = engine.executor(Variant(self._rows, samples, head_alone=True), self._length)
+        hidden = self._prefill([sequence for sequence in sequences if sequence.pending])
+        for sequence in (sequence for sequence in hidden if not sequence.made):
+            sequence.cache.ending = hidden[sequence]
+        states = [hidden.get(sequence) or sequence.cache.ending for sequence in sequences]
+        tables = engine.head_tables(executor)
+        for name, table in tables.items():
+            torch.stack([state[name] for state in states if isinstance(state, dict)], out=table[: len(states)])
+        engine.bind(executor, tables)
+        members = [replace(s.member(engine.schedule.vocabulary(), self.device), cache=None) for s in sequences]
+        runs = [Run(k, k, sequence.tokens[-1:]) for k, sequence in enumerate(sequences)]  # line k of the tables
+        return sequences, executor, Request(members, [runs])
+
+    def _prefill(self, sequences: list[Sequence]) -> dict[Sequence, Hidden]:
+        """Equal sequences, as several samples of one prompt are, are computed once."""
+        if not sequences:
+            return {}
+        engine, firsts = self.engine, dict[object, Sequence]()
+        comparable = len(sequences) > 1 and all(sequence.tokens[0] != UNKNOWN for sequence in sequences)
+        sources = {s: firsts.setdefault(tuple(s.tokens) if comparable else s, s) for s in sequences}
+        tables = engine.tables(max(sequence.cache.capacity for sequence in sequences), sequences[0].cache.long)
+        for sequence in sequences:
+            sequence.cache.unchecked = len(sequence.tokens)
+        job: Job = [(sequence.cache, sequence.pending) for sequence in firsts.values()]
+        hidden = dict(zip(firsts.values(), engine.prefill.run(engine.weights.tensors(), tables, job), strict=True))
+        for sequence, source in sources.items():
+            if source is not sequence:
+                sequence.cache.copy_from(source.cache, len(source.tokens))
+        return {sequence: hidden[source] for sequence, source in sources.items()}
+
+    def _give_cache(self, sequence: Sequence, new_tokens: int = 0) -> None:
+        """One that has room for the sequence's tokens and so many more, and that was made with the right tables."""
+        pool, long, positions = self.engine.pool, self._is_long(sequence), len(sequence.tokens) + new_tokens
+        if not sequence.admitted:
+            in_use = [other.cache for other in self.sequences if other.admitted]
+            sequence.cache = pool.take(sequence.tokens, positions, long, in_use, self.engine.weights.verify)
+            sequence.admitted, sequence.reused = True, len(sequence.cache.tokens)
+        if sequence.cache.long != long:
+            sequence.cache.tokens, sequence.cache.long, sequence.cache.ending = [], long, 1
+        sequence.cache = pool.grown(sequence.cache, positions)
+
+    def _make_room(self, sequence: Sequence) -> int:
+        """For how many tokens it can go on in one launch: until its cache is full, or its tables change."""
+        end, length = self.engine.schedule.max_context, sequence.padded_length
+        if length >= end:
+            raise InputError(
+                f"The reply had not ended at {end} tokens, and more do not fit this model's {end}: there its learned "
+                "positions end, or it changes its RoPE. Shorten the prompt, or lower max_new_tokens."
+            )
+        end = end if self._is_long(sequence) else min(end, self.engine.traced.tables.switch + 1)
+        left = min(sequence.rules.new_tokens - sequence.made, end - length)
+        has_room = sequence.admitted and sequence.cache.capacity > len(sequence.tokens)
+        self._give_cache(sequence, 1 if has_room and left > _RESERVED else min(left, _RESERVED))
+        return min(left, sequence.cache.capacity - len(sequence.tokens))

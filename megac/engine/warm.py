@@ -1,0 +1,32 @@
+"""Build ahead all that a session could have to wait for."""
+
+from megac.engine.engine import MOST_ROWS, Engine
+from megac.engine.session import open_session
+from megac.ir import block
+from megac.runtime.weights import Tensors
+from megac.schedule.knobs import Variant
+
+
+def warm_up(engine: Engine, weights: Tensors, sequences: int, samples: bool, length: int) -> None:
+    """For calls with this many sequences, of up to `length` tokens each."""
+    length, rows = (
+        min(length, engine.schedule.max_context),
+        next(n for n in block.BATCHES if n >= min(sequences, MOST_ROWS)),
+    )
+    with open_session(engine, weights):
+        engine.weights.verify()
+        if length > engine.traced.tables.switch:
+            engine.tables(length, long=True)
+        tables = engine.tables(length, long=False)
+        for context in sorted({length, *(1 << n for n in range(length.bit_length()))}):  # each may have a tuned kernel
+            for count in {rows, MOST_ROWS} if engine.takes_as_rows(2, samples, context) else {rows}:
+                engine.bind(engine.executor(Variant(count, samples), context), tables)
+        head = engine.executor(Variant(rows, samples, head_alone=True), length)
+        engine.bind(head, engine.head_tables(head))
+
+        # On a GPU, a bucket's first use loads its kernels, and its second records its graphs.
+        buckets = engine.prefill.buckets
+        needed = [count for count, below in zip(buckets, [0, *buckets], strict=False) if below < sequences * length]
+        for count in (needed or [2 * MOST_ROWS]) * (2 if needed else 1):
+            pieces = [min(length, count - first) for first in range(0, count, length)][:MOST_ROWS]
+            engine.prefill.run(engine.weights.tensors(), tables, [(engine.pool.new(n), [0] * n) for n in pieces])

@@ -1,0 +1,107 @@
+"""Serve a prepared call of `generate()` from the engine."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from megac.engine.engine import Engine
+from megac.engine.sequence import Rules
+from megac.engine.session import open_session
+from megac.errors import InputError, UnsupportedModelError
+from megac.generation import by_token, fallback, in_kernel, past
+from megac.generation.call import Call, Result
+from megac.generation.prompt import Prompt, check_forced, check_length, read_prompt
+from megac.generation.settings import kernel_settings
+from megac.generation.shortcut import Shortcut, prompt_in
+from megac.models.live.state import Snapshot
+from megac.runtime.weights import Tensors
+
+_Found = tuple[Engine, Tensors, Prompt]
+
+
+def by_shortcut(
+    model: PreTrainedModel, loop: Any, shortcut: Shortcut, given: dict[str, Any], device: torch.device
+) -> torch.Tensor | None:
+    """The sequences. Or None, before the streamer has seen anything, if transformers must prepare the call."""
+    ids = prompt_in(given)
+    on_cpu = ids.cpu()
+    mask, now = shortcut.mask(model, on_cpu, given), model._megac.watcher.look(model)
+    with torch.no_grad():
+        try:
+            found = fallback.reason_in_loop(model, loop) or prepare(model, now, on_cpu, mask, {})
+        except InputError:  # transformers may have an error of its own, which comes first
+            return None
+        if isinstance(found, str):
+            return None
+        if (streamer := given.get("streamer")) is not None:
+            streamer.put(on_cpu)
+        call = shortcut.call(model, ids.to(device), None if found[2].mask.numpy().all() else mask, given)
+        return run(model, now, call, None, found).sequences
+
+
+def prepare(
+    model: PreTrainedModel, now: Snapshot, ids: torch.Tensor, mask: torch.Tensor | None, arguments: dict[str, Any]
+) -> _Found | str:
+    """What the kernel needs for this call, or the reason why it cannot serve it."""
+    if now.obstacle:
+        return now.obstacle
+    try:
+        engine, weights = model._megac.find(model, now)
+    except UnsupportedModelError as error:
+        return f"the model as it has been changed ({error})"
+    if reason := fallback.reason_in_trace(engine.traced, len(ids)):
+        return reason
+    cache = past.cache_in(arguments)
+    cached = 0 if cache is None else int(cache.get_seq_length())
+    prompt = read_prompt(ids, mask, cached, engine.schedule.vocabulary())
+    return fallback.reason_in_prompt(prompt, arguments.get("position_ids"), engine.schedule) or (
+        engine,
+        weights,
+        prompt,
+    )
+
+
+def run(model: PreTrainedModel, now: Snapshot, call: Call, cache: Any, found: _Found) -> Result:
+    result = _decode(model, call, cache, *found)
+    if call.runs_users_code:
+        fallback.warn_if_changed(model, now)
+    if call.streamer is not None:
+        call.streamer.end()
+    return result
+
+
+def _decode(model: PreTrainedModel, call: Call, cache: Any, engine: Engine, weights: Tensors, prompt: Prompt) -> Result:
+    schedule, tables, watch = engine.schedule, engine.traced.tables, model._megac.calls.last
+    check_length(prompt, call, schedule.max_context, model.config, tables.positions)
+    check_forced(call.config, schedule.vocabulary())
+    settings = kernel_settings(call, prompt, schedule.precision == "exact", schedule.vocabulary())
+    outdated = past.will_be_outdated(prompt, call.new_tokens, tables.switch)
+    prompt = prompt.without_cache() if outdated else prompt
+    if isinstance(settings, str):
+        watch.route, watch.reason, rules = "by_token", settings, [Rules(call.new_tokens)] * len(prompt.rows)
+    else:
+        watch.route, watch.samples, rules = (
+            "kernel",
+            bool(settings.sampling),
+            in_kernel.rules_for(call, prompt, settings),
+        )
+    longest = max(map(len, prompt.rows))  # as in transformers, it decides for all when the model changes its RoPE
+    with open_session(engine, weights) as session:
+        caches = list(past.take(session, prompt, cache)) if prompt.past else [None] * len(rules)
+        for row, own, passed in zip(prompt.rows, rules, caches, strict=True):
+            session.add(row, replace(own, padding=longest - len(row)), passed)
+        del caches, passed  # one that is outgrown must be freed
+        try:
+            if isinstance(settings, str):
+                result = by_token.decode(session, call, watch)
+            else:
+                result = in_kernel.decode(session, call, settings, watch)
+        finally:
+            watch.reused_tokens = sum(sequence.reused for sequence in session.sequences)
+        if cache is not None and (call.config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)):
+            if outdated:
+                past.empty(cache, model.config)
+            past.give(session, prompt, result.sequences[:, call.input_ids.shape[1] :], cache)
+    return result

@@ -1,0 +1,192 @@
+"""The reference for each kind of task: one step of a schedule, in program order, in torch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from megac.ir import block
+from megac.ir.graph import Heads
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, extent, unhandled
+from megac.ir.schedule import Schedule, Task, program_order
+from megac.quantise.coded import Coded
+from megac.runtime.attend import attend, attend_split, merge_partials, true_fp32
+from megac.runtime.experts import Chosen, choose
+from megac.runtime.formula import Formula, Operands
+from megac.runtime.request import Member, Row
+
+_BLOCK = 1 << 18  # weights that are widened to fp32 at a time: few enough to stay in the cache
+
+
+class Machine:
+    """A schedule's buffers and tasks, and the tensors that it is bound to."""
+
+    @torch.inference_mode(False)  # the buffers outlive the call that first needs them
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.split_kvs = schedule, schedule.split_kvs()
+        arena = torch.full((schedule.arena.words,), torch.nan, dtype=torch.float32, device="cpu")
+        self.buffers = {
+            b.name: arena.as_strided((schedule.batch, b.size), (b.stride, 1), b.offset) for b in schedule.arena.buffers
+        }
+        self.scratch = arena.new_empty(max(_BLOCK, *(weight.shape[-1] for weight in schedule.weights if weight.shape)))
+        self.tasks = [[_prepare(p.ops[task.op], task) for task in p.tasks] for p in schedule.phases()]
+        self.weights: dict[str, list[torch.Tensor]] = {}
+        self.tables: dict[str, list[torch.Tensor]] = {}
+
+    def multiply(self, matrix: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        if matrix.dtype == torch.float32:
+            return x @ matrix.T
+        blocks = matrix.split(len(self.scratch) // x.shape[1])
+        return torch.cat([x @ self.scratch[: rows.numel()].view(rows.shape).copy_(rows).T for rows in blocks], 1)
+
+
+class Step:
+    """A step's live rows on their way through the schedule."""
+
+    def __init__(self, machine: Machine, members: list[Member], rows: list[Row]) -> None:
+        self.machine, self.rows = machine, rows
+        self.tokens, self.positions = [row.token for row in rows], [row.position for row in rows]
+        self.logits = machine.scratch.new_empty(len(rows), machine.schedule.vocabulary())
+        self.caches = [c.view(machine.schedule).caches if (c := members[row.member].cache) else {} for row in rows]
+        self.layer = 0
+        self.inputs: dict[int, torch.Tensor] = {}  # each product's, which all its tasks compute alike
+        self.routed: dict[int, list[torch.Tensor]] = {}  # all the dot products of each product with experts
+
+    def run(self) -> torch.Tensor:
+        with true_fp32(self.logits.device):
+            for place, layer in program_order(self.machine.schedule.stages):
+                self.layer, self.inputs, self.routed, operands = layer, {}, {}, Operands(self.source)
+                for task in self.machine.tasks[place]:
+                    task(self, operands)
+        return self.logits
+
+    def partials(self, op: SplitKV, lead: int) -> torch.Tensor:
+        """Of the bundle that starts at this row: [splits, KV heads, group, bundle, 2 + size], without the stamps."""
+        words = self.machine.buffers[op.output][0, : extent(op) * op.item_words : 2]
+        sides = op.step_rows * op.split.most, op.shape.kv_heads, -1, op.bundle, 2 + op.shape.head_size
+        return words.unflatten(0, sides)[lead * op.split.most :]
+
+    def source(self, space: str, name: str) -> torch.Tensor:
+        if space == "buffer":
+            return self.machine.buffers[name][: len(self.rows)]
+        if space == "table":
+            return self.machine.tables[name][self.layer % len(self.machine.tables[name])][self.positions]
+        weight = self.machine.weights[name][self.layer]
+        return weight[self.tokens] if space == "embedding" else weight.reshape(1, -1)
+
+
+def _prepare(op: Op, task: Task) -> Callable[[Step, Operands], None]:
+    start, stop = task.start, task.stop
+    match op:
+        case Product():
+            if start == stop:  # an SM with no share of the head
+                return lambda *_: None
+            formulas = Formula(op.input, 0, op.columns, op.columns), Formula(op.result, start, stop, op.columns)
+            return partial(_product, op, *formulas)
+        case Attention():
+            size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
+            first, last = start // group, (stop - 1) // group + 1
+            query = Formula(op.query, first * group * size, last * group * size, head=size)
+            current = [Formula(expr, first * size, last * size, head=size) for expr in (op.key, op.value)]
+            return partial(_attention, op, slice(start * size, stop * size), slice(first, last), [query, *current])
+        case SplitKV():
+            query = Formula(op.query, 0, op.shape.heads * op.shape.head_size, head=op.shape.head_size)
+            return partial(_split_kv, op, range(start, stop), query)
+        case Map():
+            return partial(_map, op, slice(start, stop), Formula(op.term, start * op.width, stop * op.width))
+        case Route():
+            return partial(_route, op, Formula(op.score, 0, op.size))
+        case Sample() | Choose():  # the executor samples and chooses, from all the logits at once
+            return lambda *_: None
+        case _:
+            unhandled(op)
+
+
+def _product(op: Product, input: Formula, result: Formula, step: Step, operands: Operands) -> None:
+    rows, weights = slice(result.start, result.stop), [step.machine.weights[m][step.layer] for m in op.matrices]
+    if id(op) not in step.inputs:
+        x = step.inputs[id(op)] = input(operands).expand(len(step.rows), -1).contiguous()
+        if op.experts:
+            route = step.source("buffer", op.experts.route)[:, : 2 * op.experts.count]
+            step.routed[id(op)] = Chosen(route, len(weights[0])).dots(
+                op, [w.to(x.dtype) if isinstance(w, Coded) else w for w in weights], x
+            )
+    if op.experts:
+        operands.dots = [dots[:, rows] for dots in step.routed[id(op)]]
+    else:
+        matrices = (
+            _rows(weight, first + rows.start, first + rows.stop)
+            for weight, (_, first) in zip(weights, op.starts(), strict=True)
+        )
+        operands.dots = [step.machine.multiply(matrix, step.inputs[id(op)]) for matrix in matrices]
+    (step.logits if op.picks else step.source("buffer", op.output))[:, rows] = result(operands)
+
+
+def _rows(weight: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    return weight.rows(start, stop, torch.float32) if isinstance(weight, Coded) else weight[start:stop]
+
+
+class _Past:
+    """Row k's share of a split past, as `Past` in past.cuh. Its bundle has `rows`, and its run starts at `stop`."""
+
+    def __init__(self, op: SplitKV, step: Step, k: int) -> None:
+        row = step.rows[k]
+        self.shape, self.stop = op.shape_in(step.layer), row.position - (k - row.first)
+        lead = k - (k - row.first) % op.bundle
+        self.rows = range(lead, min(lead + op.bundle, row.first + row.run_length))
+        self.length = max(0, self.stop - _oldest(self.shape, step.positions[lead]))
+        self.splits = op.split.count(self.length, len(self.rows))
+
+    def split(self, k: int, position: int) -> slice:
+        """What the row at this position takes of the k-th split, which may be nothing."""
+        blocks = -(-self.length // block.KV_ROWS)
+        first, stop = (self.stop - min(self.length, n * blocks // self.splits * block.KV_ROWS) for n in (k + 1, k))
+        return slice(max(first, _oldest(self.shape, position)), stop)
+
+
+def _oldest(shape: Heads, position: int) -> int:
+    return position - shape.past(position)
+
+
+def _attention(
+    op: Attention, words: slice, kv_heads: slice, formulas: list[Formula], step: Step, operands: Operands
+) -> None:
+    """Attends with the whole groups that the task's heads lie in, and keeps its own."""
+    queries, keys, values = (
+        f(operands).expand(len(step.rows), -1).unflatten(1, (-1, op.shape.head_size)) for f in formulas
+    )
+    own = slice(words.start - formulas[0].start, words.stop - formulas[0].start)
+    shape, split_kv = op.shape_in(step.layer), None if op.partials is None else step.machine.split_kvs[op.partials]
+    for k, position in enumerate(step.positions):
+        cache = step.caches[k][op.cache][step.layer, :, kv_heads]
+        cache[0, :, position], cache[1, :, position] = keys[k], values[k]
+        if split_kv and (past := _Past(split_kv, step, k)).splits:
+            run = cache[:, :, max(past.stop, _oldest(shape, position)) : position + 1]
+            groups = zip(queries[k].unflatten(0, (len(keys[k]), -1)), run.unbind(1), strict=True)
+            current = torch.cat([attend_split(*group, shape) for group in groups])
+            partials = step.partials(split_kv, past.rows[0])[: past.splits, kv_heads, :, past.rows.index(k)]
+            result = merge_partials(torch.cat([current[None], partials.flatten(1, 2)]))
+        else:
+            result = attend(queries[k : k + 1], cache, position, shape)
+        step.source("buffer", op.output)[k, words] = result.flatten()[own]
+
+
+def _split_kv(op: SplitKV, items: range, query: Formula, step: Step, operands: Operands) -> None:
+    for number, kv_head in (divmod(item, op.shape.kv_heads) for item in items):
+        if number // op.split.most >= len(step.rows):
+            continue
+        past = _Past(op, step, number // op.split.most)
+        if (split := number - past.rows[0] * op.split.most) < past.splits:
+            queries = query(operands).expand(len(step.rows), -1).unflatten(1, (op.shape.kv_heads, -1))[:, kv_head]
+            for place, k in enumerate(past.rows):
+                cache = step.caches[k][op.cache][step.layer, :, kv_head, past.split(split, step.positions[k])]
+                result = attend_split(queries[k].view(-1, op.shape.head_size), cache, past.shape)
+                step.partials(op, past.rows[0])[split, kv_head, :, place] = result
+
+
+def _route(op: Route, score: Formula, step: Step, operands: Operands) -> None:
+    step.source("buffer", op.output)[:, : 2 * op.count] = choose(op, score(operands))
+
+
+def _map(op: Map, elements: slice, term: Formula, step: Step, operands: Operands) -> None:
+    step.source("buffer", op.output)[:, elements] = term(operands).unflatten(1, (-1, op.width)).sum(2)

@@ -1,0 +1,139 @@
+"""Prefill: the model's ops for many tokens at once, by matrix-matrix products, into the sequences' caches.
+
+Launched from Python, a short prefill would be bound by the host. So on a GPU its length is padded to a bucket, and
+from a bucket's second use on, the steps between one attention and the next are replayed as a CUDA graph.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import groupby
+
+import torch
+
+from megac.errors import DeviceError
+from megac.ir.graph import Graph
+from megac.ir.ops import Product, Work
+from megac.ir.schedule import Schedule
+from megac.runtime import watchdog
+from megac.runtime.attend import true_fp32
+from megac.runtime.backend import Backend, Recorder
+from megac.runtime.kv import KVCache
+from megac.runtime.memory import room_for
+from megac.runtime.prefill.frame import MOST_SEGMENTS, Frame, Step, workspace_bytes
+from megac.runtime.prefill.plan import Plan
+from megac.runtime.weights import Tensors
+
+BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)  # tokens
+MOST_BYTES = 160 << 20  # of the activations that the graphs share; a bucket that needs more has no graphs
+
+_CHUNK = {"cuda": 16384, "cpu": 1024}  # tokens at a time, which bounds the activations' memory
+
+Hidden = dict[str, torch.Tensor]  # what the head reads for one token, in fp32
+Job = list[tuple[KVCache, list[int]]]  # caches, and the tokens to append to each
+
+log = logging.getLogger("megac")
+
+
+class Prefill:
+    def __init__(self, ops: list[Work], graph: Graph, schedule: Schedule, backend: Backend) -> None:
+        self._ops, self._graph, self._backend = ops, graph, backend
+        self._cached: torch.dtype = getattr(torch, next((cache.dtype for cache in schedule.caches), "float32"))
+        self.narrow = schedule.precision == "fast" and backend.device.type == "cuda"
+        self._seen: set[int] = set()  # buckets
+        self._recorded: dict[int, tuple[Frame, list[Callable[[], object]]]] = {}
+        self._memory: tuple[torch.Tensor, torch.Tensor] | None = None  # their workspace and scratch
+        self._can_record = True
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self._ops, self._graph, self._backend, self.narrow, self._cached)
+
+    @cached_property
+    def buckets(self) -> list[int]:
+        fitting = [count for count in BUCKETS if workspace_bytes(self.plan.token_bytes, count) <= MOST_BYTES]
+        return fitting if self._backend.recorder else []
+
+    def takes_weights_as_they_are(self) -> bool:
+        matrices = (self._graph.parameters[name] for op in self._ops if isinstance(op, Product) for name in op.matrices)
+        return all(not known.format and (self.narrow or known.dtype == "float32") for known in matrices)
+
+    def forget_graphs(self) -> None:
+        """They hold the weights' addresses."""
+        self._seen, self._recorded, self._memory = set(), {}, None
+
+    def run(self, weights: Tensors, tables: Tensors, job: Job) -> list[Hidden]:
+        """The caches must have room. Returns the state of each one's last token. A GPU may still be working on it."""
+        device, found = self._backend.device, {}
+        room = room_for("the prompt's activations", None, device, "Free some, or shorten the prompt.")
+        with room, true_fp32(device), self._backend.current(), torch.inference_mode():
+            for chunk in _chunks(job, watchdog.PREFILL_TOKENS if self._backend.watchdog else _CHUNK[device.type]):
+                hidden = self._run_chunk(weights, tables, chunk)
+                for k, (cache, tokens) in enumerate(chunk):
+                    cache.tokens += tokens
+                    found[cache] = {name: lines[k] for name, lines in hidden.items()}
+        return [found[cache] for cache, _ in job]
+
+    def _run_chunk(self, weights: Tensors, tables: Tensors, chunk: Job) -> Hidden:
+        count = sum(len(tokens) for _, tokens in chunk)
+        bucket, recorder = next((bucket for bucket in self.buckets if bucket >= count), None), self._backend.recorder
+        if recorder and self._can_record and bucket in self._seen and bucket not in self._recorded:
+            self._record(recorder, bucket, weights)
+        if recorder and bucket in self._recorded:
+            with recorder.replaying():
+                return self._pass(*self._recorded[bucket], weights, tables, chunk)
+        self._seen |= {bucket} if bucket else set()
+        frame = Frame(*self._allocate(bucket or count), bucket or count)
+        return self._pass(frame, [partial(_run_steps, self.plan.steps, frame)], weights, tables, chunk)
+
+    def _pass(
+        self, frame: Frame, pieces: list[Callable[[], object]], weights: Tensors, tables: Tensors, chunk: Job
+    ) -> Hidden:
+        try:
+            frame.enter(weights, tables, chunk)
+            for piece in pieces:
+                piece()
+            return {name: frame.used(value).to(torch.float32, copy=True) for name, value in self.plan.hidden.items()}
+        finally:
+            frame.leave()
+
+    def _allocate(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        new = partial(torch.empty, dtype=torch.uint8, device=self._backend.device)
+        return new(workspace_bytes(self.plan.token_bytes, count)), new(self.plan.scratch_bytes)
+
+    def _record(self, recorder: Recorder, bucket: int, weights: Tensors) -> None:
+        """Without graphs the same kernels run, so a failure here costs only time."""
+        try:
+            self._memory = self._memory or self._allocate(self.buckets[-1])
+        except torch.OutOfMemoryError:  # there may be room next time
+            return
+        frame, pieces = Frame(*self._memory, bucket), []
+        try:
+            frame.weights = weights
+            for recordable, steps in groupby(self.plan.steps, lambda step: step.recordable):
+                piece = partial(_run_steps, list(steps), frame)
+                pieces.append(recorder.record(piece) if recordable else piece)
+            self._recorded[bucket] = frame, pieces
+        except DeviceError as error:
+            log.warning("megac cannot record a CUDA graph, so the first token takes longer. %s", error)
+            self._can_record = False
+        finally:
+            frame.leave()
+
+
+def _run_steps(steps: list[Step], frame: Frame) -> None:
+    for step in steps:
+        step.run(frame)
+
+
+def _chunks(job: Job, size: int) -> Iterator[Job]:
+    chunk: Job = []
+    for cache, tokens in job:
+        for first in range(0, len(tokens), size):
+            piece = tokens[first : first + size]
+            if len(chunk) == MOST_SEGMENTS or sum(len(others) for _, others in chunk) + len(piece) > size:
+                yield chunk
+                chunk = []
+            chunk.append((cache, piece))
+    if chunk:
+        yield chunk

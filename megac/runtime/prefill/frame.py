@@ -1,0 +1,117 @@
+"""The prefill's activations. Each has a fixed place in one workspace, so that a CUDA graph can hold its address."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+import numpy as np
+import torch
+
+from megac.ir import block
+from megac.runtime.experts import Chosen
+from megac.runtime.kv import KVCache
+from megac.runtime.weights import Tensors
+
+MOST_SEGMENTS = max(block.BATCHES)
+
+_GRAIN = 16  # of both an offset's bytes and the tokens that multiply it, so that every value is aligned to 256 bytes
+
+
+@dataclass(eq=False)
+class Value:
+    """[tokens, width]; or, if `last`, a line for each segment's last token."""
+
+    width: int
+    dtype: torch.dtype
+    last: bool
+    offset: int = 0  # in bytes for each token
+
+    @property
+    def size(self) -> int:
+        return -(-self.width * self.dtype.itemsize // _GRAIN) * _GRAIN
+
+
+@dataclass(frozen=True)
+class Step:
+    run: Callable[["Frame"], object]
+    reads: list[Value]
+    writes: list[Value]
+    recordable: bool  # whether it allocates nothing, and touches only the frame and the weights
+
+
+def place(steps: list[Step]) -> int:
+    """Give each value the lowest offset that is free while it lives. Returns the bytes that a token takes."""
+    last_use = {value: k for k, step in enumerate(steps) for value in (*step.reads, *step.writes)}
+    live: list[Value] = []
+    size = 0
+    for k, step in enumerate(steps):
+        for value in (value for value in step.writes if value not in live):
+            value.offset = 0
+            for other in sorted(live, key=lambda other: other.offset):
+                if value.offset + value.size > other.offset:
+                    value.offset = max(value.offset, other.offset + other.size)
+            live.append(value)
+            size = max(size, value.offset + value.size)
+        live = [value for value in live if last_use[value] > k]
+    return size
+
+
+def workspace_bytes(token_bytes: int, count: int) -> int:
+    return token_bytes * _rounded(count)
+
+
+def _rounded(count: int) -> int:
+    return -(-count // _GRAIN) * _GRAIN
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence's tokens in a pass."""
+
+    layers: list[torch.Tensor]
+    positions: slice
+    lines: slice  # of the values
+
+
+class Frame:
+    """A workspace laid out for `count` tokens, and the pass that is in it. Lines past the pass's own hold anything.
+
+    `scratch` has room for one matrix that the products cannot take as it is.
+    """
+
+    def __init__(self, workspace: torch.Tensor, scratch: torch.Tensor, count: int) -> None:
+        self.workspace, self.scratch, self.count = workspace, scratch, count
+        self.numbers = workspace.new_empty(2 * count + MOST_SEGMENTS, dtype=torch.int64)
+        self.tokens, self.positions, self.last_lines = self.numbers.split([count, count, MOST_SEGMENTS])
+        self._views: dict[tuple, torch.Tensor] = {}
+        self.weights: Tensors = {}
+        self.tables: Tensors = {}
+        self.segments: list[Segment] = []
+        self.routes: dict[Value, Chosen] = {}  # the last one, which the next product may share
+
+    def __getitem__(self, value: Value) -> torch.Tensor:
+        if (key := (value.offset, value.width, value.dtype, value.last)) not in self._views:
+            start, lines = value.offset * _rounded(self.count), MOST_SEGMENTS if value.last else self.count
+            memory = self.workspace[start : start + lines * value.width * value.dtype.itemsize]
+            self._views[key] = memory.view(value.dtype).view(lines, value.width)
+        return self._views[key]
+
+    def used(self, value: Value) -> torch.Tensor:
+        """Without the lines that only pad."""
+        return self[value][: len(self.segments) if value.last else self.segments[-1].lines.stop]
+
+    def enter(self, weights: Tensors, tables: Tensors, work: list[tuple[KVCache, list[int]]]) -> None:
+        self.weights, self.tables = weights, tables
+        edges = list(accumulate((len(tokens) for _, tokens in work), initial=0))
+        staged = torch.zeros(len(self.numbers), dtype=torch.int64, device="cpu", pin_memory=self.numbers.is_cuda)
+        tokens, positions, last_lines = np.split(staged.numpy(), [self.count, 2 * self.count])
+        tokens[: edges[-1]] = np.fromiter(chain.from_iterable(tokens for _, tokens in work), np.int64, edges[-1])
+        for k, (cache, own) in enumerate(work):
+            start, lines = len(cache.tokens), slice(*edges[k : k + 2])
+            positions[lines], last_lines[k] = np.arange(start, start + len(own)), lines.stop - 1
+            self.segments.append(Segment(cache.layers, slice(start, start + len(own)), lines))
+        self.numbers.copy_(staged, non_blocking=True)
+
+    def leave(self) -> None:
+        """Hold nothing of the last pass."""
+        self.weights, self.tables, self.segments, self.routes = {}, {}, [], {}
