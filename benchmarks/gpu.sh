@@ -12,6 +12,7 @@ tests
 bench() { timeout 400 python -m megac bench --random-weights "$@" || status=1; }
 for shape in benchmarks/shapes/*; do bench "$shape" --brief "$@"; done
 for option in --batch=1 --batch=8 --context=2048 --context=16384; do bench benchmarks/shapes/llama-3.2-1b "$option" "$@"; done
+for shape in llama-3.2-1b qwen3-8b; do timeout 400 python -m benchmarks.first_token "benchmarks/shapes/$shape" || status=1; done
 for shape in llama-3.2-1b llama-3.1-8b; do
   for format in int8 int4; do bench "benchmarks/shapes/$shape" --brief --quantize "$format" "$@"; done
 done

@@ -9,7 +9,7 @@ import torch
 
 from megac.engine.pool import Pool
 from megac.engine.weights import Weights
-from megac.errors import UnsupportedModelError
+from megac.errors import UnsafeScheduleError, UnsupportedModelError
 from megac.ir import block
 from megac.runtime import watchdog
 from megac.runtime.backend import Backend, Executor
@@ -61,7 +61,7 @@ class Engine:
         if tokens <= self._most_rows:
             try:
                 self.planner(Variant(MOST_ROWS, samples), length)
-            except UnsupportedModelError:  # it does not fit this GPU's shared memory
+            except (UnsupportedModelError, UnsafeScheduleError):  # it is past this GPU's limits, or the validator's
                 self._most_rows = 0
         return tokens <= self._most_rows
 

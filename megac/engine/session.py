@@ -148,10 +148,13 @@ class Session:
         return [sequence for sequence in waiting if self._is_long(sequence) == long][:MOST_ROWS]
 
     def _start(self, batch: list[Sequence], ahead: bool) -> _Launch:
-        sequences, executor, request = self._prepare(batch, ahead)
+        """The checksum goes behind the first token, and ahead of what the caller may do to the weights on seeing it.
+
+        Queuing it may block until the GPU is idle, as when CUDA first loads a kernel. So that launch makes one token.
+        """
+        sequences, executor, request = self._prepare(batch, ahead and not self.engine.weights.checksum_is_due())
         with ExitStack() as context:
             flight = context.enter_context(executor.launch(request))
-            # Behind the first token, and ahead of anything that the caller may do to the weights on seeing it.
             self.engine.weights.start_checksum()
             return _Launch(sequences, iter(flight), request.new_tokens, context.pop_all())
 
@@ -175,7 +178,7 @@ class Session:
             new_tokens = min(new_tokens, engine.most_steps(len(batch), longest - longest % watchdog.SPAN))
         new_tokens = min(new_tokens, block.MAX_STEPS + 1 - len(given)) if ahead and rows == self._rows else 1
         executor = engine.executor(Variant(rows, samples), self._length)
-        engine.bind(executor, engine.tables(max(s.cache.capacity for s in batch), batch[0].cache.long))
+        engine.bind(executor, engine.tables(longest + new_tokens, batch[0].cache.long))
         members = [sequence.member(engine.schedule.vocabulary(), self.device) for sequence in batch]
         return batch, executor, Request(members, given, new_tokens)
 
@@ -201,7 +204,7 @@ class Session:
         engine, firsts = self.engine, dict[object, Sequence]()
         comparable = len(sequences) > 1 and all(sequence.tokens[0] != UNKNOWN for sequence in sequences)
         sources = {s: firsts.setdefault(tuple(s.tokens) if comparable else s, s) for s in sequences}
-        tables = engine.tables(max(sequence.cache.capacity for sequence in sequences), sequences[0].cache.long)
+        tables = engine.tables(max(len(sequence.tokens) for sequence in sequences), sequences[0].cache.long)
         for sequence in sequences:
             sequence.cache.unchecked = len(sequence.tokens)
         job: Job = [(sequence.cache, sequence.pending) for sequence in firsts.values()]

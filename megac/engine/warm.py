@@ -9,10 +9,8 @@ from megac.schedule.knobs import Variant
 
 def warm_up(engine: Engine, weights: Tensors, sequences: int, samples: bool, length: int) -> None:
     """For calls with this many sequences, of up to `length` tokens each."""
-    length, rows = (
-        min(length, engine.schedule.max_context),
-        next(n for n in block.BATCHES if n >= min(sequences, MOST_ROWS)),
-    )
+    length = min(length, engine.schedule.max_context)
+    rows = next(count for count in block.BATCHES if count >= min(sequences, MOST_ROWS))
     with open_session(engine, weights):
         engine.weights.verify()
         if length > engine.traced.tables.switch:

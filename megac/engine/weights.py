@@ -23,7 +23,7 @@ class Weights:
 
     def __init__(self, traced: "Traced", backend: Backend, frozen: bool, on_change: Callable[[bool], None]) -> None:
         """`on_change` is told whether any address that a kernel reads has changed too."""
-        self._traced, self._backend, self._frozen, self._on_change = traced, backend, frozen, on_change
+        self._traced, self._backend, self.frozen, self._on_change = traced, backend, frozen, on_change
         self.copies: Tensors | None = None  # derived tensors, and matrices that the kernel cannot read where they lie
         self.packed: dict[str, torch.Tensor] = {}  # copies of the matrices that a schedule packs
         self._layout: object = None  # where the tensors lie
@@ -33,7 +33,7 @@ class Weights:
     def open(self, given: Tensors) -> None:
         """The tensors must have the forms that were traced. That is checked whenever one has moved."""
         traced, device = self._traced, self._backend.device
-        self._given, self._verified = given, self._frozen
+        self._given, self._verified = given, self.frozen
         self._parts = [part for name in traced.sources if name in given for part in tensors_of(given[name])]
         layout = list(map(torch.Tensor.data_ptr, self._parts)), list(map(torch.Tensor.is_contiguous, self._parts))
         if layout != self._layout:
@@ -56,9 +56,12 @@ class Weights:
         if moved or self.copies:
             self.copies, self._tensors = None, None
 
+    def checksum_is_due(self) -> bool:
+        return not self._verified and self._checksum is None
+
     def start_checksum(self) -> None:
         """A GPU works on it after what is queued already."""
-        if not self._verified and self._checksum is None:
+        if self.checksum_is_due():
             self._checksum = self._backend.checksum(self._parts)
 
     def verify(self) -> None:

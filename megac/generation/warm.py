@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from megac.engine import warm
+from megac.engine.engine import MOST_ROWS
 from megac.engine.session import open_session
 from megac.errors import InputError
 from megac.generation.adapter import engine_and_weights
@@ -24,9 +25,12 @@ def warm_up(model: PreTrainedModel, batch_size: int, max_tokens: int, settings: 
     for name in (name for name in _OWN if name in settings):
         raise InputError(f"warm_up makes a prompt of its own and returns no tokens, so it takes no {name}.")
     calls, (engine, weights) = model._megac.calls, engine_and_weights(model)
-    ids = torch.zeros(batch_size, 1, dtype=torch.long, device=model.device)
+    length = min(MOST_ROWS + 1, max_tokens - 1, engine.schedule.max_context - 1)  # for a prefill, if there is room
+    ids = torch.zeros(batch_size, length, dtype=torch.long, device=model.device)
     # The call makes one token. A minimum length must be within that, and still ban a stop.
-    short = settings | {name: n for name, n in (("min_new_tokens", 1), ("min_length", 2)) if settings.get(name)}
+    short = settings | {
+        name: n for name, n in (("min_new_tokens", 1), ("min_length", length + 1)) if settings.get(name)
+    }
     with engine.lock, torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
         with open_session(engine, weights):  # which drops what earlier weights gave
             pass

@@ -1,11 +1,9 @@
 """Time the public generate() beside the ceiling and the baselines, all in one run."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
-from statistics import median
 from typing import Any
 
 import torch
@@ -15,12 +13,13 @@ from megac.errors import InputError, MegacError
 from megac.generation.adapter import engine_of, uncompiled_model
 from megac.ir import cost
 from megac.ir.ops import Product
+from megac.measure import first_token
 from megac.measure.ceiling import ceiling_seconds, device_seconds
 from megac.measure.verify import Parity, Rows, greedy, random_prompts, verify
 from megac.models.load.quantised import is_quantised
 
 SPAN = 128  # positions that are timed
-FOLLOW_UP = 32  # new prompt tokens after a cached prompt
+FOLLOW_UP, SHORT_TURN = 32, 7  # new prompt tokens after a cached prompt
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 
 _EAGER_SPAN = 32  # transformers' step is bound by the host, so a few positions tell
@@ -39,16 +38,6 @@ class Benchmark:
     ms_per_token: dict[str, float]  # of a step
     efficiency: float  # the ceiling's time over megac's
     ms_to_first_token: dict[str, float]  # for prompts as long as the first position
-
-
-class _Sink:
-    """A streamer that takes every token."""
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.last = tokens.tolist()
-
-    def end(self) -> None:
-        pass
 
 
 def bench(
@@ -73,16 +62,10 @@ def bench(
     variants: dict[str, dict[str, Any]] = {
         "megac": {},
         "megac, sampling": SAMPLING,
-        "megac, streaming": {"streamer": _Sink()},
+        "megac, streaming": {"streamer": first_token.Sink()},
         "megac, a launch a token": {"logits_processor": [lambda _, scores: scores]},
     }
     variants = {"megac": {}} if brief else variants
-    fresh = partial(random_prompts, model, [context] * batch)
-    cached = fresh(1)
-
-    def followed_up(seed: int) -> Rows:
-        return [old + new for old, new in zip(cached, random_prompts(model, [FOLLOW_UP] * batch, seed), strict=True)]
-
     with torch.cuda.device(model.device):
         progress("checking the timed tokens against the reference")
         parity = verify(model, [prompts], SPAN + 1)
@@ -91,8 +74,10 @@ def bench(
         torch.cuda.empty_cache()
         progress("timing")
         steps = {"ceiling": ceiling_seconds(size, model.device)}
-        steps |= _medians(
-            {name: partial(_step_seconds, model, prompts, s, SPAN) for name, s in variants.items()}, 3 if brief else 7
+        steps |= first_token.medians(
+            {name: partial(_step_seconds, model, prompts, s, SPAN) for name, s in variants.items()},
+            3 if brief else 7,
+            warm=1,
         )
         baselines = not is_quantised(model)  # which they would dequantise for every product
         if baselines:
@@ -102,17 +87,24 @@ def bench(
             }
         if baselines and compiled:
             static = partial(_step_seconds, original, prompts, {"cache_implementation": "static"}, SPAN)
-            steps |= _medians({"transformers, compiled": static}, 3)
-        seeds = count(2)  # each call has other prompts
-        cold = {"megac": model} | ({"transformers": original} if baselines else {})
-        timers = {name: lambda m=m: _seconds(m, fresh(next(seeds)), 1) for name, m in cold.items()}
-        warm = f"megac, {FOLLOW_UP} more after a cached prompt"
-        follow_up = {warm: lambda: _seconds(model, followed_up(next(seeds)), 1)}
-        firsts = {} if brief else _medians(timers, 7) | _medians(follow_up, 7)
+            steps |= first_token.medians({"transformers, compiled": static}, 3, warm=1)
+        if not brief and batch == 1 and context + SPAN < schedule.max_context:
+            steps |= first_token.steps_by_rows(model, context)
+        firsts = {} if brief else _first_tokens(model, context, batch, baselines)
     times, first_times = ({name: 1000 * seconds for name, seconds in found.items()} for found in (steps, firsts))
     gpu, dtype = torch.cuda.get_device_name(model.device), str(model.dtype).removeprefix("torch.")
     efficiency, span = times["ceiling"] / times["megac"], (context, context + SPAN)
     return Benchmark(gpu, dtype, schedule.precision, batch, span, size, parity, times, efficiency, first_times)
+
+
+def _first_tokens(model: PreTrainedModel, context: int, batch: int, baselines: bool) -> dict[str, float]:
+    found = first_token.after_fresh_prompts(model, context, batch, baselines)
+    for new, frozen in (FOLLOW_UP, False), (SHORT_TURN, False), (SHORT_TURN, True):
+        name = f"megac, {new} more after a cached prompt{', frozen' * frozen}"
+        found[name] = first_token.after_a_turn(model, context, new, batch, frozen)
+    if baselines and (seconds := first_token.stock_graph_seconds(model, context, batch)):  # last, as it may fail
+        found["the stock forward in a CUDA graph"] = seconds
+    return found
 
 
 def _seconds(model: PreTrainedModel, prompts: Rows, new_tokens: int, **settings: Any) -> float:
@@ -126,12 +118,6 @@ def _seconds(model: PreTrainedModel, prompts: Rows, new_tokens: int, **settings:
     return time.perf_counter() - start
 
 
-def _medians(timers: Mapping[str, Callable[..., float]], repeats: int) -> dict[str, float]:
-    """The timers take turns, so that drift hits them alike. A first round warms up."""
-    rounds = [[timer() for timer in timers.values()] for _ in range(repeats + 1)][1:]
-    return {name: median(times) for name, times in zip(timers, zip(*rounds, strict=True), strict=True)}
-
-
 def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any], span: int) -> float:
     """Wall time a step: a call that makes span + 1 tokens, less one that makes 1, so that the prompt cancels."""
     return (_seconds(model, prompts, span + 1, **settings) - _seconds(model, prompts, 1, **settings)) / span
@@ -139,7 +125,7 @@ def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any
 
 def _eager_seconds(model: PreTrainedModel, prompts: Rows) -> float:
     """The warm-up must cover every length, since torch's attention makes a plan for each."""
-    return _medians({"": partial(_step_seconds, model, prompts, {}, _EAGER_SPAN)}, 1)[""]
+    return first_token.medians({"": partial(_step_seconds, model, prompts, {}, _EAGER_SPAN)}, 1, warm=1)[""]
 
 
 @torch.no_grad()

@@ -62,10 +62,14 @@ def random_prompts(model: PreTrainedModel, lengths: list[int], seed: int = 0) ->
 
 def greedy(model: PreTrainedModel, prompts: Rows | torch.Tensor, new_tokens: int, **settings: Any) -> Any:
     """The public generate(), with none of the checkpoint's settings: greedy, unless `settings` say otherwise."""
+    return model.generate(**greedy_arguments(model, prompts, new_tokens) | settings)
+
+
+def greedy_arguments(model: PreTrainedModel, prompts: Rows | torch.Tensor, new_tokens: int) -> dict[str, Any]:
     ids, defaults = torch.as_tensor(prompts, device=model.device), GenerationConfig._get_default_generation_params()
     own = (model.generation_config.to_diff_dict().keys() & _SETTINGS) - {"pad_token_id", "max_new_tokens"}
-    plain = {name: defaults.get(name) for name in own} | {"max_length": None}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, **plain | settings)
+    plain = {name: defaults.get(name) for name in own} | {"max_length": None, "max_new_tokens": new_tokens}
+    return plain | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def continuation(model: PreTrainedModel, prompt: list[int], new_tokens: int) -> list[int]:

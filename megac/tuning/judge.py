@@ -37,7 +37,7 @@ class Judge:
 
     def __init__(self, rig: Rig, anchor: Executor, tolerance: float, context: int) -> None:
         self.rig, self.anchor, self.tolerance, self.context = rig, anchor, tolerance, context
-        self.expected: dict[int, torch.Tensor] = {}
+        self.expected: dict[tuple[int, int], torch.Tensor] = {}
         self.steps = 0
 
     def positions(self, schedule: Schedule) -> list[int]:
@@ -52,14 +52,17 @@ class Judge:
         return sorted(position for position in found if 0 <= position <= self.rig.length - _CHECKED_STEPS)
 
     def fault(self, candidate: Executor) -> str | None:
-        for position in self.positions(candidate.schedule):
-            if position not in self.expected:
-                self.expected[position] = self.rig.logits(self.anchor, position, _CHECKED_STEPS)
-            difference = self.rig.logits(candidate, position, _CHECKED_STEPS) - self.expected[position]
+        checks, rows = [(position, 0) for position in self.positions(candidate.schedule)], candidate.schedule.batch
+        if rows > 1 and self.rig.length >= _CHECKED_STEPS * rows:  # it also takes one sequence's short turns
+            checks.append((self.rig.length - _CHECKED_STEPS * rows, rows))
+        for position, run in checks:
+            if (position, run) not in self.expected:
+                self.expected[position, run] = self.rig.logits(self.anchor, position, _CHECKED_STEPS, run)
+            difference = self.rig.logits(candidate, position, _CHECKED_STEPS, run) - self.expected[position, run]
             error, step = difference.square().mean(2).sqrt().amax(1).max(0)
             if not error <= self.tolerance:
                 return (
-                    f"At position {position + int(step)} its logits are off by {float(error):.3g} RMS, "
+                    f"At position {position + int(step) * (run or 1)} its logits are off by {float(error):.3g} RMS, "
                     f"and {self.tolerance:.3g} is allowed."
                 )
         return None

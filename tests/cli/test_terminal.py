@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from megac.cli import terminal
+from megac.codegen.arguments import Moment
 from megac.compiler.records import Trial
 from megac.ir import serial
 from megac.ir.cost import phase_count
 from megac.measure import views
 from megac.measure.timeline import Timeline
-from megac.runtime.launch import MOMENTS
 from megac.tuning.plot import plot
 from tests import tiny
 from tests.validator.build import edit
@@ -55,7 +55,7 @@ def test_a_reply_is_exact_unless_it_goes_to_a_terminal(capsys, monkeypatch, at_a
 def test_dollars_in_pictures():
     name = r"/models/$\x_{$"
     schedule = edit(tiny.lowered("llama", sms=4).schedule, "stages.1.phases.3.ops.0.label", name)
-    shape = 2, phase_count(schedule), 1, MOMENTS
+    shape = 2, phase_count(schedule), 1, len(Moment)
     micros = np.arange(np.prod(shape), dtype=float).reshape(shape).repeat(schedule.sms, 2)
     pictures = (
         views.picture(Timeline(schedule, 0, micros), name),
