@@ -267,7 +267,10 @@ def storage(schedule: Schedule) -> Iterator[Problem]:
 
 
 def reset(schedule: Schedule) -> Iterator[Problem]:
-    """Counters, tags and stamps start each launch at zero, and no counter overflows within one."""
+    """Counters, tags and stamps start each launch at zero, and no counter overflows within one.
+
+    A step may go back, or take another sequence, so the context does not bound the steps of a launch.
+    """
     arena = schedule.arena
     ends = [(c.name, c.offset + 1) for c in arena.counters]
     ends += [(b.name, b.end(schedule.batch)) for b in arena.buffers if b.tagged or b.stamped]
@@ -279,7 +282,7 @@ def reset(schedule: Schedule) -> Iterator[Problem]:
         signals.update({task.signal.counter: repeat} if task.signal else {})
     extra = max((abs(wait.extra) for _, task in tasks for wait in task.waits + task.lead), default=0)
     for name, count in (signals or {"A counter": 0}).items():
-        if count * min(schedule.max_context, block.MAX_STEPS) + extra > block.MAX_COUNT:
+        if count * block.MAX_STEPS + extra > block.MAX_COUNT:
             yield Problem("reset", f"{name} would overflow within one launch.")
 
 

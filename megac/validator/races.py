@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from megac.ir.index import Mask
-from megac.ir.ops import Experts
+from megac.ir.ops import Experts, SplitKV
 from megac.ir.schedule import Buffer, Region, Schedule, Wait
 from megac.validator.clocks import Clocks, Times
 from megac.validator.runs import Run, Runs
@@ -31,6 +31,7 @@ class _History:
         pieces = len(self.ever_read)
         self.writer, self.written = np.zeros(pieces, np.int64), np.zeros(pieces, np.int32)
         self.read = np.zeros((sms, pieces), np.int32)
+        self.seen = np.zeros(pieces, np.int32)  # the last read that takes place whatever the step's rows are
 
     def mask(self, accesses: _Accesses, sms: int) -> Mask:
         mask = np.zeros((sms, len(self.edges) - 1), bool)
@@ -48,7 +49,8 @@ class _History:
     def unordered_after_write(self, mask: Mask, clock: Times) -> Iterator[tuple[int, int]]:
         return _first(mask & (clock[:, self.writer] < self.written))
 
-    def check_reads(self, run: Run, mask: Mask, clock: Times) -> Iterator[Problem]:
+    def check_reads(self, run: Run, mask: Mask, clock: Times, splitting: list[int]) -> Iterator[Problem]:
+        """The SMs in `splitting` run a split-KV op. It reads only for rows with a long past, so it may see no write."""
         for sm, piece in _first(mask & (self.written == 0)):
             yield self.problem("unwritten", "{} reads {region}, which nothing has written.", piece, run.name(sm))
         # A stamp never wraps within a launch, so the reader itself waits for the very write.
@@ -56,6 +58,7 @@ class _History:
             text = "{} may read {region} before it sees the write by {}."
             yield self.problem("read-after-write", text, piece, run.name(sm), self.last_writer(piece))
         self.read[mask] = run.time
+        self.seen[np.delete(mask, splitting, 0).any(0)] = run.time
 
     def check_route(self, run: Run, sm: int, count: int, clocks: tuple[Times, Times]) -> Iterator[Problem]:
         """The producer has read the route before its task can end, so the task's own read covers the next write."""
@@ -87,9 +90,9 @@ class _History:
         for _, piece in _first((self.ever_read & ~pieces)[None]):
             text = "The phase of {} advances the tag and does not write {region}, whose tag goes stale."
             yield self.problem("stale-tag", text, piece, run.name(sm))
-        unseen = (self.written > 0) & (self.read.max(0) <= self.written)
+        unseen = (self.written > 0) & (self.seen <= self.written)
         for _, piece in _first((self.ever_read & unseen)[None]):
-            text = "The phase of {} rewrites {region}, but no task has seen the write by {} land, so its tag can wrap."
+            text = "The phase of {} rewrites {region}, but no task need see the write by {} land, so its tag can wrap."
             yield self.problem("tag-wrap", text, piece, run.name(sm), self.last_writer(piece))
 
     def record_writes(self, run: Run, mask: Mask) -> None:
@@ -143,6 +146,7 @@ def races(schedule: Schedule) -> Iterator[Problem]:
         [[(histories[n], histories[n].mask(a, sms)) for n, a in side.items() if n in histories] for side in sides]
         for sides in zip(reads, writes, strict=True)
     ]
+    splitting = [[task.sm for task in phase.tasks if isinstance(phase.ops[task.op], SplitKV)] for phase in phases]
     clocks, step_length = Clocks(schedule, runs), sum(run.step == 0 for run in runs.all)
     for run in runs.all:
         if (run.time - 1) % step_length == 0:
@@ -159,11 +163,11 @@ def races(schedule: Schedule) -> Iterator[Problem]:
                 yield from _check_rewrite(run, writes[run.place][cache], *copies, clocks.visible)
         read_masks, write_masks = masks[run.place]
         for history, mask in read_masks:
-            yield from history.check_reads(run, mask, clocks.progress if history.tagged else clocks.visible)
+            clock = clocks.progress if history.tagged else clocks.visible
+            yield from history.check_reads(run, mask, clock, splitting[run.place])
         for history, mask in write_masks:
-            yield from history.check_writes(
-                run, mask, clocks.progress if history.tagged else clocks.visible, clocks.progress
-            )
+            clock = clocks.progress if history.tagged else clocks.visible
+            yield from history.check_writes(run, mask, clock, clocks.progress)
             history.record_writes(run, mask)
         clocks.finish(run)
     yield from clocks.overtaking()
@@ -184,6 +188,7 @@ def _check_rewrite(run: Run, appends: _Accesses, earlier: Run, reads: _Accesses,
     """A step may go back to a position that the last step copied, so those copies must have landed by then.
 
     A relaxed signal may be sent before its task's copies land, so only the order of visibility shows that they have.
+    The append that it replaces needs no check: one task makes all of a KV head's appends, so its queue orders them.
     """
     for writer, appended in appends:
         for sm, region in reads:

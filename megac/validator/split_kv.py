@@ -22,22 +22,16 @@ def split_kvs(schedule: Schedule) -> Iterator[Problem]:
                 uses.update(load.name for load in operands(op) if load.space == "buffer")
                 if isinstance(op, Attention) and op.partials is not None:
                     split_kv = unmerged.pop(op.partials, None)
-                    if not split_kv or (split_kv.shape, split_kv.windows, split_kv.cache) != (
-                        op.shape,
-                        op.windows,
-                        op.cache,
-                    ):
-                        yield Problem(
-                            "scans", f"No split-KV op like {op.label} writes {op.partials} earlier in its stage."
-                        )
+                    if not split_kv or _past(split_kv) != _past(op):
+                        message = f"No split-KV op like {op.label} writes {op.partials} earlier in its stage."
+                        yield Problem("scans", message)
             unmerged |= {op.output: op for op in phase.ops if isinstance(op, SplitKV)}
         yield from (Problem("scans", f"No attention merges the partials of {op.label}.") for op in unmerged.values())
     for op in (op for _, op in schedule.ops() if isinstance(op, SplitKV)):
         above, step, most = op.split.above, op.split.step, op.split.most
         if op.output not in stamped or uses[op.output] != 2:
-            yield Problem(
-                "scans", f"{op.output} must be stamped, untagged, and used by one split-KV op and one attention."
-            )
+            message = f"{op.output} must be stamped, untagged, and used by one split-KV op and one attention."
+            yield Problem("scans", message)
         cuts = 0 <= above <= MAX_EXTENT and 0 < step <= MAX_EXTENT and not step % block.KV_ROWS and most <= 1024
         if not cuts or op.step_rows != schedule.batch:
             message = f"{op.label} must serve the batch, in at most 1024 splits, in steps of {block.KV_ROWS} positions."
@@ -46,3 +40,8 @@ def split_kvs(schedule: Schedule) -> Iterator[Problem]:
             yield Problem("scans", f"{op.label} must bundle 1 to {schedule.batch} rows, not {op.bundle}.")
     for name in {buffer.name for buffer in schedule.arena.buffers if buffer.stamped} - schedule.split_kvs().keys():
         yield Problem("scans", f"{name} is stamped, as only a split-KV op's output may be.")
+
+
+def _past(op: Attention | SplitKV) -> tuple:
+    """What decides which keys and values an op attends to."""
+    return op.shape, op.windows, op.cache

@@ -18,7 +18,7 @@ def doubled(expr, times):
         ("weights.0.shape", (4096,) * 60_000, "sides of"),
         ("weights", lambda weights: weights * 2000, "weights, tables, caches, buffers and counters"),
         ("stages.1.phases.0.ops", lambda ops: ops[:1] * 4097, "ops: "),
-        ("stages.1.phases.3.ops.0.result", lambda expr: doubled(expr, 14), "parts of an expression"),
+        ("stages.1.phases.3.ops.0.result", lambda expr: doubled(expr, 14), "nodes of an expression"),
     ],
 )
 def test_a_long_list_is_refused(path, change, message):

@@ -14,7 +14,7 @@ from megac.ir.expr import Apply, Const, Dot, Total
 from megac.ir.graph import Format, Heads
 from megac.ir.index import Index
 from megac.ir.ops import Attention
-from megac.ir.schedule import Cache, Phase, Region, Task, Wait
+from megac.ir.schedule import Cache, Phase, Region, Signal, Task, Wait
 from megac.schedule.knobs import Variant
 from megac.validator import certify, races
 from tests import tiny
@@ -55,6 +55,10 @@ def split(*edits):
     return llama(*edits, split_above=8, split_step=16, splits=2)
 
 
+def bundled(*edits):
+    return llama(*edits, variant=Variant(4), split_step=16, splits=2, bundle=2)
+
+
 def attention_after_the_head():
     """Nothing shows SM 0's append to SM 1 before the next step."""
     op = Attention("late", Const(1.0), Const(1.0), Const(1.0), Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "a")
@@ -64,6 +68,24 @@ def attention_after_the_head():
     result = edit(result, "arena.buffers", lambda given: (*given, replace(given[0], name="a", offset=64, size=16)))
     result = edit(result, "stages.1.phases", lambda phases: (phases[0], Phase((op,), tasks), phases[1]))
     return edit(result, "arena.words", 80)
+
+
+def rewriting(fenced):
+    """SM 1 acquires the append as it chooses. Only the signal of that choice tells SM 0 that SM 1's copies are done."""
+    result = edit(attention_after_the_head(), "stages.1.phases.1.tasks.0.signal", Signal("appended", True))
+    result = edit(result, "stages.1.phases.2.tasks.1.waits", lambda waits: (*waits, Wait("appended", True)))
+    result = edit(result, "stages.1.phases.0.tasks.0.waits", (Wait("chosen", fenced), Wait("picked", True)))
+    result = edit(result, "arena.counters", lambda given: (*given, replace(given[0], name="appended", offset=60)))
+    return edit(result, "arena.cleared", 64)
+
+
+def read_by_split_kv_alone():
+    """Attention has a query of its own, so nothing reads the tagged queries while the past is short."""
+    result = edit(split()(), MERGE + "ops.0.query", Const(1.0))
+    queries = {region.buffer for region in result.stages[1].phases[1].tasks[0].reads} & {
+        op.output for op in result.stages[1].phases[0].ops
+    }
+    return edit(result, MERGE + "tasks.*.reads", lambda regions: tuple(r for r in regions if r.buffer not in queries))
 
 
 def made(*phases, **options):
@@ -85,6 +107,9 @@ CASES = [
     ("scans", "No attention merges", split(MERGE + "ops.0.partials", None)),
     ("scans", "must be stamped", split("arena.buffers.*.stamped", False)),
     ("scans", "in steps of 16", split(SPLIT_KV + "ops.0.split.step", 8)),
+    ("scans", "must bundle 1 to 4 rows, not 0", bundled(SPLIT_KV + "ops.0.bundle", 0)),
+    ("scans", "must bundle 1 to 4 rows, not 5", bundled(SPLIT_KV + "ops.0.bundle", 5)),
+    ("declared", "really writes", bundled(SPLIT_KV + "ops.0.bundle", 1)),
     ("scans", "only a split-KV op's output", llama("arena.buffers.0.stamped", True)),
     (
         "reset",
@@ -93,11 +118,9 @@ CASES = [
     ),
     ("declared", "really reads", split(MERGE + "tasks.0.reads", lambda regions: regions[:-1])),
     ("read-after-write", "self_attn:split_kv", split(SPLIT_KV + "tasks.0.waits", ())),
-    (
-        "read-after-write",
-        "self_attn (phase 3",
-        split(MERGE + "tasks.0.waits", ()),
-    ),  # an idle split-KV op has not waited
+    # An idle split-KV op has neither waited nor read.
+    ("read-after-write", "self_attn (phase 3", split(MERGE + "tasks.0.waits", ())),
+    ("tag-wrap", "q_proj", read_by_split_kv_alone),
     ("shapes", "query heads together", llama(ATTENTION + "ops.0.together", 9)),
     ("placement", "signals early", llama(HEAD + "tasks.0.signal.early", 1)),
     ("packing", "no product takes it", llama("weights.0.packed", True)),
@@ -169,6 +192,8 @@ CASES = [
     ("storage", "A launch clears", llama("arena.cleared", 1 << 20)),
     ("reset", "starts stale", llama("arena.cleared", lambda words: words - 32)),
     ("reset", "would overflow", llama(OUT + "tasks.0.waits.0.extra", -(2**31))),
+    # The count fits for the 64 steps of one pass through the context, and a launch may take more.
+    ("reset", "would overflow", llama(OUT + "tasks.0.waits.0.extra", 10_000 - 2**31)),
     ("resources", "not as the schedule describes it", llama("target.sms", 999)),
     ("resources", "cannot all be resident", llama("target.name", "small", "target.sms", 3)),
     ("resources", "cannot advance", llama("ring.in_flight", 0)),
@@ -214,6 +239,7 @@ CASES = [
     ("stale-tag", "goes stale", made(*HANDED, HALF, work(1, "c", ["a"], ["again"]), tagged="a")),
     ("tag-wrap", "can wrap", made(work(0, "a"), *HANDED, tagged="a")),
     ("cache-lead", "sees the append", attention_after_the_head),
+    ("cache-rewrite", "while the last step's late (phase 2, SM 1", lambda: rewriting(fenced=False)),
     (
         "overtaking",
         "can stand in",
@@ -226,6 +252,10 @@ CASES = [
 def test_refusal(rule, message, make):
     problems = certify.validate(make())
     assert any(problem.rule == rule and message in problem.message for problem in problems), problems
+
+
+def test_a_rewrite_that_has_acquired_the_last_copies_is_accepted():
+    assert not certify.validate(rewriting(fenced=True))
 
 
 def test_a_schedule_too_large_to_order_is_refused_and_not_skipped(monkeypatch):
