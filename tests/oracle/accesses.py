@@ -1,11 +1,12 @@
 """What a task touches, worked out from its op's expressions and its range as the kernel's templates do.
 
 A new op, or a new dimension of one, needs a change here. Sets of words are the bits of an int.
-A word stands for that word in every sequence's copy of its buffer.
+A word stands for that word in every row's copy of its buffer.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import product
 from operator import or_
 from typing import NamedTuple
 
@@ -26,10 +27,11 @@ class Kernel(NamedTuple):
     batch: int
     vocabulary: int
     sampled: bool
-    splits: tuple = ()  # (a split-KV op's output, its split)
+    splits: tuple = ()  # (a split-KV op's output, (its split, its bundle))
 
-    def split_of(self, parts):
-        return dict(self.splits).get(parts)
+    def split_of(self, op):
+        """How a split-KV op or an attention cuts a past, if it does, and how many rows it bundles."""
+        return (op.split, op.bundle) if isinstance(op, SplitKV) else dict(self.splits).get(op.partials, (None, 1))
 
 
 def kernel_of(schedule):
@@ -40,32 +42,32 @@ def kernel_of(schedule):
 
 
 def splits_of(ops):
-    return tuple((op.output, op.split) for op in ops if isinstance(op, SplitKV))
+    return tuple((op.output, (op.split, op.bundle)) for op in ops if isinstance(op, SplitKV))
 
 
 @dataclass
 class Accesses:
-    """For attention and split-KV ops, the most that they touch at any position."""
+    """For attention and split-KV ops, the most that they touch for any rows."""
 
     waits: bool = True  # whether the kernel reaches the task's waits
     reads: dict = field(default_factory=dict)  # buffer: words
     writes: dict = field(default_factory=dict)
     fixed: dict = field(default_factory=dict)  # (space, name): the highest element loaded
     past: int = 0  # KV heads whose earlier positions the SM's producer copies
-    appends: int = 0  # KV heads whose current position is written
+    appends: int = 0  # KV heads to which each live row appends
     # Raw words neither carry a tag nor are checked for one. Each is a "pick", an "ordinal" or a "draw".
     gives: dict = field(default_factory=dict)  # buffer: the kind of raw word written
     takes: tuple = ()  # (buffer, words, the kind of raw word that they must be)
     alignment: dict = field(default_factory=dict)  # buffer: the words in one vector load
     torn: bool = False  # it reads a word that it may already have overwritten
     route: dict = field(default_factory=dict)  # buffer: the words that the SM's producer reads for the task
-    parts: dict = field(default_factory=dict)  # buffer: the words that are read until their stamps are fresh
+    partials: dict = field(default_factory=dict)  # buffer: the words that are read until their stamps are fresh
     numbers: int = 0  # the written words that hold a place among the op's scores
 
     def all_reads(self):
         """Those of the compute threads and those of the producer."""
         reads = dict(self.reads)
-        for name, words in (*self.route.items(), *self.parts.items()):
+        for name, words in (*self.route.items(), *self.partials.items()):
             reads[name] = reads.get(name, 0) | words
         return reads
 
@@ -89,7 +91,7 @@ def _filled(op):
 
 
 def stride(buffer):
-    """Each sequence's copy starts a whole number of vector loads after the last."""
+    """Each row's copy starts a whole number of vector loads after the last."""
     return 0 if buffer.stamped else (buffer.size + 3) // 4 * 4
 
 
@@ -98,7 +100,7 @@ def span(start, stop):
 
 
 def extent(op):
-    """How many rows, heads, items, elements or sequences the op's tasks must compute between them."""
+    """How many rows, heads, items, elements or rows of the step the op's tasks must compute between them."""
     if isinstance(op, Attention):
         return op.shape.heads
     if isinstance(op, SplitKV):
@@ -192,9 +194,12 @@ def _attention(op, task, kernel):
         found.past |= 1 << first // group
         found.appends |= (first % group == 0) << first // group
     if op.partials is not None:
-        split = kernel.split_of(op.partials)
-        require(split, "undefined", f"no split-KV op writes the parts of {op.label}")
-        found.parts[op.partials] = merged_words(op, task, kernel, split.most, kernel.batch)
+        split, bundle = kernel.split_of(op)
+        require(split, "undefined", f"no split-KV op writes the partials of {op.label}")
+        require(bundle > 0, "undefined", f"{op.label} merges bundles of no rows")
+        places = product(range(split.most), range(kernel.batch))
+        merged = (partial_words(op, kernel, *place, task.start, task.stop, bundle) for place in places)
+        found.partials[op.partials] = reduce(or_, merged, 0)
         found.alignment[op.partials] = 2
     return found
 
@@ -209,39 +214,46 @@ def head_groups(op, start, stop):
     return ranges
 
 
-def _part_words(op, first, stop):
-    """Each head of each sequence of each part has a top, a sum and its values, and each of those a stamp."""
-    return span(first * 2 * (op.shape.head_size + 2), stop * 2 * (op.shape.head_size + 2))
+def partial_words(op, kernel, place, row, first, stop, members):
+    """What the items of one place and row write for a range of query heads, and the first `members` of a bundle.
 
-
-def merged_words(op, task, kernel, parts, live):
-    firsts = ((part * kernel.batch + sequence) * op.shape.heads for part in range(parts) for sequence in range(live))
-    return reduce(or_, (_part_words(op, first + task.start, first + task.stop) for first in firsts), 0)
+    A partial is a top, a sum and a head's values, each with a stamp.
+    """
+    words, (_, bundle) = 2 * (op.shape.head_size + 2), kernel.split_of(op)
+    heads = reduce(or_, (span(0, members * words) << head * bundle * words for head in range(first, stop)), 0)
+    return heads << (place * kernel.batch + row) * op.shape.heads * bundle * words
 
 
 def _split_kv(op, task, kernel):
-    """The kernel numbers the items by its own batch, whatever the op says."""
-    require(op.split.step > 0 and op.split.most >= 0, "undefined", f"{op.label} cannot count its parts")
-    stop = min(task.stop, op.split.most * kernel.batch * op.shape.kv_heads)
-    return split_items(op, tuple(range(task.start, stop)), kernel)
+    """The kernel numbers the items by its own batch, whatever the op says.
+
+    An item past the last is idle for a lone row, but in a bundle it counts as one of the next row's splits.
+    """
+    require(op.split.step > 0 and op.split.most >= 0, "undefined", f"{op.label} cannot count its splits")
+    require(op.bundle > 0, "undefined", f"{op.label} bundles no rows")
+    kv_heads, group = op.shape.kv_heads, op.shape.heads // op.shape.kv_heads
+    stop = task.stop if op.bundle > 1 else min(task.stop, op.split.most * kernel.batch * kv_heads)
+    written = heads = 0
+    for item in range(task.start, stop if kernel.batch > 0 else 0):
+        (place, row), head = divmod(item // kv_heads, kernel.batch), item % kv_heads
+        written |= partial_words(op, kernel, place, row, head * group, (head + 1) * group, op.bundle)
+        heads |= 1 << head
+    found = split_reads(op, heads)
+    return replace(found, writes={op.output: written}, torn=bool(found.reads.get(op.output, 0) & written))
 
 
-def split_items(op, items, kernel):
-    """What a split-KV op touches when these items are active."""
+def split_reads(op, kv_heads):
+    """What a split-KV op reads when it has active items for these KV heads."""
 
     def derive():
-        group, size, heads = op.shape.heads // op.shape.kv_heads, op.shape.head_size, op.shape.kv_heads
-        firsts = (item // heads * op.shape.heads + item % heads * group for item in items)
-        written = reduce(or_, (_part_words(op, first, first + group) for first in firsts), 0)
-        found = Accesses(writes={op.output: written}, alignment={op.output: 2})
-        for head in {item % heads for item in items}:
+        group, size = op.shape.heads // op.shape.kv_heads, op.shape.head_size
+        found = Accesses(alignment={op.output: 2}, past=kv_heads)
+        for head in (head for head in range(op.shape.kv_heads) if kv_heads >> head & 1):
             for first, stop in head_groups(op, head * group, (head + 1) * group):
                 found.load(op, _find(Load, op.query), np.arange(first * size, stop * size))
-            found.past |= 1 << head
-        found.torn = bool(found.reads.get(op.output, 0) & written)
         return found
 
-    return _remembered(op, (items, kernel), derive)
+    return _remembered(op, kv_heads, derive)
 
 
 def _route(op, task, kernel):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from megac.ir import serial
 from megac.validator.certify import validate
-from tests.oracle.edit import routed
+from tests.oracle.edit import quantised, routed
 from tests.oracle.explore import Effort, Verdict, judge
 from tests.oracle.failure import FORM, ORDER
 from tests.oracle.graphs import random_graph
@@ -27,13 +27,19 @@ SOURCES = ("mutant", "graph")
 # A false accept can hide only among the accepted schedules, so those get the longer search.
 THOROUGH, BRIEF = Effort(states=2000, random_runs=2), Effort(states=500, random_runs=0)
 WITH_PRODUCERS = Effort(states=6000, random_runs=2)
+FEATURES = {
+    "Experts": routed,
+    "Split-KV": lambda schedule: schedule.split_kvs(),
+    "Several rows": lambda schedule: schedule.batch > 1,
+    "Bundles": lambda schedule: any(op.bundle > 1 for op in schedule.split_kvs().values()),
+    "Quantised": quantised,
+}
 
 
 class Outcome(NamedTuple):
     identity: int
     source: str
-    experts: bool
-    split_kvs: bool
+    features: frozenset  # its keys of FEATURES
     verdict: Verdict
     rule: str | None  # of the validator's first problem, "crash", or None if it accepts
     evidence: str | None  # the JSON of a false accept or a crash
@@ -50,11 +56,11 @@ def compare(source, schedule, validator):
         rule = next((problem.rule for problem in validator(schedule)), None)
     except Exception:
         rule = "crash"
-    experts = bool(routed(schedule))
-    verdict = judge(schedule, BRIEF if rule else WITH_PRODUCERS if experts else THOROUGH)
+    features = frozenset(name for name, has in FEATURES.items() if has(schedule))
+    verdict = judge(schedule, BRIEF if rule else WITH_PRODUCERS if "Experts" in features else THOROUGH)
     wrong = rule == "crash" or (rule is None and verdict.kind)
     evidence = serial.dumps(schedule) if wrong else None
-    return Outcome(hash(schedule), source, experts, bool(schedule.split_kvs()), verdict, rule, evidence)
+    return Outcome(hash(schedule), source, features, verdict, rule, evidence)
 
 
 def _batch(seed, names, validator, number):
@@ -76,13 +82,13 @@ def campaign(schedules, seed=0, jobs=1, names=tuple(MODELS), validator=validate)
 
 
 def table(outcomes):
-    lines = ["| Schedules | Mutated lowerings | Random graphs | All | With experts | With split-KV ops |"]
-    lines.append("|---|--:|--:|--:|--:|--:|")
+    lines = [f"| Schedules | Mutated lowerings | Random graphs | All | {' | '.join(FEATURES)} |"]
+    lines.append("|---|" + "--:|" * (3 + len(FEATURES)))
 
     def row(title, belongs):
         own = list(filter(belongs, outcomes))
         counts = *(sum(o.source == source for o in own) for source in SOURCES), len(own)
-        counts += sum(o.experts for o in own), sum(o.split_kvs for o in own)
+        counts += tuple(sum(name in o.features for o in own) for name in FEATURES)
         lines.append(f"| {title} | {' | '.join(f'{number:,}' for number in counts)} |")
 
     row("**Distinct**", lambda o: True)

@@ -5,12 +5,21 @@ from math import gcd, prod
 from tests.oracle.failure import require
 
 WARPS, UNIT_ROWS, STRIP_BYTES, SLOT_BYTES, KV_ROWS = 8, 8, 128, 16384, 16
+PIECE_BYTES = 16  # of a strip. A row of a tensor map is whole pieces, and so is a group of codes.
 
 
 def slots_filled(op, task, weights):
-    """The fewest ring slots that a task takes: with experts, those of a batch in which one sequence is live."""
-    tile_rows, slot_columns = 2 * UNIT_ROWS // len(op.matrices), WARPS * _strip(weights[op.matrices[0]])
+    """The fewest ring slots that a task takes: with experts, those of a step in which one row is live."""
+    first = weights[op.matrices[0]]
+    tile_rows, slot_columns = 2 * _unit(first) // len(op.matrices), WARPS * _strip(first)
     return len(range(task.start, task.stop, tile_rows)) * len(range(0, op.columns, slot_columns))
+
+
+def scale_bytes(weight):
+    """Beside each slot: a word for each group of each row, in each strip of its two units."""
+    if not weight.format:
+        return 0
+    return 4 * max(1, STRIP_BYTES // (weight.format.group or STRIP_BYTES)) * _unit(weight) * WARPS * 2
 
 
 def past_slots(cache, positions):
@@ -22,7 +31,7 @@ def past_slots(cache, positions):
 def check_cache(op, cache):
     """Appends find a row by the op's head size, and copies by the cache's."""
     require(op.shape.head_size == cache.head_size, "bounds", f"{op.label} misreads the map of {cache.name}")
-    require(cache.head_size * STRIP_BYTES // _strip(cache) % 16 == 0, "bounds", f"{cache.name} has misaligned rows")
+    _check_alignment(cache, cache.head_size)
 
 
 def experts_held(op, weights):
@@ -36,6 +45,8 @@ def check_copies(op, task, weights, passes):
     for name in op.matrices:
         require(name in weights, "undefined", f"there is no weight {name}")
         require(passes <= len(weights[name].tensors), "bounds", f"a pass lacks its {name}")
+    kinds = {(weights[name].format or weights[name].dtype) for name in op.matrices}
+    require(len(kinds) == 1, "miscoded", f"{op.label} reads both its matrices as the first is stored")
     rows, columns = _reach_in_an_expert(op, task, weights) if op.experts else (task.stop, op.columns)
     for name, first in zip(op.matrices, first_rows, strict=True):
         shape, strip = weights[name].shape, _strip(weights[name])
@@ -45,6 +56,9 @@ def check_copies(op, task, weights, passes):
         require(fits, "bounds", f"{op.label} multiplies outside {name}")
         # The weight's width decides how many sides its map has, and the op's how many a copy names.
         require(bool(shape[-1] % strip) == bool(op.columns % strip), "bounds", f"{op.label} misreads the map of {name}")
+        _check_alignment(weights[name], shape[-1])
+        if weights[name].format:
+            _check_codes(op, task, weights[name], first)
         if weights[name].packed:
             whole = len(shape) == 2 and shape[0] % UNIT_ROWS == 0 and shape[1] % strip == 0
             require(whole, "bounds", f"{name} is not whole units by whole strips, so it cannot be packed")
@@ -52,16 +66,52 @@ def check_copies(op, task, weights, passes):
             require(aligned and op.columns == shape[1], "bounds", f"{op.label} misses the units of packed {name}")
 
 
+def _check_codes(op, task, weight, first_row):
+    """A copy takes the scales of the unit that holds its first row, and finds that unit by the op's own width."""
+    name, form, unit = weight.name, weight.format, _unit(weight)
+    require(not weight.packed, "miscoded", f"{name} has no codes to pack")
+    whole_pieces = form.group > 0 and form.group % PIECE_BYTES == 0 and STRIP_BYTES % form.group == 0
+    require(whole_pieces or not form.group, "miscoded", f"the groups of {name} do not divide a strip")
+    require(not (form.zeros and form.codes == "fp8"), "miscoded", f"{op.label} ignores the zero points of {name}")
+    if task.start >= task.stop:
+        return
+    rows, columns = _share(op) if op.experts else (task.stop, op.columns)
+    experts = range(weight.shape[0] if op.experts else 1)
+    starts = {
+        k * weight.shape[-2] + first_row + row % rows for k in experts for row in range(task.start, task.stop, unit)
+    }
+    require(not any(row % unit for row in starts), "miscoded", f"{op.label} takes other rows' scales from {name}")
+    same_width = -(-columns // STRIP_BYTES) == -(-weight.shape[-1] // STRIP_BYTES)
+    require(same_width or not form.group, "miscoded", f"{op.label} takes other groups' scales from {name}")
+
+
+def _check_alignment(stored, columns):
+    row_bytes = columns * STRIP_BYTES // _strip(stored)
+    require(row_bytes % PIECE_BYTES == 0, "bounds", f"{stored.name} has misaligned rows")
+
+
 def _strip(stored):
-    return STRIP_BYTES // (4 if stored.dtype == "float32" else 2)
+    """The columns in a strip of a weight or a cache. A byte holds one column's code, or in int4 two rows'."""
+    return STRIP_BYTES // (1 if getattr(stored, "format", None) else 4 if stored.dtype == "float32" else 2)
+
+
+def _unit(weight):
+    """The rows in one copy."""
+    return UNIT_ROWS * (2 if weight.format and weight.format.codes == "int4" else 1)
+
+
+def _share(op):
+    """The rows and columns that each expert gives."""
+    count = op.experts.count
+    return (op.rows // count, op.columns) if op.experts.axis == "rows" else (op.rows, op.columns // count)
 
 
 def _reach_in_an_expert(op, task, weights):
     """How many rows and columns of one expert the task needs. A copy takes the expert of its first element."""
-    first, count, by_rows = weights[op.matrices[0]], op.experts.count, op.experts.axis == "rows"
+    first, count = weights[op.matrices[0]], op.experts.count
     for shape in (weights[name].shape for name in op.matrices):
         require(len(shape) == 3 and shape[1] == first.shape[1], "bounds", f"{op.label} finds no experts in a weight")
-    part_rows, part_columns = (op.rows // count, op.columns) if by_rows else (op.rows, op.columns // count)
+    part_rows, part_columns = _share(op)
     require(part_rows > 0 and part_columns > 0, "undefined", f"an expert gives nothing to {op.label}")
     if task.start >= task.stop:
         return 0, 0
@@ -69,7 +119,7 @@ def _reach_in_an_expert(op, task, weights):
     box = 1 if first.shape[-1] % strip else gcd(WARPS, first.shape[-1] // strip)
     last = (task.stop - 1) // part_rows + (op.columns - 1) // part_columns
     require(last < count, "bounds", f"{op.label} needs more experts than it chooses")
-    rows = _reach(op, task.start, task.stop, UNIT_ROWS, part_rows)
+    rows = _reach(op, task.start, task.stop, _unit(first), part_rows)
     columns = _reach(op, 0, op.columns, box * strip, part_columns)
     require(-(-op.columns // strip) % box == 0, "ring", f"a slot of {op.label} gets more bytes than it expects")
     return rows, columns

@@ -3,9 +3,15 @@
 import re
 from dataclasses import replace
 
-from megac.ir.ops import Attention, SplitKV
-from megac.ir.schedule import Region
+from megac.ir.graph import Format
+from megac.ir.ops import Attention, Choose, SplitKV
+from megac.ir.schedule import Region, Signal, Wait
 from tests.oracle.accesses import accesses
+
+FORMATS = (
+    *(Format("int8", 0, False), Format("int8", 32, True), Format("fp8", 0, False), Format("fp8", 128, False)),
+    *(Format("int4", 128, True), Format("int4", 16, False)),
+)
 
 
 def with_phases(schedule, phases):
@@ -39,17 +45,49 @@ def routed(schedule):
     return [(k, op) for k, phase in enumerate(schedule.phases()) for op in phase.ops if getattr(op, "experts", None)]
 
 
+def quantised(schedule):
+    return [weight for weight in schedule.weights if weight.format]
+
+
 def ops_of(schedule, kind):
     return [(k, op) for k, phase in enumerate(schedule.phases()) for op in phase.ops if isinstance(op, kind)]
 
 
+def counters_of(schedule, kind):
+    """Those that the tasks of a kind of op signal."""
+    tasks = (task for phase in schedule.phases() for task in phase.tasks if isinstance(phase.ops[task.op], kind))
+    return list(dict.fromkeys(task.signal.counter for task in tasks if task.signal))
+
+
+def with_each_task(schedule, change):
+    """Apply `change` to each task and its op."""
+    phases = schedule.phases()
+    return with_phases(schedule, [replace(p, tasks=tuple(change(p.ops[t.op], t) for t in p.tasks)) for p in phases])
+
+
+def appends(op, task):
+    return isinstance(op, Attention) and any(region.buffer == op.cache for region in task.writes)
+
+
+def guarded(schedule, rewrites=True):
+    """Each SM's choice acquires the others' appends. With `rewrites`, attention acquires the last step's copies."""
+    appenders = [t for phase in schedule.phases() for t in phase.tasks if t.signal and appends(phase.ops[t.op], t)]
+    copiers = counters_of(schedule, Attention | SplitKV)
+
+    def change(op, task):
+        added = copiers if rewrites and isinstance(op, Attention) else ()
+        if isinstance(op, Choose):
+            added = dict.fromkeys(other.signal.counter for other in appenders if other.sm != task.sm)
+        waits = (*(w for w in task.waits if w.counter not in added), *(Wait(name, True) for name in added))
+        copies = task.signal and isinstance(op, Attention | SplitKV)
+        return replace(task, waits=waits, signal=Signal(task.signal.counter, True) if copies else task.signal)
+
+    return with_each_task(schedule, change)
+
+
 def silenced(schedule):
     """No split-KV op signals. Attention does not wait for one, and any other task waits for attention in its place."""
-    phases = schedule.phases()
-    split_kvs, attention = (
-        dict.fromkeys(task.signal.counter for k, _ in ops_of(schedule, kind) for task in phases[k].tasks if task.signal)
-        for kind in (SplitKV, Attention)
-    )
+    split_kvs, attention = counters_of(schedule, SplitKV), counters_of(schedule, Attention)
 
     def change(op, task):
         waits = {wait.counter: wait for wait in task.waits if wait.counter not in split_kvs}
@@ -57,7 +95,7 @@ def silenced(schedule):
             waits = {name: replace(wait, counter=name) for name in attention if wait.counter in split_kvs} | waits
         return replace(task, waits=tuple(waits.values()), signal=None if isinstance(op, SplitKV) else task.signal)
 
-    return with_phases(schedule, [replace(p, tasks=tuple(change(p.ops[t.op], t) for t in p.tasks)) for p in phases])
+    return with_each_task(schedule, change)
 
 
 def with_arena(schedule, **changes):

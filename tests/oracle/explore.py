@@ -19,10 +19,11 @@ class Verdict(NamedTuple):
     exhaustive: bool = False  # every interleaving ran, and none failed
 
 
-def judge(schedule, effort=None, seed=0):
+def judge(schedule, effort=None, seed=0, launches=None):
+    """`launches` replaces those that the oracle would choose."""
     effort, rng, proved = effort or Effort(), random.Random(seed), True
     try:
-        for program in unroll(schedule):  # once one launch is too large to search, so are the rest
+        for program in unroll(schedule, seed, launches):  # once one launch is too large to search, so are the rest
             proved = _attack(Machine(program), schedule.sms, effort if proved else effort._replace(states=0), rng)
     except Failure as failure:
         return Verdict(failure.kind, failure.description)

@@ -1,11 +1,14 @@
 """What can go wrong when a schedule runs."""
 
 # These depend on the order of events, and only a run shows them.
-ORDER = ("deadlock", "stale-read", "too-new-read", "stale-tag", "lost-tag", "stale-route", "lost-route", "stale-cache")
+ORDER = (
+    *("deadlock", "stale-read", "too-new-read", "stale-tag", "lost-tag"),
+    *("stale-route", "lost-route", "stale-cache", "lost-cache"),
+)
 # These go wrong in any order, or come from the launch.
 FORM = (
     *("unwritten", "torn", "bounds", "alias", "garbage", "coverage", "never-stops", "resources", "ring", "undefined"),
-    *("no-expert", "straddle"),
+    *("no-expert", "straddle", "miscoded"),
 )
 
 

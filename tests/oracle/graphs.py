@@ -10,10 +10,21 @@ from megac.ir.ops import Attention, Choose, Experts, Map, Product, Route, Sample
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Phase, Ring, Schedule, Signal, Stage, Task, Wait, Weight
 from megac.ir.target import Target
 from tests.oracle.accesses import Kernel, accesses, extent, kernel_of, splits_of
-from tests.oracle.edit import declared, silenced, with_arena, with_phases
+from tests.oracle.edit import (
+    FORMATS,
+    declared,
+    guarded,
+    routed,
+    silenced,
+    with_arena,
+    with_op,
+    with_phases,
+    with_weight,
+)
 
-WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 24, 32
+WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 64, 32
 EXPERTS, CHOSEN, MIXED, STRIP = 4, 2, 16, 32  # a route fills a buffer, and each expert gives 8 rows or one strip
+BATCHES, LATE_SHARE = (1, 1, 1, 2, 4, 8), 0.08
 TARGET = Target("small", 90, 8, 232448)
 _INDICES = (
     *[IDENTITY] * 4,
@@ -67,10 +78,10 @@ def mixture(source, route="route", axis="rows", first_rows=()):
     return Product("mix", term, ("experts",), MIXED, columns, Dot(0), "mixed", False, None, first_rows, experts)
 
 
-def split_attention(query, current, shape, split, windows=(), batch=1):
-    """A split-KV op, and the attention that merges its parts."""
-    split_kv = SplitKV("scan", query, shape, "kv", "parts", windows, 1, batch, split)
-    return split_kv, Attention("attend", query, current, current, shape, "kv", "attended", windows, 1, "parts")
+def split_attention(query, current, shape, split, windows=(), batch=1, bundle=1):
+    """A split-KV op, and the attention that merges its partials."""
+    split_kv = SplitKV("split", query, shape, "kv", "partials", windows, 1, batch, split, bundle)
+    return split_kv, Attention("attend", query, current, current, shape, "kv", "attended", windows, 1, "partials")
 
 
 def assemble(sms, stages, tagged, batch=1):
@@ -93,6 +104,13 @@ def assemble(sms, stages, tagged, batch=1):
     caches = tuple(Cache("kv", repeat, heads, CONTEXT, 8, "float32") for repeat, heads in attending)
     arena = Arena(words, words, (), buffers)
     return Schedule(TARGET, sms, "exact", CONTEXT, Ring(4, 2, CHUNK), arena, weights, (), caches, stages, batch)
+
+
+def quantise_experts(schedule, form):
+    """A strip of codes has four times the columns of one of fp32. The products repeat their input to fill it."""
+    for place, op in routed(schedule):
+        schedule = with_op(schedule, place, op, columns=4 * op.columns)
+    return with_weight(schedule, "experts", shape=(EXPERTS, 2 * MIXED, 4 * STRIP), format=form)
 
 
 def connect(schedule, rng, style, fenced, shared):
@@ -138,26 +156,26 @@ def _common(these, those):
 
 
 def random_graph(rng):
+    if rng.random() < LATE_SHARE:
+        return _late_attention(rng)
     sms, names, written = rng.choice((2, 2, 2, 2, 2, 3, 3, 4)), "abc"[: rng.randint(1, 3)], []
     mixes, split_kvs = rng.random() < 0.25, rng.random() < 0.15
-    batch, passes = rng.choice((1, 1, 1, 2, 4, 8)), rng.choice((1, 1, 1, 2, 2, 3, 4))
+    batch, passes = rng.choice(BATCHES), rng.choice((1, 1, 1, 2, 2, 3, 4))
     body = [_random_phase(rng, sms, names, written) for _ in range(rng.randint(1, 2 if mixes or split_kvs else 4))]
     before_loop = rng.randint(1, len(body) + 1) if mixes else 1
     if mixes:
         body += _random_mixture(rng, sms, names, written)
         names = [*names, "route", "mixed"]
     if split_kvs:
-        batch, passes, place = min(batch, 2), min(passes, 2), rng.randint(min(before_loop, len(body)), len(body))
+        batch, passes = rng.choice((1, 1, 2, 2, 2, 4, 4, 8)), min(passes, 2)
+        place = rng.randint(min(before_loop, len(body)), len(body))
         body[place:place] = _random_split_kv(rng, sms, written[0], batch, passes)
         before_loop = min(before_loop, place)
         written += ["attended"] * (rng.random() < 0.6)
     draws = _tiles(rng, sampler(batch), rng.sample(range(sms), rng.randint(1, sms))) if rng.random() < 0.2 else ()
     tail = ending(sms, written[-1], draws)
     if not split_kvs and rng.random() < 0.1:
-        load = Load("buffer", rng.choice(written), _WRAPPED)
-        query = rng.choice((load, Apply("add", (load, Total((load,))))))
-        op = Attention("attend", query, load, load, Heads(2, 1, 8, 1.0, rng.choice((0, 2)), 0.0), "kv", "attended")
-        tail.insert(rng.randrange(2), phase(sms, (op, _tiles(rng, op, rng.sample(range(sms), 2)))))
+        tail.insert(rng.randrange(2), _random_attention(rng, sms, rng.choice(written), rng.sample(range(sms), 2)))
     stages = [(1, body[:before_loop]), (passes, body[before_loop:]), (1, tail)]
     tagged = {name for name in names if rng.random() < 0.7} if rng.random() < 0.6 else set()
     style, always = rng.choice(("conflicts", "conflicts", "previous", "previous", "random")), rng.random() < 0.4
@@ -166,18 +184,54 @@ def random_graph(rng):
         return always or any(name not in tagged for name in buffers)
 
     schedule = assemble(sms, stages, tagged, batch)
-    if mixes:  # the producer's room runs from one task to several steps
+    if mixes:  # the producer's room runs from one task to a whole step
         schedule = replace(schedule, ring=Ring(rng.choice((2, 2, 4, 8)), 2, CHUNK))
+    if mixes and rng.random() < 0.25:
+        schedule = quantise_experts(schedule, rng.choice(FORMATS))
     schedule = connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
     return silenced(schedule) if split_kvs and rng.random() < 0.7 else schedule
 
 
+def _late_attention(rng):
+    """Attention follows the head, so the hand-over of the picks orders neither its appends nor its copies.
+
+    Mostly one SM fills the input, samples and appends. It then need not meet the others before its next append.
+    """
+    sms, batch = rng.choice((2, 2, 3)), rng.choice(BATCHES)
+    order = rng.sample(range(sms), sms)
+
+    def homes():
+        return order[:1] if rng.random() < 0.75 else rng.sample(order, rng.randint(1, sms))
+
+    fill = Map("to_a", Const(1.0), WORDS, 1, "a")
+    body = [phase(sms, (fill, _tiles(rng, fill, homes())))]
+    tail = ending(sms, "a", _tiles(rng, sampler(batch), homes()) if rng.random() < 0.8 else ())
+    splits = rng.random() < 0.25
+    late = _random_split_kv(rng, sms, "a", batch, 1) if splits else [_random_attention(rng, sms, "a", order[:2])]
+    place = rng.randrange(1, len(tail))
+    schedule = assemble(sms, [(1, body), (1, tail[:place] + late + tail[place:])], set(), batch)
+    schedule = connect(schedule, rng, "conflicts", lambda buffers: True, shared=rng.random() < 0.6)
+    return guarded(schedule, rewrites=rng.random() < 0.5) if rng.random() < 0.8 else schedule
+
+
+def _random_attention(rng, sms, source, homes):
+    """The first of its two SMs appends."""
+    load = rng.choice((Load("buffer", source, _WRAPPED), Const(1.0)))
+    query = rng.choice((load, Apply("add", (load, Total((load,))))))
+    op = Attention("attend", query, load, load, Heads(2, 1, 8, 1.0, rng.choice((0, 2)), 0.0), "kv", "attended")
+    return phase(sms, (op, _tiles(rng, op, homes)))
+
+
 def _random_split_kv(rng, sms, source, batch, passes):
     """A split-KV op and its attention. A window may keep one pass idle while another is split."""
-    load, shape = Load("buffer", source, _WRAPPED), Heads(2, rng.choice((1, 2)), 8, 1.0, rng.choice((0, 0, 0, 4)), 0.0)
+    load, shape = (
+        Load("buffer", source, _WRAPPED),
+        Heads(2, rng.choice((1, 2)), 8, 1.0, rng.choice((0, 0, 0, 4, 20)), 0.0),
+    )
     windows = tuple(rng.choice((0, 0, 2, 4)) for _ in range(passes)) if rng.random() < 0.4 else ()
     split = Split(rng.choice((0, 2, 2)), 16, rng.choice((1, 2, 2)))
-    ops = split_attention(rng.choice((load, load, Const(1.0))), load, shape, split, windows, batch)
+    bundle = rng.choice((batch, rng.randint(1, batch)))
+    ops = split_attention(rng.choice((load, load, Const(1.0))), load, shape, split, windows, batch, bundle)
     ops = [replace(op, together=rng.randint(1, 2 // shape.kv_heads)) for op in ops]
     placed = [(op, _tiles(rng, op, rng.sample(range(sms), rng.choice((1, 2, 2, sms))))) for op in ops]
     return [phase(sms, one, batch=batch, split_kvs=ops) for one in placed]

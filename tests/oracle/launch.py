@@ -5,7 +5,7 @@ from math import prod
 
 from megac.ir.ops import Attention, Choose, Product, Route, Sample, SplitKV
 from tests.oracle.accesses import CHUNK_STEP, accesses, extent, kernel_of, span, staged_columns, stride
-from tests.oracle.copies import SLOT_BYTES, WARPS, check_cache, check_copies
+from tests.oracle.copies import SLOT_BYTES, WARPS, check_cache, check_copies, scale_bytes
 from tests.oracle.failure import require
 
 DOTS_BYTES, SAMPLER_BYTES = 4096, 13312
@@ -32,12 +32,12 @@ def launch(schedule):
 
 def _check_block(schedule, kernel):
     ring, target, batch = schedule.ring, schedule.target, schedule.batch
-    require(batch > 0 and WARPS % batch == 0, "resources", f"{batch} sequences cannot share the warps equally")
+    require(batch > 0 and WARPS % batch == 0, "resources", f"{batch} rows cannot share the warps equally")
     require(1 <= schedule.sms <= target.sms, "resources", f"{schedule.sms} blocks cannot all be resident")
     # With more copies in flight than slots, the producer waits on a barrier that may have flipped twice.
     require(1 <= ring.in_flight <= ring.slots, "ring", f"{ring.in_flight} copies in flight in {ring.slots} slots")
     require(ring.chunk >= CHUNK_STEP, "ring", "a chunk stages no column")
-    wide = {weight.name for weight in schedule.weights if weight.dtype == "float32"}
+    wide = {weight.name for weight in schedule.weights if weight.dtype == "float32" and not weight.format}
     staging = SAMPLER_BYTES if kernel.sampled else 0
     for _, op in schedule.ops():
         if isinstance(op, Product):
@@ -47,7 +47,8 @@ def _check_block(schedule, kernel):
             staging = max(staging, batch * columns * (6 if split else 4))
         elif isinstance(op, Attention | SplitKV):
             staging = max(staging, 4 * WARPS * op.together * op.shape.head_size)
-    needed = ring.slots * (SLOT_BYTES + 16) + staging + batch * DOTS_BYTES + 16 * len(schedule.phases())
+    slot = SLOT_BYTES + 16 + max(map(scale_bytes, schedule.weights), default=0)
+    needed = ring.slots * slot + staging + batch * DOTS_BYTES + 16 * len(schedule.phases())
     require(needed <= target.shared_bytes, "resources", f"a block needs over {needed} bytes of shared memory")
 
 
@@ -59,7 +60,7 @@ def _running(kernel, phase):
         require(0 <= task.op < len(phase.ops), "undefined", f"there is no op {task.op}")
         op = phase.ops[task.op]
         if isinstance(op, Sample) and task.start < task.stop:
-            require(task.stop <= kernel.batch, "bounds", f"{op.label} draws for a sequence outside the batch")
+            require(task.stop <= kernel.batch, "bounds", f"{op.label} draws for a row outside the batch")
         running.append((task, op, accesses(op, task, kernel)))
     return running
 
@@ -82,6 +83,7 @@ def _check_fixed(schedule, passes, task, op, found, weights):
         else:
             require(name in weights, "undefined", f"there is no weight {name}")
             weight = weights[name]
+            require(not weight.format, "miscoded", f"{op.label} loads the codes of {name} as numbers")
             size = prod(weight.shape[space == "embedding" :])
             require(len(weight.tensors) == 1 or len(weight.tensors) >= passes, "bounds", f"a pass lacks its {name}")
             if space == "embedding":
@@ -118,8 +120,8 @@ def _check_arena(schedule, phases, buffers):
     require(0 <= arena.cleared <= arena.words, "bounds", "the launch clears words outside the arena")
     for task, _, found in (entry for phase in phases for entry in phase):
         for name, words in (*found.all_reads().items(), *found.writes.items()):
-            for sequence in range(schedule.batch):
-                used[name, buffers[name].offset] |= words << sequence * stride(buffers[name])
+            for row in range(schedule.batch):
+                used[name, buffers[name].offset] |= words << row * stride(buffers[name])
         for use in filter(None, (*task.waits, *task.lead, task.signal)):
             require(use.counter in counters, "undefined", f"there is no counter {use.counter}")
             used[f"counter {use.counter}", counters[use.counter]] = 1

@@ -1,13 +1,18 @@
 """Real lowerings of the tiny models."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
+import torch
+
 from megac.ir.target import TARGETS
+from megac.models.load.prepare import placed
 from megac.models.trace import trace
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.plan import plan
 from tests import tiny
+from tests.oracle.edit import FORMATS
 
 MODELS = tiny.CASES | tiny.BATCH_CASES
 MIXTURES = tuple(name for name, (*_, changes) in MODELS.items() if "num_experts" in changes)
@@ -28,18 +33,30 @@ TURNED = (
     {"split_above": 2, "split_step": 16, "splits": 2, "early": 2, "early_attention": 3, "packed": True},
     {"split_above": 0, "split_step": 16, "splits": 3, "together": 1, "rows": 16, "balance": False, "fuse": False},
 )
+# (the batch, the bundle). The last bundle of a run of 4 or 8 rows is short if a bundle has 3.
+BUNDLES = ((2, 2), (4, 1), (4, 3), (4, 4), (8, 8))
 
 
 @cache
-def _graph(name, layers):
+def _traced(name, layers, quantize):
     model_type, dtype, changes = MODELS[name]
-    return trace(tiny.build(model_type, dtype, **changes | ({"num_hidden_layers": layers} if layers else {}))).graph
+    model = tiny.build(model_type, dtype, **changes | ({"num_hidden_layers": layers} if layers else {}))
+    return trace(placed(model, torch.device("cpu"), None, quantize)).graph
+
+
+def _graph(name, layers, form):
+    """A format pads its matrices as int8 or int4 does, so one of those is traced and stands in for it."""
+    codes = form and ("int4" if form.codes == "int4" else "int8")
+    graph = _traced(name, layers, codes)
+    stand_ins = {key: p for key, p in graph.parameters.items() if p.format and p.format.codes == codes}
+    return replace(graph, parameters=graph.parameters | {key: replace(p, format=form) for key, p in stand_ins.items()})
 
 
 @cache
-def lowering(name, sms, tagged, layers=None, variant=PLAIN, **knobs):
+def lowering(name, sms, tagged, layers=None, variant=PLAIN, form=None, **knobs):
     """As the scheduler makes it, before any validation."""
-    return plan(_graph(name, layers), TARGETS["h100"], "exact", 64, Knobs(sms=sms, tagged=tagged, **knobs), variant)
+    graph = _graph(name, layers, form)
+    return plan(graph, TARGETS["h100"], "exact", 64, Knobs(sms=sms, tagged=tagged, **knobs), variant)
 
 
 def every_lowering(names):
@@ -54,6 +71,11 @@ def every_lowering(names):
         ):
             title = f"{name} on {sms} SMs, {'tagged' if tagged else 'fenced'}, {variant}, {knobs}"
             yield title, lowering(name, sms, tagged, None, variant, **knobs)
+        for (batch, bundle), (sms, tagged) in product(BUNDLES, ((3, False), (17, True))):
+            title = f"{name} on {sms} SMs, {'tagged' if tagged else 'fenced'}, in bundles of {bundle} of {batch} rows"
+            yield title, lowering(name, sms, tagged, None, Variant(batch), bundle=bundle, split_step=16)
+        for form, (sms, variant) in product(FORMATS, ((3, PLAIN), (17, Variant(4, True)))):
+            yield f"{name} on {sms} SMs, {variant}, {form}", lowering(name, sms, True, 1, variant, form)
 
 
 def random_lowering(rng, names):
@@ -62,6 +84,8 @@ def random_lowering(rng, names):
     sms, layers = rng.choice((2, 2, 2, 3, 3, *SMALL_SMS)), rng.choice((1, 1, None))
     variant = PLAIN if rng.random() < 0.2 else rng.choice(VARIANTS)
     knobs = {name: rng.choice(values) for name, values in KNOBS.items() if rng.random() < 0.25}
+    knobs["bundle"] = rng.choice((variant.batch, rng.randint(1, variant.batch)))
     if rng.random() < 0.4:
         knobs |= {"split_above": rng.choice((0, 2)), "split_step": 16, "splits": rng.choice((2, 2, 3))}
-    return lowering(rng.choice(names), sms, rng.random() < 0.5, layers, variant, **knobs)
+    form = rng.choice(FORMATS) if rng.random() < 0.25 else None
+    return lowering(rng.choice(names), sms, rng.random() < 0.5, 1 if form else layers, variant, form, **knobs)

@@ -36,7 +36,7 @@ _IN_A_PRODUCER = {
 
 def _misread(kind, read, what):
     if read.where.label == CACHE_COPIES:
-        return Failure("stale-cache", f"{read.where} can {what}")
+        return Failure("lost-cache" if kind == "too-new-read" else "stale-cache", f"{read.where} can {what}")
     return Failure(_IN_A_PRODUCER.get(kind, kind) if read.where.producer else kind, f"{read.where} can {what}")
 
 

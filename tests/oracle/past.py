@@ -1,89 +1,72 @@
-"""What attention and split-KV ops do at a given position, and the positions that a run must cover."""
+"""What attention and split-KV ops do for the rows of one step."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 from megac.ir.ops import Attention, SplitKV
-from tests.oracle.accesses import Accesses, head_groups, merged_words, split_items
+from tests.oracle.accesses import Accesses, head_groups, partial_words, split_reads
 from tests.oracle.copies import KV_ROWS, past_slots
-
-STEPS_BEFORE = 2  # that a launch takes before a split-KV op changes
-
-
-class Start(NamedTuple):
-    """The first `live` sequences start at `position`. The rest only fill the batch, and stay at position 0."""
-
-    position: int
-    live: int
+from tests.oracle.rows import bundles, window_in
 
 
 class Turn(NamedTuple):
     """One run of a task."""
 
     found: Accesses
-    cached: tuple = ()  # (KV heads, the first position, the stop) of what the producer copies
+    cached: tuple = ()  # (KV heads, the sequence, the first position, the stop) of what the producer copies
     slots: int = 0  # of the ring, that those copies take
-    about: tuple = ()  # the past that its parts stand for
+    partials: tuple = ()  # (the past that they stand for, their words) of those that it writes or merges
 
 
-def starts(schedule, kernel, steps):
-    """Launches that cross the first two and the last of the positions at which some number of parts changes.
-
-    A batch crosses the last once more with one live sequence, which leaves other tasks idle.
-    """
-    cuts = {
-        (_window(op, layer), split)
-        for stage, op in schedule.ops()
-        if isinstance(op, Attention | SplitKV) and (split := _split(op, kernel))
-        for layer in range(min(stage.repeat, len(op.windows) or 1))
-    }
-    changes = {
-        position
-        for window, split in cuts
-        for position in range(1, schedule.max_context)
-        if _count(split, _length(window, position)) != _count(split, _length(window, position - 1))
-    }
-    firsts = sorted({max(0, min(position - STEPS_BEFORE, schedule.max_context - steps)) for position in changes})
-    full = [Start(first, schedule.batch) for first in firsts[:2] + firsts[-1:] or [0]]
-    return list(dict.fromkeys(full + [Start(first, 1) for first in firsts[-1:]]))
-
-
-def turn(task, op, found, kernel, caches, layer, position, live):
+def turn(task, op, found, kernel, caches, layer, runs):
     if not isinstance(op, Attention | SplitKV):
         return Turn(found)
-    shape, cache, length = op.shape, caches[op.cache], _length(_window(op, layer), position)
-    count = _count(_split(op, kernel), length)
-    about = op.cache, layer, position, length, count, shape.heads, shape.kv_heads, shape.head_size
-    if isinstance(op, Attention):
-        found = replace(found, parts={op.partials: merged_words(op, task, kernel, count, live)} if count else {})
-        if count or not length or not found.past:
-            return Turn(found, about=about)
-        slots = len(head_groups(op, task.start, task.stop)) * past_slots(cache, length)
-        return Turn(found, ((found.past, position - length, position),), slots)
-    items, cached, slots = [], [], 0
-    blocks, reads = -(-length // KV_ROWS), len(head_groups(op, 0, shape.heads // shape.kv_heads))
+    (split, size), window = kernel.split_of(op), window_in(op, layer)
+    pasts = []
+    for bundle in bundles(runs, size):
+        count, shape = bundle.splits(window, split), (op.shape.heads, op.shape.kv_heads, op.shape.head_size)
+        pasts.append((bundle, count, (op.cache, layer, bundle, bundle.length(window), count, size, shape)))
+    return (_attention if isinstance(op, Attention) else _split_kv)(task, op, found, kernel, caches, window, pasts)
+
+
+def _attention(task, op, found, kernel, caches, window, pasts):
+    """Each row merges its own partials from all its bundle's splits. With no splits it reads the past itself."""
+    (split, _), reads = kernel.split_of(op), len(head_groups(op, task.start, task.stop))
+    cached, slots, partials, merged = [], 0, [], 0
+    for bundle, count, about in pasts:
+        if count:
+            words = 0
+            for k in range(count):
+                place = k % split.most, bundle.first + k // split.most
+                words |= partial_words(op, kernel, *place, task.start, task.stop, bundle.rows)
+            partials.append((about, words))
+            merged |= words
+        for member in range(0 if count or not found.past else bundle.rows):
+            length, stop = bundle.length(window, member), bundle.run.position
+            cached += [(found.past, bundle.run.sequence, stop - length, stop)] * bool(length)
+            slots += reads * past_slots(caches[op.cache], length)
+    found = replace(found, partials={op.partials: merged} if merged else {})
+    return Turn(found, tuple(cached), slots, tuple(partials))
+
+
+def _split_kv(task, op, found, kernel, caches, window, pasts):
+    """The items of a bundle's rows pool its splits, and each writes a partial for every row of the bundle."""
+    group = op.shape.heads // op.shape.kv_heads
+    of_row = [past for past in pasts for _ in range(past[0].rows)]
+    cached, slots, partials, written, heads = [], 0, [], 0, 0
     for item in range(task.start, task.stop):
-        part, sequence = divmod(item // shape.kv_heads, kernel.batch)
-        if part < count and sequence < live:
-            near, far = (min(length, k * blocks // count * KV_ROWS) for k in (part, part + 1))
-            items.append(item)
-            cached += [(1 << item % shape.kv_heads, position - far, position - near)] * (near < far)
-            slots += reads * past_slots(cache, far - near)
-    found = replace(split_items(op, tuple(items), kernel), waits=bool(items or task.signal))
-    return Turn(found, tuple(cached), slots, about)
-
-
-def _split(op, kernel):
-    return op.split if isinstance(op, SplitKV) else kernel.split_of(op.partials)
-
-
-def _window(op, layer):
-    return op.windows[layer] if op.windows else op.shape.window
-
-
-def _length(window, position):
-    return min(position, window - 1) if window else position
-
-
-def _count(split, length):
-    return min(split.most, -(-length // split.step)) if split and length > split.above else 0
+        (place, row), head = divmod(item // op.shape.kv_heads, kernel.batch), item % op.shape.kv_heads
+        if row >= len(of_row):
+            continue
+        bundle, count, about = of_row[row]
+        k = (row - bundle.first) * op.split.most + place
+        if k >= count:
+            continue
+        length, stop = bundle.length(window), bundle.run.position
+        near, far = (min(length, edge * -(-length // KV_ROWS) // count * KV_ROWS) for edge in (k, k + 1))
+        cached += [(1 << head, bundle.run.sequence, stop - far, stop - near)] * (near < far)
+        slots += len(head_groups(op, 0, group)) * past_slots(caches[op.cache], far - near)
+        partials.append((about, partial_words(op, kernel, place, row, head * group, (head + 1) * group, bundle.rows)))
+        written, heads = written | partials[-1][1], heads | 1 << head
+    found = replace(split_reads(op, heads), writes={op.output: written}, waits=bool(heads or task.signal))
+    return Turn(found, tuple(cached), slots, tuple(partials))

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from megac.ir.expr import Const, Load, Total
-from megac.ir.graph import Heads
+from megac.ir.graph import Format, Heads
 from megac.ir.index import IDENTITY, Index
 from megac.ir.ops import Attention, Map, Split
 from megac.ir.schedule import Ring, Signal, Wait, Weight
-from tests.oracle.edit import silenced, with_arena, with_buffer, with_op, with_tasks
+from tests.oracle.edit import silenced, with_arena, with_buffer, with_op, with_tasks, with_weight
 from tests.oracle.graphs import (
+    EXPERTS,
     MIXED,
     WORDS,
     assemble,
@@ -16,6 +17,7 @@ from tests.oracle.graphs import (
     ending,
     mixture,
     phase,
+    quantise_experts,
     router,
     split_attention,
 )
@@ -41,7 +43,7 @@ def hand_over(tagged="", batch=1):
 
 
 def sampling():
-    """The head is phase 1, the sampler 2 and the choice 3. Each SM draws for one of two sequences."""
+    """The head is phase 1, the sampler 2 and the choice 3. Each SM draws for one of two rows."""
     return chain(fill("b", 0), batch=2, draws=[(0, 0, 1), (1, 1, 2)])
 
 
@@ -148,10 +150,10 @@ def normed_head(size):
     return chain(fill("b", 0), fill("mixed", 0, size), phase(2, (op, [(0, 0, 1), (1, 1, 2)])))
 
 
-def splitting(*split_kv_tiles, above=2, batch=1, windows=(), order=(0, 1)):
+def splitting(*split_kv_tiles, above=2, batch=1, bundle=1, windows=(), order=(0, 1)):
     """SM 0 fills a. SM 1 takes the splits in phase 1, silently, and attends in phase 2. Both wait for a."""
     load, shape = Load("buffer", "a", Index(0)), Heads(2, 1, 8, 1.0, 0, 0.0)
-    ops = split_attention(load, load, shape, Split(above, 16, 2), windows, batch)
+    ops = split_attention(load, load, shape, Split(above, 16, 2), windows, batch, bundle)
     tiles = split_kv_tiles or [(1, 0, 2 * batch)], [(1, 0, 2)]
     body = [phase(2, (ops[k], tiles[k]), batch=batch, split_kvs=ops) for k in order]
     stages = [(1, [fill("a", 0)]), (len(windows) or 1, body), (1, [fill("b", 0), *ending(2, "b")])]
@@ -170,15 +172,15 @@ def overrun(windows):
     return splitting((0, 0, 2), windows=windows)
 
 
-def second_part_unfenced(**options):
+def last_item_unfenced(**options):
     """Only the task that has the last item lacks its wait, so the failure needs that item to be active."""
     last = 2 * options.get("batch", 1) - 1
     schedule = splitting((0, 0, last), (1, last, last + 1), **options)
     return with_tasks(schedule, 1, lambda task: replace(task, waits=()) if task.sm else task)
 
 
-def uncleared_parts(short):
-    schedule = with_buffer(splitting((0, 0, 2)), "parts", offset=1024)
+def uncleared_partials(short):
+    schedule = with_buffer(splitting((0, 0, 2)), "partials", offset=1024)
     return with_arena(schedule, words=1024 + 80, cleared=1024 + 80 - short)
 
 
@@ -219,3 +221,59 @@ def packed(*tiles, shape=(32, 32), **changes):
     op = replace(mixture("b"), experts=None, **changes)
     schedule = chain(fill("b", 0), phase(2, (op, tiles or [(1, 0, MIXED)])))
     return replace(schedule, weights=(*schedule.weights, Weight("experts", ("experts",), shape, "float32", True)))
+
+
+def coded(form, *tiles, shape=(32, 128), **changes):
+    """A product of a quantised matrix, in phase 1."""
+    schedule = packed(*tiles, shape=shape, **{"columns": 128} | changes)
+    return with_weight(schedule, "experts", packed=False, format=form)
+
+
+def coded_pair(first, second):
+    schedule = coded(first, matrices=("experts", "second"))
+    return replace(schedule, weights=(*schedule.weights, replace(schedule.weights[-1], name="second", format=second)))
+
+
+def coded_embedding():
+    return with_weight(lowering("llama", 2, True), "weight0", format=Format("int8", 0, False))
+
+
+def coded_experts(form, axis, rows=2 * MIXED):
+    """Each expert has so many rows."""
+    return with_weight(quantise_experts(mixing(axis=axis), form), "experts", shape=(EXPERTS, rows, 128))
+
+
+def held_back_by_codes(form):
+    """As `held_back`, with one product of 32 rows before the mixture. In int4 that takes one slot, and in int8 two."""
+    plain = replace(mixture("b"), experts=None, matrices=("codes",), rows=32, output="other")
+    schedule = chain(fill("b", 0), route(), phase(2, (plain, [(1, 0, 32)])), mix())
+    schedule = with_arena(with_buffer(schedule, "other", offset=1024, size=32), words=2048)
+    weights = *schedule.weights, Weight("codes", ("codes",), (32, 32), "float32", format=form)
+    return replace(edited(schedule, 3, lead=()), ring=Ring(1, 1, 1024), weights=weights)
+
+
+def rewritten(copier=None):
+    """SM 0 appends and samples, and SM 1 copies after it has released its pick. So SM 0 can run a step ahead.
+
+    Given the `copier`'s signal, SM 0 waits for that before it appends.
+    """
+    one = Const(1.0)
+    op = Attention("attend", one, one, one, Heads(2, 1, 8, 1.0, 0, 0.0), "kv", "attended")
+    head, *rest = ending(2, "b", [(0, 0, 1)])
+    schedule = assemble(2, [(1, [fill("b", 0), head, phase(2, (op, [(0, 0, 1), (1, 1, 2)])), *rest])], set())
+    schedule = connect(schedule, None, "conflicts", lambda buffers: True, shared=True)
+
+    def guard(task):
+        return replace(task, signal=copier) if task.sm else replace(task, waits=(Wait("c2", True),), signal=None)
+
+    return with_tasks(schedule, 2, guard) if copier else schedule
+
+
+def unseen_query(above):
+    """Both SMs write the tagged a, with no fence between. Only the split-KV op can see the first write land."""
+    load, one = Load("buffer", "a", Index(0, ((1, 1), (WORDS, -WORDS)))), Const(1.0)
+    split_kv, attend = split_attention(load, one, Heads(2, 1, 8, 1.0, 0, 0.0), Split(above, 16, 1))
+    ops = split_kv, replace(attend, query=one)
+    middle = [phase(2, (op, [(1, 0, stop)]), split_kvs=ops) for op, stop in zip(ops, (1, 2), strict=True)]
+    schedule = chain(fill("a", 0), *middle, fill("a", 1), copy("a", "b", 1), tagged="a")
+    return edited(schedule, 1, waits=(Wait("c0", False),))

@@ -12,6 +12,7 @@ from megac.validator.certify import validate
 from tests.oracle.campaign import campaign, compare, generate, main
 from tests.oracle.explore import judge
 from tests.oracle.failure import ORDER
+from tests.oracle.scenarios import unseen_query
 
 NAMES = ("llama", "neox", "shared-expert")
 
@@ -24,13 +25,19 @@ def test_the_validator_accepts_nothing_unsafe():
     assert sum(o.verdict.kind in ORDER for o in outcomes) >= 300
     assert sum(o.rule is None for o in outcomes) >= 95
     assert sum(o.verdict.exhaustive for o in outcomes) >= 95
-    mixtures = [o for o in outcomes if o.experts]
+    mixtures = [o for o in outcomes if "Experts" in o.features]
     assert {o.verdict.kind for o in mixtures} >= {"stale-route", "lost-route", "no-expert", "straddle", "deadlock"}
     assert sum(o.rule is None for o in mixtures) >= 9
-    split_kvs = [o for o in outcomes if o.split_kvs]
+    split_kvs = [o for o in outcomes if "Split-KV" in o.features]
     assert {o.verdict.kind for o in split_kvs} >= {"stale-read", "lost-tag", "unwritten", "coverage", "deadlock"}
     assert sum(o.rule is None for o in split_kvs) >= 9
-    assert any(o.verdict.kind == "stale-cache" for o in outcomes)
+    assert {o.verdict.kind for o in outcomes} >= {"stale-cache", "lost-cache", "miscoded"}
+    for feature in ("Several rows", "Bundles", "Quantised"):
+        assert sum(o.rule is None for o in outcomes if feature in o.features) >= 5, feature
+
+
+def test_an_idle_split_kv_op_does_not_count_as_the_reader_of_a_tag():
+    assert judge(unseen_query(8)).kind and {problem.rule for problem in validate(unseen_query(8))} == {"tag-wrap"}
 
 
 @cache
@@ -39,7 +46,10 @@ def drawn(seed):
     return source, schedule, {problem.rule for problem in validate(schedule)}
 
 
-@pytest.mark.parametrize("rule", ["read-after-write", "write-after-read", "deadlock", "route-lead", "experts", "scans"])
+@pytest.mark.parametrize(
+    "rule",
+    ["read-after-write", "write-after-read", "deadlock", "route-lead", "experts", "scans", "cache-rewrite", "packing"],
+)
 def test_notices_a_validator_that_lacks_a_rule(rule):
     let_through = ((source, schedule) for source, schedule, rules in map(drawn, range(2000)) if rules == {rule})
     assert any(compare(*case, lambda schedule: []).evidence for case in let_through)

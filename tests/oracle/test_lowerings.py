@@ -6,9 +6,9 @@ import pytest
 
 from megac.schedule.knobs import Variant
 from tests.oracle.accesses import kernel_of
-from tests.oracle.edit import declared, with_tasks
+from tests.oracle.edit import FORMATS, declared, quantised, with_tasks
 from tests.oracle.explore import Effort, judge
-from tests.oracle.lowerings import MIXTURES, MODELS, PLAIN, TURNED, lowering
+from tests.oracle.lowerings import BUNDLES, MIXTURES, MODELS, PLAIN, TURNED, lowering
 
 
 @pytest.mark.parametrize("knobs", TURNED, ids=["early", "unfused"])
@@ -16,6 +16,22 @@ from tests.oracle.lowerings import MIXTURES, MODELS, PLAIN, TURNED, lowering
 def test_passes_a_real_lowering_with_split_kvs(name, knobs):
     schedule = lowering(name, 3, True, **knobs)
     assert schedule.split_kvs() and judge(schedule).kind is None
+
+
+@pytest.mark.parametrize(("batch", "bundle"), BUNDLES)
+@pytest.mark.parametrize("name", ["llama", "mixed-windows"])
+def test_passes_a_real_lowering_with_bundles(name, batch, bundle):
+    schedule = lowering(name, 3, True, None, Variant(batch), bundle=bundle, split_step=16, splits=2)
+    assert {op.bundle for op in schedule.split_kvs().values()} == {bundle}
+    assert judge(schedule, Effort(states=0, random_runs=1)).kind is None
+    assert_declares_what_the_oracle_derives(schedule)
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize("name", ["llama", "shared-expert"])
+def test_passes_a_real_quantised_lowering(name, form):
+    schedule = lowering(name, 3, True, 1, PLAIN, form)
+    assert form in {weight.format for weight in quantised(schedule)} and judge(schedule).kind is None
 
 
 @pytest.mark.parametrize("name", MIXTURES)
@@ -41,6 +57,9 @@ def test_passes_a_real_batch_or_sampler(name, variant):
 @pytest.mark.parametrize("variant", [PLAIN, Variant(8, True)], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_derives_the_regions_that_the_scheduler_declares(name, variant):
-    schedule = lowering(name, 5, True, None, variant)
+    assert_declares_what_the_oracle_derives(lowering(name, 5, True, None, variant))
+
+
+def assert_declares_what_the_oracle_derives(schedule):
     for real in schedule.phases():
         assert tuple(declared(real.ops[t.op], t, kernel_of(schedule)) for t in real.tasks) == real.tasks

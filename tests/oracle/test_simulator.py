@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from megac.ir.expr import Const
+from megac.ir.graph import Format
 from megac.ir.index import Index
 from megac.ir.ops import Experts, Split
 from megac.ir.schedule import Ring, Signal, Wait
-from tests.oracle.accesses import kernel_of
-from tests.oracle.edit import with_arena, with_buffer, with_tasks, with_weight
+from tests.oracle.edit import guarded, with_arena, with_buffer, with_tasks, with_weight
 from tests.oracle.explore import Effort, judge
 from tests.oracle.failure import FORM, ORDER
 from tests.oracle.graphs import (
@@ -25,11 +25,14 @@ from tests.oracle.graphs import (
 )
 from tests.oracle.lowerings import lowering
 from tests.oracle.mutations import mutate
-from tests.oracle.past import starts
 from tests.oracle.scenarios import (
     attention_after_the_head,
     chain,
     changed,
+    coded,
+    coded_embedding,
+    coded_experts,
+    coded_pair,
     copy,
     early_attention,
     early_past_a_route,
@@ -39,8 +42,10 @@ from tests.oracle.scenarios import (
     half_cleared,
     hand_over,
     held_back,
+    held_back_by_codes,
     idle,
     lapped,
+    last_item_unfenced,
     late_split_kv_copies,
     mix,
     mixing,
@@ -53,25 +58,52 @@ from tests.oracle.scenarios import (
     relying,
     rerouted,
     rewired,
+    rewritten,
     route,
     sampling,
-    second_part_unfenced,
     splitting,
     uncleared_lead,
-    uncleared_parts,
+    uncleared_partials,
+    unseen_query,
     wrapped,
 )
 
-SIMULATOR = ("failure", "accesses", "copies", "launch", "past", "program", "machine", "explore")
+SIMULATOR = ("failure", "accesses", "copies", "launch", "rows", "past", "program", "machine", "explore")
+INT8, INT4 = Format("int8", 0, False), Format("int4", 128, True)
 
 
 BROKEN = [
+    ("lost-cache", rewritten),
+    ("lost-cache", lambda: rewritten(Signal("c2", False, 2))),
+    ("stale-read", lambda: last_item_unfenced(batch=4, bundle=4)),
+    ("lost-tag", lambda: splitting((0, 0, 4), batch=2, bundle=2, windows=(0, 0))),
+    ("lost-tag", lambda: unseen_query(8)),
+    ("bounds", lambda: changed(splitting(batch=2), 1, bundle=2)),
+    ("bounds", lambda: edited(splitting(batch=2, bundle=2), 1, stop=5)),
+    ("undefined", lambda: changed(splitting(batch=2), 1, bundle=0)),
+    ("miscoded", lambda: coded(INT8, (0, 0, 4), (1, 4, MIXED))),
+    ("miscoded", lambda: coded(INT4, (0, 0, 8), (1, 8, MIXED))),
+    ("miscoded", lambda: coded(INT4, first_rows=(8,))),
+    ("miscoded", lambda: coded(INT4, shape=(32, 256))),
+    ("miscoded", lambda: coded(Format("int8", 48, False))),
+    ("miscoded", lambda: coded(Format("int8", 8, False))),
+    ("miscoded", lambda: coded(Format("fp8", 0, True))),
+    ("miscoded", lambda: with_weight(coded(INT8), "experts", packed=True)),
+    ("miscoded", lambda: coded_pair(INT8, INT4)),
+    ("miscoded", lambda: coded_pair(INT8, None)),
+    ("miscoded", lambda: coded_experts(INT4, "columns", rows=24)),
+    ("miscoded", coded_embedding),
+    ("straddle", lambda: coded_experts(INT4, "rows")),
+    ("straddle", lambda: with_weight(mixing(axis="columns"), "experts", format=INT8, shape=(EXPERTS, 32, 48))),
+    ("bounds", lambda: coded(INT8, shape=(32, 136), columns=136)),
+    ("resources", lambda: replace(coded(Format("int4", 16, False)), ring=Ring(10, 2, 1024))),
+    ("stale-route", lambda: held_back_by_codes(INT4)),
     ("stale-cache", late_split_kv_copies),
     ("stale-read", relying),
     ("stale-read", lambda: relying((0, 0, 1), (1, 1, 2), above=0)),
     ("stale-read", lambda: relying((0, 0, 1), (1, 1, 2), above=0, windows=(2,))),
-    ("stale-read", second_part_unfenced),
-    ("stale-read", lambda: second_part_unfenced(batch=2)),
+    ("stale-read", last_item_unfenced),
+    ("stale-read", lambda: last_item_unfenced(batch=2)),
     ("lost-tag", lambda: overrun((0, 0))),
     ("lost-tag", lambda: overrun((0, 2, 0))),
     ("unwritten", lambda: splitting(order=(1, 0))),
@@ -80,9 +112,9 @@ BROKEN = [
     ("coverage", lambda: changed(splitting(), 1, windows=(4,))),
     ("unwritten", lambda: edited(changed(splitting(batch=2), 1, step_rows=1), 1, stop=2)),
     ("deadlock", lambda: edited(splitting(), 1, writes=())),
-    ("garbage", lambda: uncleared_parts(1)),
-    ("bounds", lambda: with_arena(with_buffer(splitting(), "parts", offset=1025), words=2048, cleared=2048)),
-    ("bounds", lambda: with_buffer(splitting(), "parts", size=79)),
+    ("garbage", lambda: uncleared_partials(1)),
+    ("bounds", lambda: with_arena(with_buffer(splitting(), "partials", offset=1025), words=2048, cleared=2048)),
+    ("bounds", lambda: with_buffer(splitting(), "partials", size=79)),
     ("undefined", lambda: changed(splitting(), 2, partials="a")),
     ("undefined", lambda: changed(splitting(), 1, split=Split(2, 0, 2))),
     ("resources", lambda: changed(splitting(), 1, together=9)),
@@ -218,13 +250,13 @@ def test_proves_a_safe_mixture(name):
 
 
 SAFE_PASTS = {
-    "own-parts": splitting,
+    "own-partials": splitting,
     "stamps-alone": lambda: splitting((0, 0, 1), (1, 1, 2)),
     "batch": lambda: splitting((0, 0, 3), (1, 3, 4), batch=2),
-    "signalling-scan": lambda: relying(signal=Signal("c1", False)),
-    "never-active": lambda: second_part_unfenced(windows=(17,)),
+    "signalling-split": lambda: relying(signal=Signal("c1", False)),
+    "never-active": lambda: last_item_unfenced(windows=(17,)),
     "one-split-pass": lambda: overrun((2, 0)),
-    "cleared": lambda: uncleared_parts(0),
+    "cleared": lambda: uncleared_partials(0),
     "acquired-in-time": lambda: edited(late_split_kv_copies(), 4, waits=(Wait("c2", True), Wait("c3", True))),
     "late-signal": lambda: early_product(True, False, 0),
     "early-product": lambda: early_product(False, True),
@@ -240,9 +272,24 @@ def test_proves_a_safe_split_kv_early_signal_or_packing(name):
     assert judge(SAFE_PASTS[name]()).exhaustive
 
 
-def test_launches_cross_each_change_in_the_number_of_parts():
-    schedule = splitting(batch=2)
-    assert starts(schedule, kernel_of(schedule), 4) == [(1, 2), (15, 2), (15, 1)]
+SAFE_REWRITES_AND_CODES = {
+    "acquired-copies": lambda: guarded(rewritten()),
+    "bundle": lambda: splitting((0, 0, 3), (1, 3, 8), batch=4, bundle=4),
+    "short-bundle": lambda: splitting((0, 0, 3), (1, 3, 8), batch=4, bundle=3, windows=(20,)),
+    "int8": lambda: coded(INT8, (0, 0, 8), (1, 8, MIXED), first_rows=(8,)),
+    "int4": lambda: coded(INT4, first_rows=(16,)),
+    "ragged-rows": lambda: coded(INT4, shape=(20, 144), columns=144),
+    "one-scale-a-row": lambda: coded(INT8, shape=(32, 256)),
+    "pair": lambda: coded_pair(INT4, INT4),
+    "experts-by-rows": lambda: coded_experts(INT8, "rows"),
+    "experts-by-columns": lambda: coded_experts(INT4, "columns"),
+    "full-ring": lambda: held_back_by_codes(INT8),
+}
+
+
+@pytest.mark.parametrize("name", SAFE_REWRITES_AND_CODES)
+def test_proves_a_safe_rewrite_bundle_or_quantised_product(name):
+    assert judge(SAFE_REWRITES_AND_CODES[name]()).exhaustive
 
 
 def test_no_run_breaks_what_the_search_has_proved():

@@ -14,6 +14,7 @@ from tests.oracle.edit import (
     with_tasks,
     with_weight,
 )
+from tests.oracle.mutations.formats import quantise_weight
 from tests.oracle.mutations.pick import (
     change_op,
     redeclare,
@@ -71,25 +72,6 @@ def signal_early(schedule, rng):
         return replace(task, signal=replace(task.signal, early=early, release=fenced and task.signal.release))
 
     return some_tasks(schedule, rng, change, lambda task: task.signal)
-
-
-def acquire_late(schedule, rng):
-    """The next step acquires attention's appends, and the choice may no longer. That is too late for a producer."""
-    phases = schedule.phases()
-    places = [k for k, _ in ops_of(schedule, Attention)]
-    late = {task.signal.counter for k in places for task in phases[k].tasks if task.signal}
-
-    def release(task):
-        return replace(task, signal=Signal(task.signal.counter, True)) if task.signal else task
-
-    for place in places:
-        schedule = with_tasks(schedule, place, release)
-    if rng.random() < 0.7:
-        schedule = with_tasks(
-            schedule, len(phases) - 1, lambda t: replace(t, waits=tuple(w for w in t.waits if w.counter not in late))
-        )
-    waits = tuple(Wait(name, True) for name in sorted(late))
-    return with_tasks(schedule, rng.choice((0, *places)), lambda task: replace(task, waits=task.waits + waits))
 
 
 def retarget_signal(schedule, rng):
@@ -167,21 +149,21 @@ def loosen_ending(schedule, rng):
 
 
 def rewire_ending(schedule, rng):
-    """The head, the sampler or the choice names another buffer, or the sampler another number of sequences."""
+    """The head, the sampler or the choice names another buffer, or the sampler another number of rows."""
     ending = _ending(schedule)
     place, op = rng.choice(ending)
     names = [name for _, o in ending for name in (getattr(o, "output", None), getattr(o, "ordinals", None)) if name]
     name = rng.choice(names if rng.random() < 0.7 else [buffer.name for buffer in schedule.arena.buffers])
     if isinstance(op, Sample):
-        sequences = op.step_rows + rng.choice((-1, 1))
-        change = rng.choice(({"ordinals": name}, {"picks": name}, {"output": name}, {"step_rows": sequences}))
+        rows = op.step_rows + rng.choice((-1, 1))
+        change = rng.choice(({"ordinals": name}, {"picks": name}, {"output": name}, {"step_rows": rows}))
     else:
         change = {"picks": name} if isinstance(op, Choose) else {"ordinals": rng.choice((name, name, None))}
     return change_op(schedule, rng, place, op, **change)
 
 
 def change_batch(schedule, rng):
-    """The arena may grow to fit. The sampler keeps its sequences."""
+    """The arena may grow to fit. The sampler keeps its rows."""
     batch, arena = rng.choice((1, 2, 2, 4, 4, 8, 8, 0, 3, 16)), schedule.arena
     if rng.random() < 0.5:
         scale = max(1, -(-batch // max(1, schedule.batch)))
@@ -195,7 +177,7 @@ def change_batch(schedule, rng):
 
 
 def crowd_copy(schedule, rng):
-    """Something starts, or the arena or its cleared words end, at the edge of one sequence's copy of a buffer."""
+    """Something starts, or the arena or its cleared words end, at the edge of one row's copy of a buffer."""
     arena = schedule.arena
     buffer = rng.choice(arena.buffers)
     edge = buffer.offset + rng.randrange(max(1, schedule.batch)) * stride(buffer)
@@ -338,7 +320,7 @@ def empty_task(schedule, rng):
 ORDER = (
     *(drop_wait, drop_wait, retarget_wait, flip_acquire, change_extra, change_extra, add_wait),
     *(drop_signal, flip_release, retarget_signal, merge_counters, move_task, move_edge, swap_phases, flip_tagged),
-    *(loosen_ending, signal_early, signal_early, acquire_late),
+    *(loosen_ending, signal_early, signal_early),
 )
 
 
@@ -346,5 +328,5 @@ FORM = (
     *(shift_tile, shift_tile, misplace_task, drop_task, hide_regions, move_buffer, move_counter, resize_buffer),
     *(shrink_arena, shrink_constant, change_ring, change_counts),
     *(rewire_ending, rewire_ending, rewire_ending, change_batch, change_batch, crowd_copy, crowd_copy),
-    *(change_first_rows, drop_pass, pack_weight, pack_weight, change_together, empty_task),
+    *(change_first_rows, drop_pass, pack_weight, pack_weight, change_together, empty_task, quantise_weight),
 )

@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+from megac.ir.expr import Const
 from megac.ir.ops import Attention, Map, SplitKV
 from megac.ir.schedule import Counter, Signal, Wait
-from tests.oracle.accesses import stride
+from tests.oracle.accesses import extent, stride
 from tests.oracle.edit import (
     ops_of,
     silenced,
     with_arena,
     with_buffer,
+    with_op,
     with_phases,
     with_tasks,
 )
@@ -49,7 +51,7 @@ def rely_on_split_kv(schedule, rng):
 def voice_split_kv(schedule, rng):
     """A split-KV op signals on a counter of its own, and the next phase may wait for that alone."""
     (place, _), arena, release = _split_kv(schedule, rng), schedule.arena, rng.random() < 0.5
-    name, kept = f"scan{len(arena.counters)}", rng.choice((slice(0), slice(None)))
+    name, kept = f"split{len(arena.counters)}", rng.choice((slice(0), slice(None)))
     counters, words = (*arena.counters, Counter(name, arena.words)), arena.words + 32
     schedule = with_arena(schedule, counters=counters, words=words, cleared=words)
     schedule = with_tasks(schedule, place, lambda task: replace(task, signal=task.signal or Signal(name, release)))
@@ -58,7 +60,7 @@ def voice_split_kv(schedule, rng):
 
 
 def hurry_split_kv(schedule, rng):
-    """A split-KV op waits for less, so that it may read an old query or overwrite parts that are not yet merged."""
+    """A split-KV op waits for less, so that it may read an old query or overwrite partials that are not yet merged."""
     (place, _), kept = _split_kv(schedule, rng), rng.choice((slice(0), slice(1, None), slice(-1)))
     return with_tasks(schedule, place, lambda task: replace(task, waits=task.waits[kept]))
 
@@ -90,19 +92,19 @@ def repeat_split_kv(schedule, rng):
 
 
 def change_stamps(schedule, rng):
-    """The parts lose their stamps or gain tags, or another buffer gains stamps."""
+    """The partials lose their stamps or gain tags, or another buffer gains stamps."""
     name = _split_kv(schedule, rng)[1].output
     if rng.random() < 0.2:
         return with_buffer(schedule, rng.choice(schedule.arena.buffers).name, stamped=True)
     schedule = with_buffer(schedule, name, stamped=rng.random() < 0.3, tagged=rng.random() < 0.5)
-    return _move_parts(schedule, rng, name) if rng.random() < 0.5 else schedule
+    return _move_partials(schedule, rng, name) if rng.random() < 0.5 else schedule
 
 
 def unclear_stamps(schedule, rng):
-    return _move_parts(schedule, rng, _split_kv(schedule, rng)[1].output)
+    return _move_partials(schedule, rng, _split_kv(schedule, rng)[1].output)
 
 
-def _move_parts(schedule, rng, name):
+def _move_partials(schedule, rng, name):
     """To the end of the arena, where the launch may clear only some of them, and perhaps to an odd word."""
     buffer = next(buffer for buffer in schedule.arena.buffers if buffer.name == name)
     offset = schedule.arena.words + rng.choice((0, 0, 0, 1, 2))
@@ -126,7 +128,7 @@ def mismatch_split_kv(schedule, rng):
 
 
 def change_split(schedule, rng):
-    """A split-KV op cuts the past elsewhere, or counts another number of sequences."""
+    """A split-KV op cuts the past elsewhere, or counts another number of rows."""
     (place, op), step = _split_kv(schedule, rng), rng.choice((-1, 1))
     cuts = (
         {"above": rng.choice((-1, 0, 1, 3, 17, 99))},
@@ -137,8 +139,35 @@ def change_split(schedule, rng):
     return change_op(schedule, rng, place, op, **rng.choice(changes))
 
 
-def rewire_parts(schedule, rng):
-    """Attention merges nothing or another buffer, a split-KV op writes another, or some other op writes the parts."""
+def change_bundle(schedule, rng):
+    """A split-KV op bundles other rows. Its partials may get the room for that, and their readers may declare it."""
+    (place, op), most = _split_kv(schedule, rng), max(1, schedule.batch)
+    bundle = rng.choice((-1, 0, most + 1, *[rng.randint(1, most)] * 6))
+    schedule = change_op(schedule, rng, place, op, bundle=bundle)
+    for merging, _ in ops_of(schedule, Attention) if rng.random() < 0.8 else ():
+        schedule = redeclare(schedule, merging, lambda task: task)
+    if rng.random() < 0.3:
+        return schedule
+    offset, size = (
+        schedule.arena.words,
+        max(1, extent(op) * replace(op, bundle=bundle).item_words - rng.choice((0, 0, 2))),
+    )
+    words = offset + -(-size // 32) * 32
+    return with_arena(with_buffer(schedule, op.output, offset=offset, size=size), words=words, cleared=words)
+
+
+def own_query(schedule, rng):
+    """Attention stops reading its inputs, so only the split-KV op does, and only while it is active."""
+    for place, op in ops_of(schedule, Attention):
+        fields = rng.choice((("query",), ("query", "key", "value")))
+        schedule = redeclare(
+            with_op(schedule, place, op, **dict.fromkeys(fields, Const(1.0))), place, lambda task: task
+        )
+    return schedule
+
+
+def rewire_partials(schedule, rng):
+    """Attention merges nothing or another buffer, a split-KV op writes another, or another op writes the partials."""
     name = rng.choice(schedule.arena.buffers).name
     place, op = rng.choice(ops_of(schedule, SplitKV | Attention) * 2 + ops_of(schedule, Map))
     if isinstance(op, Attention):
@@ -149,26 +178,12 @@ def rewire_parts(schedule, rng):
 
 
 SPLIT_KV_ORDER = (
-    *(
-        silence_split_kvs,
-        rely_on_split_kv,
-        rely_on_split_kv,
-        voice_split_kv,
-        hurry_split_kv,
-        move_split_kv,
-        rehome_split_kv,
-        repeat_split_kv,
-    ),
-    signal_early,
+    *(silence_split_kvs, rely_on_split_kv, rely_on_split_kv, voice_split_kv, hurry_split_kv, move_split_kv),
+    *(rehome_split_kv, repeat_split_kv, signal_early, own_query),
 )
 
 
 SPLIT_KV_FORM = (
-    change_stamps,
-    unclear_stamps,
-    mismatch_split_kv,
-    mismatch_split_kv,
-    change_split,
-    rewire_parts,
-    change_together,
+    *(change_stamps, unclear_stamps, mismatch_split_kv, mismatch_split_kv, change_split, rewire_partials),
+    *(change_together, change_bundle, change_bundle, change_bundle),
 )
