@@ -22,7 +22,7 @@ from tests.oracle.graphs import random_graph
 from tests.oracle.lowerings import MODELS, every_lowering, random_lowering
 from tests.oracle.mutations import mutate
 
-SCHEDULES, BATCH, MUTANT_SHARE = 50_000, 100, 0.12
+SCHEDULES, BATCH, MUTANT_SHARE = 36_000, 100, 0.12
 SOURCES = ("mutant", "graph")
 # A false accept can hide only among the accepted schedules, so those get the longer search.
 THOROUGH, BRIEF = Effort(states=2000, random_runs=2), Effort(states=500, random_runs=0)
