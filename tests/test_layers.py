@@ -113,3 +113,18 @@ def test_a_planted_import_is_found(tmp_path, file, line, fault):
     with (package / file).open("a") as source:
         source.write(f"\n{line}\n")
     assert faults(package) == [fault]
+
+
+@pytest.mark.slow
+def test_a_new_kind_of_op_is_a_type_error_wherever_it_is_not_handled(tmp_path):
+    package = shutil.copytree(PACKAGE, tmp_path / "megac", ignore=shutil.ignore_patterns("__pycache__", "templates"))
+    ops = package / "ir/ops.py"
+    novel = "@dataclass(frozen=True)\nclass Novel:\n    label: str\n    output: str\n\n\nOp = Novel | "
+    ops.write_text(ops.read_text().replace("\nOp = ", f"\n{novel}").replace("\nWork = ", "\nWork = Novel | "))
+    shutil.copy(PACKAGE.parent / "pyproject.toml", tmp_path)
+    lines = subprocess.run([sys.executable, "-m", "mypy"], cwd=tmp_path, capture_output=True, text=True).stdout
+    named = {line.partition(".py:")[0] for line in lines.splitlines() if '"unhandled" has incompatible type' in line}
+    assert {Path(path).relative_to("megac").as_posix() for path in named} == {
+        *("ir/ops", "schedule/place", "schedule/roll", "validator/form", "validator/footprint"),
+        *("codegen/ops", "runtime/cpu_tasks", "runtime/prefill/plan", "compiler/fingerprint"),
+    }

@@ -9,7 +9,20 @@ from networkx.utils import UnionFind
 from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.graph import Graph
 from megac.ir.index import IDENTITY
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, Work, formulas, operands
+from megac.ir.ops import (
+    Attention,
+    Choose,
+    Map,
+    Op,
+    Product,
+    Route,
+    Sample,
+    SplitKV,
+    Work,
+    formulas,
+    operands,
+    unhandled,
+)
 from megac.ir.schedule import Table, Weight
 
 Phases = list[list[Op]]
@@ -141,11 +154,17 @@ def _in_place(op: Op, load: Load) -> bool:
 
 
 def output_size(op: Work) -> int:
-    if isinstance(op, Route):
-        return 2 * op.count
-    if isinstance(op, Attention):
-        return op.shape.heads * op.shape.head_size
-    return op.rows if isinstance(op, Product) else op.size
+    match op:
+        case Product():
+            return op.rows
+        case Attention():
+            return op.shape.heads * op.shape.head_size
+        case Map():
+            return op.size
+        case Route():
+            return 2 * op.count
+        case _:
+            unhandled(op)
 
 
 def _name(stages: list[list[Phases]], buffers: UnionFind, graph: Graph) -> Program:

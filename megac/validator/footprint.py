@@ -8,7 +8,7 @@ import numpy as np
 
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import IDENTITY, Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, formulas
+from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, formulas, unhandled
 from megac.ir.schedule import Region, Schedule, Task
 from megac.validator.form import domain
 from megac.validator.verdict import Problem, region_name, task_name
@@ -141,6 +141,8 @@ class _Footprint:
             return cached_runs + [
                 r for c in cached_runs for r in self.touched("query", c.start * width, c.stop * width)
             ]
+        if not isinstance(op, Attention):
+            unhandled(op)
         size, kv_heads = op.shape.head_size, np.arange(start, stop) * op.shape.kv_heads // op.shape.heads
         (cached,) = _runs(op.cache, kv_heads)
         current = [
@@ -172,7 +174,9 @@ class _Footprint:
         if isinstance(op, Attention):
             size, group, heads = op.shape.head_size, op.shape.heads // op.shape.kv_heads, np.arange(start, stop)
             return [Region(op.output, start * size, stop * size), *_runs(op.cache, heads[heads % group == 0] // group)]
-        return [Region(op.output, start, stop)]
+        if isinstance(op, Product | Map):
+            return [Region(op.output, start, stop)]
+        unhandled(op)
 
 
 def _runs(buffer: str, words: Ints) -> list[Region]:

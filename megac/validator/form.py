@@ -20,6 +20,7 @@ from megac.ir.ops import (
     extent,
     formulas,
     operands,
+    unhandled,
 )
 from megac.ir.schedule import Schedule
 from megac.ir.target import BULK_ARCH, SUPPORTED_ARCHS, TARGETS
@@ -48,7 +49,10 @@ def domain(op: Op, field: str) -> int:
             return op.size * op.width
         case Route():
             return op.size
-    return 0
+        case Sample() | Choose():
+            return 0
+        case _:
+            unhandled(op)
 
 
 def limits(schedule: Schedule) -> Iterator[Problem]:
@@ -150,6 +154,8 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
             windows = all(0 <= window <= MAX_EXTENT for window in (shape.window, *op.windows))
             if not (windows and shape.softcap >= 0 and isfinite(shape.scale + shape.softcap)):
                 faults.append("has a bad window, scale or soft-cap")
+        elif not isinstance(op, Map | Sample | Choose):  # whose forms the other rules cover
+            unhandled(op)
         yield from (Problem("shapes", f"{op.label} {fault}.") for fault in faults)
 
 
