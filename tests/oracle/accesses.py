@@ -221,7 +221,7 @@ def partial_words(op, kernel, place, row, first, stop, members):
     """
     words, (_, bundle) = 2 * (op.shape.head_size + 2), kernel.split_of(op)
     heads = reduce(or_, (span(0, members * words) << head * bundle * words for head in range(first, stop)), 0)
-    return heads << (place * kernel.batch + row) * op.shape.heads * bundle * words
+    return heads << (row * kernel.split_of(op)[0].most + place) * op.shape.heads * bundle * words
 
 
 def _split_kv(op, task, kernel):
@@ -234,8 +234,8 @@ def _split_kv(op, task, kernel):
     kv_heads, group = op.shape.kv_heads, op.shape.heads // op.shape.kv_heads
     stop = task.stop if op.bundle > 1 else min(task.stop, op.split.most * kernel.batch * kv_heads)
     written = heads = 0
-    for item in range(task.start, stop if kernel.batch > 0 else 0):
-        (place, row), head = divmod(item // kv_heads, kernel.batch), item % kv_heads
+    for item in range(task.start, stop if op.split.most > 0 else 0):
+        (row, place), head = divmod(item // kv_heads, op.split.most), item % kv_heads
         written |= partial_words(op, kernel, place, row, head * group, (head + 1) * group, op.bundle)
         heads |= 1 << head
     found = split_reads(op, heads)

@@ -55,7 +55,7 @@ def _split_kv(task, op, found, kernel, caches, window, pasts):
     of_row = [past for past in pasts for _ in range(past[0].rows)]
     cached, slots, partials, written, heads = [], 0, [], 0, 0
     for item in range(task.start, task.stop):
-        (place, row), head = divmod(item // op.shape.kv_heads, kernel.batch), item % op.shape.kv_heads
+        (row, place), head = divmod(item // op.shape.kv_heads, op.split.most), item % op.shape.kv_heads
         if row >= len(of_row):
             continue
         bundle, count, about = of_row[row]

@@ -84,7 +84,7 @@ def test_a_bundle_pools_its_items_and_each_writes_a_partial_for_every_member():
     written = 0
     for place, row, members in ((0, 1, 2), (1, 1, 2), (0, 2, 2), (0, 3, 1), (1, 3, 1)):
         for head in range(2):
-            first = ((place * 4 + row) * 2 + head) * 2 * PARTIAL
+            first = ((row * 2 + place) * 2 + head) * 2 * PARTIAL
             written |= span(first, first + members * PARTIAL)
     split, merge = turn_of(schedule, 1, runs), turn_of(schedule, 2, runs)
     assert split.found.writes == merge.found.partials == {"partials": written} and not merge.cached
