@@ -88,7 +88,8 @@ def bench(
         if baselines and compiled:
             static = partial(_step_seconds, original, prompts, {"cache_implementation": "static"}, SPAN)
             steps |= first_token.medians({"transformers, compiled": static}, 3, warm=1)
-        if not brief and batch == 1 and context + SPAN < schedule.max_context:
+        has_room = batch == 1 and context + SPAN < schedule.max_context
+        if not brief and has_room and engine_of(model).takes_as_rows(2, False, context):
             steps |= first_token.steps_by_rows(model, context)
         firsts = {} if brief else _first_tokens(model, context, batch, baselines)
     times, first_times = ({name: 1000 * seconds for name, seconds in found.items()} for found in (steps, firsts))
@@ -102,7 +103,7 @@ def _first_tokens(model: PreTrainedModel, context: int, batch: int, baselines: b
     for new, frozen in (FOLLOW_UP, False), (SHORT_TURN, False), (SHORT_TURN, True):
         name = f"megac, {new} more after a cached prompt{', frozen' * frozen}"
         found[name] = first_token.after_a_turn(model, context, new, batch, frozen)
-    if baselines and (seconds := first_token.stock_graph_seconds(model, context, batch)):  # last, as it may fail
+    if baselines and (seconds := first_token.stock_graph_seconds(model, context, batch)):
         found["the stock forward in a CUDA graph"] = seconds
     return found
 

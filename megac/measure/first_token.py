@@ -1,8 +1,10 @@
 """Time the first token beside its yardstick, and a step of several positions beside a step of one."""
 
+import logging
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from statistics import median
@@ -21,6 +23,8 @@ REPEATS = 7
 STEPS = 16  # in a launch that is timed by the GPU's clock
 
 _WARM_ROUNDS = 2  # a prefill records its graphs in the second
+
+log = logging.getLogger("megac")
 
 
 class Sink:
@@ -93,11 +97,25 @@ def stock_graph_seconds(model: PreTrainedModel, length: int, batch: int) -> floa
     ids = torch.tensor(random_prompts(model, [length] * batch), device=model.device)
     forward, graph = partial(uncompiled_model(model), input_ids=ids, logits_to_keep=1), torch.cuda.CUDAGraph()
     forward()
-    with suppress(RuntimeError):
-        with torch.cuda.graph(graph):
+    try:
+        with torch.cuda.graph(graph), _refusing_to_wait():
             forward()
-        return device_seconds(graph.replay, REPEATS)
-    return None
+    except RuntimeError as error:
+        log.warning("The stock forward cannot be put into a CUDA graph: %s", str(error).partition("\n")[0])
+        return None
+    return device_seconds(graph.replay, REPEATS)
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """torch then raises before CUDA does. A capture that CUDA ends leaves torch's random generator unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 def steps_by_rows(model: PreTrainedModel, position: int) -> dict[str, float]:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -32,15 +33,30 @@ def in_turn(device: torch.device) -> Iterator[torch.cuda.Stream]:
 
 
 @cache
-def _capturing(device: torch.device) -> tuple[torch.cuda.Stream, list[torch.cuda.CUDAGraph]]:
-    """The stream that captures, and the first graph that it made.
+def _capturing(device: torch.device) -> tuple[torch.cuda.Stream, Any, list[torch.cuda.CUDAGraph]]:
+    """The stream that captures, the graphs' memory pool, and the first graph.
 
     torch's own streams are handed out in turn, so a program might use the same one. cuBLAS allocates its workspace for
-    this stream from the graphs' memory pool, and that graph keeps the pool alive. It is never replayed once stale.
+    this stream from the pool, and that graph keeps the pool alive. It is never replayed once stale.
     """
     with driver.on_device(device):
         stream = driver.call("cuStreamCreate", driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-    return torch.cuda.ExternalStream(int(stream), device), []
+    return torch.cuda.ExternalStream(int(stream), device), torch.cuda.graph_pool_handle(), []
+
+
+@contextmanager
+def _spare_generator(device: torch.device) -> Iterator[None]:
+    """A capture claims the state that the default generator has when it begins.
+
+    Until the capture ends, and for ever if it fails, nothing else can draw from that state. So it gets a copy.
+    """
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.graphsafe_get_state()
+    try:
+        generator.graphsafe_set_state(generator.clone_state())
+        yield
+    finally:
+        generator.graphsafe_set_state(state)
 
 
 class CudaRecorder:
@@ -64,18 +80,22 @@ class CudaRecorder:
                     gc.enable()
 
     def _capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-        (stream, first), graph = _capturing(self.device), torch.cuda.CUDAGraph()
+        (stream, pool, first), graph = _capturing(self.device), torch.cuda.CUDAGraph()
         torch.cuda.current_blas_handle()  # a thread's first one cannot be made during a capture
         with torch.cuda.stream(stream):
-            # A capture's generator state outlives the call, and a later capture may be outside inference mode.
-            with torch.inference_mode(False):
-                graph.capture_begin(first[0].pool() if first else None, capture_error_mode="thread_local")
+            with _spare_generator(self.device):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
+                first[:] = first or [graph]
                 work()
-            except BaseException:
-                with suppress(RuntimeError):
-                    graph.capture_end()
-                raise
-            graph.capture_end()
-        first[:] = first or [graph]
+            finally:
+                self._end(graph, pool)
         return graph
+
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):  # some releases of torch leave their allocator in the failed capture
+                torch._C._cuda_endAllocateToPool(self.device.index, pool)
+            raise

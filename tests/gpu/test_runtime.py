@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import megac
 from megac.generation.adapter import engine_of
+from megac.measure.first_token import stock_graph_seconds
 from megac.measure.verify import continuation, greedy, random_prompts
 from megac.runtime import prefill
 from tests import real, tiny
@@ -132,7 +133,7 @@ def test_a_gpu_that_is_ever_fuller_gives_the_tokens_or_a_device_error(rows):
 def test_a_sticky_error_is_a_device_error():
     """In a process of its own, which can never use the GPU again."""
     script = """if True:
-        import megac, pytest, torch
+        import gc, megac, pytest, torch
         from tests import tiny
         compiled, ids = megac.compile(tiny.model("llama").cuda()), torch.tensor([[1, 2]])
         compiled.generate(ids, max_new_tokens=2)
@@ -140,7 +141,45 @@ def test_a_sticky_error_is_a_device_error():
         for processors in [out_of_bounds], []:
             with pytest.raises(megac.DeviceError, match="restart"):
                 compiled.generate(ids, max_new_tokens=4, logits_processor=processors)
-        print("both raised")
+        gc.collect()  # freeing what the calls held must not abort the process
+        print("both raised", flush=True)
     """
     result = subprocess.run([sys.executable, "-c", script], cwd=real.ROOT, capture_output=True, text=True, timeout=200)
     assert "both raised" in result.stdout, result.stderr[-2000:]
+
+
+def test_a_forward_that_no_graph_can_hold_has_no_yardstick_and_does_no_harm(caplog):
+    compiled = megac.compile(tiny.model("llama").cuda())
+    assert stock_graph_seconds(compiled, 16, 1) > 0
+    with compiled.lm_head.register_forward_hook(lambda module, args, logits: logits * logits.max().item()):
+        assert stock_graph_seconds(compiled, 16, 1) is None
+    assert "cannot be put into a CUDA graph" in caplog.text
+    assert torch.rand(8, device="cuda").unique().numel() == 8
+
+
+def test_a_failed_capture_leaves_the_tokens_and_the_random_generator_as_they_were(monkeypatch, caplog):
+    def clash(steps, frame):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()  # as another thread might
+        run_steps(steps, frame)
+
+    compiled, run_steps = megac.compile(tiny.model("llama").cuda(), precision="exact"), prefill._run_steps
+    monkeypatch.setattr(prefill, "_run_steps", clash)
+    torch.manual_seed(0)
+    expected = torch.rand(8, device="cuda")
+    torch.manual_seed(0)
+    for (prompt,) in (random_prompts(compiled, [40], seed) for seed in range(3)):
+        assert continuation(compiled, prompt, 2) == continuation(tiny.reference(compiled), prompt, 2)
+    assert caplog.text.count("cannot record a CUDA graph") == 1
+    assert torch.rand(8, device="cuda").equal(expected)
+
+
+def test_graphs_are_recorded_beside_one_that_the_program_captured_in_inference_mode():
+    with torch.inference_mode(), torch.cuda.graph(own := torch.cuda.CUDAGraph()):
+        noise = torch.rand(8, device="cuda")
+    compiled = megac.compile(tiny.model("llama").cuda())
+    for seed in range(2):
+        continuation(compiled, *random_prompts(compiled, [40], seed), 1)
+    with torch.inference_mode():
+        own.replay()
+    assert list(engine_of(compiled).prefill._recorded) == [64] and noise.unique().numel() == 8
