@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
 from megac.codegen.arguments import Mark
 from megac.engine.pool import History
 from megac.ir import block
+from megac.runtime.memory import upload
 from megac.runtime.request import Member, Sampling
 
 
@@ -61,10 +63,10 @@ class Sequence:
         marks = None
         # A launch marks tokens ahead of those that the host has taken, so the next one cannot use its marks.
         if sampling.penalty != 1 or (banned_steps and rules.banned):
-            staged = torch.zeros(vocabulary, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
-            staged.numpy()[rules.seen + self.new] = Mark.SEEN
-            staged.numpy()[list(rules.banned)] |= Mark.BANNED.value
-            marks = staged.to(device, non_blocking=True)
+            marked = np.zeros(vocabulary, np.uint8)
+            marked[rules.seen + self.new] = Mark.SEEN
+            marked[list(rules.banned)] |= Mark.BANNED.value
+            marks = upload(marked, device)
         return Member(
             self.cache, rules.stops, replace(sampling, banned_steps=banned_steps, first_draw=first_draw), marks
         )

@@ -1,5 +1,6 @@
 """The model's tensors in one call, what is made from them, and whether they have changed since the last call."""
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, SupportsInt
 
@@ -27,6 +28,8 @@ class Weights:
         self.copies: Tensors | None = None  # derived tensors, and matrices that the kernel cannot read where they lie
         self.packed: dict[str, torch.Tensor] = {}  # copies of the matrices that a schedule packs
         self._layout: object = None  # where the tensors lie
+        self._storages: list[weakref.ref] = []
+        self._freed: list[weakref.ref] = []  # of those. A new storage may get the same address.
         self._known: int | None = None  # the checksum of the weights from which all that is kept was made
         self.close()
 
@@ -36,11 +39,12 @@ class Weights:
         self._given, self._verified = given, self.frozen
         self._parts = [part for name in traced.sources if name in given for part in tensors_of(given[name])]
         layout = list(map(torch.Tensor.data_ptr, self._parts)), list(map(torch.Tensor.is_contiguous, self._parts))
-        if layout != self._layout:
+        if layout != self._layout or self._freed:
             self.forget(moved=True)
             for name, known in traced.sources.items():
                 check_tensor(name, given.get(name), known, device)
-            self._layout = layout
+            self._layout, self._freed = layout, []
+            self._storages = [weakref.ref(part.untyped_storage(), self._freed.append) for part in self._parts]
         if traced.graph.copies or traced.derived.names or traced.tables.lookups:
             self.verify()
 

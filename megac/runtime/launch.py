@@ -18,7 +18,7 @@ from megac.ir import block, cost
 from megac.ir.schedule import Schedule
 from megac.quantise.coded import tensors_of
 from megac.runtime.kv import KVCache
-from megac.runtime.memory import room_for
+from megac.runtime.memory import room_for, upload
 from megac.runtime.request import Request, Row, Run, Sampling, check_request, rows_of
 from megac.runtime.stall import stall_error
 from megac.runtime.weights import Tensors, bound_weights, packed_name
@@ -87,14 +87,13 @@ class KernelFlight:
         self.stops = [[token for token in member.stops if 0 <= token < size] for member in members]
         # What goes to the GPU: the halt word, the rows after the first step's, and the members' stops.
         words = [0, 0, *np.frombuffer(b"".join(map(bytes, self.rows[1:])), np.int32), *chain(*self.stops)]
-        # The host and the kernel both reach this memory. After those it holds the word that cancels, and the tokens.
-        count = len(words) + 1 + request.new_tokens * schedule.batch
+        self.words = upload(np.array(words, np.int32), device)
+        # The host and the kernel both reach this memory. It holds the word that cancels, and then the tokens.
+        count = 1 + request.new_tokens * schedule.batch
         self.shared = torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        memory = self.shared.numpy()
-        self.cancelled, tokens = memory[len(words) : len(words) + 1], memory[len(words) + 1 :]
-        memory[: len(words)], self.cancelled[:], tokens[:] = words, 0, _NOT_YET
+        self.cancelled, tokens = np.split(self.shared.numpy(), [1])
+        self.cancelled[:], tokens[:] = 0, _NOT_YET
         self.arrived = tokens.reshape(-1, schedule.batch)[:, : len(members)]
-        self.words = self.shared[: len(words)].to(device, non_blocking=True, copy=True)
         shape = request.steps, schedule.batch, size
         self.kept = self.words.new_empty(shape, dtype=torch.float32) if request.keep_logits else None
         self.complete = False
@@ -102,7 +101,7 @@ class KernelFlight:
     def argument(self, maps: list[torch.Tensor | None]) -> Launch:
         """`maps` are those of each member's cache."""
         request, given_steps = self.request, len(self.request.given) - 1
-        cancel, halt = self.shared.data_ptr() + self.words.nbytes, self.words.data_ptr()
+        cancel, halt = self.shared.data_ptr(), self.words.data_ptr()
         launch = Launch(
             halt=halt,
             cancel=cancel,
@@ -206,8 +205,7 @@ class KernelExecutor(ABC):
 
     def _upload(self, descriptions: list[TensorMap]) -> torch.Tensor:
         maps = bytearray().join(map(self.encode if self.schedule.target.bulk_copies else TensorMap.plain, descriptions))
-        staged = torch.empty(len(maps), dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
-        return staged.copy_(torch.frombuffer(maps, dtype=torch.uint8)).to(self.device, non_blocking=True)
+        return upload(np.frombuffer(maps, np.uint8), self.device)
 
     def cache_maps(self, cache: KVCache) -> torch.Tensor:
         view, kind = cache.view(self.schedule), self.schedule.target.bulk_copies

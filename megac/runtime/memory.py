@@ -1,13 +1,24 @@
-"""Running out of memory, or a fault of the GPU, as one clear message."""
+"""The device's memory: copies into it, and running out of it or a fault of the GPU as one clear message."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from megac.errors import DeviceError, MegacError
 
 _NO_GPU_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")  # outside torch's own allocator
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy for which the host does not wait.
+
+    Its pinned source is freed at once: that records a CUDA event, which after a fault of the GPU aborts the process.
+    """
+    source = torch.from_numpy(values)
+    staged = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=device.type == "cuda")
+    return staged.copy_(source).to(device, non_blocking=True)
 
 
 @contextmanager

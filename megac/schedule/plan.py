@@ -29,6 +29,8 @@ def plan(
     knobs, variant = knobs or Knobs(), variant or Variant()
     sms, cached = knobs.sms or target.sms, cache_dtype(graph, precision)
     phases, graph = head_alone(graph) if variant.head_alone else (fuse(graph, sms, knobs.fuse), graph)
+    if variant.head_alone:  # a row's position is then its line of the tables
+        max_context = max(max_context, variant.batch)
     (head,) = (op for op in phases[-2] if isinstance(op, Product))
     program = roll(phases, graph)
     sampler = _add_sampler(program.stages[-1][1], variant.batch) if variant.samples else None

@@ -3,6 +3,7 @@
 from functools import cache
 
 import pytest
+import torch
 
 import megac
 from megac.engine.sequence import Rules
@@ -33,7 +34,7 @@ def model(request):
 
 
 def test_sequences_join_and_leave_between_steps(model):
-    reference, prompts = tiny.reference(model), random_prompts(model, [3, 4, 20])
+    reference, prompts = tiny.reference(model), random_prompts(model, [3, 4, 40])
     with open_session(*engine_and_weights(model)) as session:
         first = session.add(prompts[0], Rules(9))
         assert [session.step() for _ in range(3)] == [[first]] * 3
@@ -109,3 +110,24 @@ def test_the_checksum_comes_before_the_first_token_only_if_a_cache_is_reused(fro
     weight.data = -weight.data  # another tensor, which even a frozen model sees
     assert continuation(model, first + more, 4) == continuation(tiny.reference(model), first + more, 4)
     assert megac.last_call(model).reused_tokens == 0
+
+
+def test_a_frozen_model_sees_another_tensor_at_the_same_address():
+    """Allocators give a freed weight's memory to the next tensor of its size."""
+    model = megac.compile(tiny.build("llama", torch.float32), precision="exact", frozen=True)
+    weight, (prompt,) = model.model.layers[0].self_attn.v_proj.weight, random_prompts(model, [40])
+    memory, replies = weight.detach().numpy().copy(), []
+    for _ in range(2):
+        memory *= -1
+        weight.data = torch.from_numpy(memory)
+        replies += [continuation(model, prompt, 4), continuation(model, prompt, 4)]
+        assert megac.last_call(model).reused_tokens > 0 and replies[-2] == continuation(
+            tiny.reference(model), prompt, 4
+        )
+    assert replies[0] != replies[2]
+
+
+def test_a_batch_may_have_more_sequences_than_the_context_has_positions():
+    model = megac.compile(tiny.model("llama"), precision="exact", max_context=6)
+    prompts = random_prompts(model, [2] * 8)
+    assert greedy(model, prompts, 3).equal(greedy(tiny.reference(model), prompts, 3))
