@@ -42,7 +42,7 @@ def test_compile_then_validate_then_run(megac, folder, tmp_path):
 
 
 def test_verify_fails_on_a_broken_promise(megac, folder, monkeypatch):
-    monkeypatch.setattr("megac.runtime.cpu.CpuExecutor.multiply", lambda self, matrix, x: x @ matrix.float().T + 0.5)
+    monkeypatch.setattr("megac.runtime.cpu_tasks.Machine.multiply", lambda self, matrix, x: x @ matrix.float().T + 0.5)
     status, printed = megac("verify", folder, "--new-tokens", 4, "--device", "cpu")
     assert status == 1 and "IS BROKEN" in printed
 

@@ -29,6 +29,7 @@ def test_the_space_names_every_knob_and_the_incumbent(megac, folder):
     status, printed = megac("space", folder, "--device", "cpu")
     found = json.loads(printed)
     assert status == 0 and list(found["knobs"]) == list(KNOBS)
+    assert found["knobs"].pop("bundle")["values"] == [None]  # a step of one row has nothing to bundle
     assert all(len(knob["values"]) > 1 and knob["default"] in knob["values"] for knob in found["knobs"].values())
     assert found["incumbent"] == {"settings": {}, "schedule": None, "ms": None}
 

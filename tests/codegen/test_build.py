@@ -45,7 +45,7 @@ def test_the_other_kernels_compile(monkeypatch):
     monkeypatch.setattr(
         CpuBackend, "formula", lambda self, work: (sources.append(prefill.render(work)), formula(self, work))[1]
     )
-    continuation(megac.compile(tiny.model("neox")), [1, 2, 3], 1)
+    continuation(megac.compile(tiny.model("neox")), [*range(20)], 1)
     assert len(sources) > 6 and not any(nvrtc.compile_source(text, 90).local_bytes for text in sources)
 
 

@@ -157,9 +157,10 @@ def test_a_thousand_mixed_calls_leak_nothing_and_change_no_result(device):
     ]
 
     def live():
-        """The tensors and GPU bytes that are held, apart from the bounded pool of earlier sequences."""
+        """The tensors and GPU bytes that are held, apart from the earlier sequences and the graphs, both bounded."""
         assert len(engine_of(model).pool.kept) <= 16
         engine_of(model).pool.kept.clear()
+        engine_of(model).prefill.forget_graphs()
         gc.collect()
         return sum(
             type(o) is torch.Tensor for o in gc.get_objects()

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 import megac
-from megac.generation import adapter, shortcut
+from megac.generation import adapter, serve, shortcut
 from tests import tiny
 from tests.generation.test_contract import BY_TOKEN, IN_KERNEL, ONE, PADDED, Recorder, both, same
 
@@ -58,9 +58,9 @@ def test_the_loop_gets_what_transformers_would_give_it(models, taken, monkeypatc
     def decode(model, call, cache, engine, weights, prompt):
         parts = call.input_ids, call.processors, call.criteria, call.config, prompt.mask, prompt.rows
         calls.append([*map(described, parts), call.input_ids.device, torch.is_grad_enabled()])
-        return adapter.Result(call.input_ids)
+        return serve.Result(call.input_ids)
 
-    monkeypatch.setattr(adapter, "_decode", decode)
+    monkeypatch.setattr(serve, "_decode", decode)
     both([models[0]] * 3, **CASES[case])
     assert calls[0] == calls[1] == calls[2] and taken.call_count == (0 if case in NONE else 2)
 

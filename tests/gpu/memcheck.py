@@ -17,7 +17,7 @@ if __name__ == "__main__":
         ("experts", None, "fast", 2, {}),
         ("shared-expert", "int4", "fast", 1, {}),
     ):
-        compiled = megac.compile(tiny.model(name, quantize), precision=precision, device="cuda", max_context=12)
-        prompts = [[k] * 8 + [compiled.config.vocab_size - 1] for k in range(batch)]
+        compiled = megac.compile(tiny.model(name, quantize), precision=precision, device="cuda", max_context=36)
+        prompts = [[k] * 32 + [compiled.config.vocab_size - 1] for k in range(batch)]
         print(name, greedy(compiled, prompts, 3, **settings).tolist())
-        print(name, "as rows", greedy(compiled, [[*prompts[0][:4], 1, 2, 3]], 5, **settings).tolist())
+        print(name, "as rows", greedy(compiled, [[*prompts[0][:28], 1, 2, 3]], 5, **settings).tolist())

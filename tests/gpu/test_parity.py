@@ -18,7 +18,7 @@ def test_promise(case, precision):
     if case == "llama-3.2-1b":
         model = load.load_random(load.load_config(real.SHAPES / case), None, torch.device("cuda"))
         compiled = megac.compile(model, precision=precision)
-        prompts = random_prompts(compiled, [1, 5, 9, 13, 17])
+        prompts = random_prompts(compiled, [1, 5, 9, 17, 40])
     else:
         name = real.PYTHIA if case == "pythia-14m" else real.smollm2_cut()
         model, compiled = AutoModelForCausalLM.from_pretrained(name).cuda(), megac.compile(name, precision=precision)

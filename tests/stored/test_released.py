@@ -7,6 +7,7 @@ shared memory to spare. A pickle holds a random model of 8,000 numbers.
 import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -70,8 +71,11 @@ def test_it_serves_a_batch_of_another_size(name, tmp_path):
 def test_a_schedule_that_samples_or_takes_a_batch_is_the_one_that_runs(name, variant, settings):
     model, prompts = model_of(name), [[k, 2, 3] for k in range(variant.batch)]
     compiled = megac.compile(model, schedule=FILES[name])
-    assert greedy(compiled, prompts, 8, **settings).equal(greedy(tiny.reference(model), prompts, 8, **settings))
-    assert [executor.schedule for executor in engine_of(compiled).executors.values()] == [serial.load(FILES[name])]
+    (stored,) = engine_of(compiled).executors.values()
+    with mock.patch.object(stored, "launch", side_effect=stored.launch) as launch:
+        assert greedy(compiled, prompts, 8, **settings).equal(greedy(tiny.reference(model), prompts, 8, **settings))
+    assert stored.schedule == serial.load(FILES[name])
+    assert sum(call.args[0].new_tokens for call in launch.call_args_list) == 7  # the first comes with the prompt
 
 
 def tuned_job(quantize):

@@ -10,7 +10,7 @@ import torch
 
 import megac
 from megac import api
-from megac.engine.engine import Engine
+from megac.generation import serve
 from megac.measure.verify import continuation, random_prompts, verify
 from tests import tiny
 
@@ -65,7 +65,7 @@ def test_a_peft_model_runs_as_it_is_and_further_training_is_followed(kind, devic
     model = adapted(KINDS[kind](), tiny.model("experts").float() if kind == "experts" else None, device)
     inner, compiled = type(model.get_base_model()), megac.compile(model)
     assert type(compiled) is type(model) and type(model.get_base_model()) is inner
-    with mock.patch.object(Engine, "session", autospec=True, side_effect=Engine.session) as session:
+    with mock.patch.object(serve, "open_session", side_effect=serve.open_session) as session:
         before = follows(compiled, model)
     assert session.call_count == 1
     with nothing_compiles():
