@@ -1,4 +1,4 @@
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
@@ -8,7 +8,7 @@ from megac.compiler.settings import KNOBS
 from megac.ir.target import TARGETS
 from megac.models import load
 from megac.models.trace import trace
-from megac.schedule.knobs import Knobs
+from megac.schedule.knobs import Knobs, Variant
 from megac.tuning.space import space_of
 from tests import real
 
@@ -27,6 +27,7 @@ def test_the_space_has_every_knob():
 @pytest.mark.parametrize("knob", KNOBS)
 def test_every_knob_changes_the_schedule_and_the_kernel(job, knob):
     """Each value is certified, and at most one of them repeats what the rule for the default gives."""
+    job = replace(job, variant=Variant(8)) if knob == "bundle" else job
     default = job.planned({})
     made = [job.planned({knob: value}) for value in space_of(default.schedule, may_pack=True)[knob][1:]]
     others = {certified.schedule: certified for certified in made if certified != default}

@@ -141,7 +141,7 @@ def count_in_forward(model):
 
 
 def replace_generate(model):
-    model.generate = partial(lambda real, ids, **kwargs: real(ids + 1, **kwargs), model.generate)
+    model.generate = partial(lambda real, input_ids, **kwargs: real(input_ids + 1, **kwargs), model.generate)
 
 
 def own_attention(model):
