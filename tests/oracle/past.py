@@ -54,7 +54,7 @@ def _split_kv(task, op, found, kernel, caches, window, pasts):
     group = op.shape.heads // op.shape.kv_heads
     of_row = [past for past in pasts for _ in range(past[0].rows)]
     cached, slots, partials, written, heads = [], 0, [], 0, 0
-    for item in range(task.start, task.stop):
+    for item in range(task.start, task.stop if op.split.most else 0):
         (row, place), head = divmod(item // op.shape.kv_heads, op.split.most), item % op.shape.kv_heads
         if row >= len(of_row):
             continue
