@@ -196,7 +196,8 @@ class Schedule:
         return ((stage, op) for stage in self.stages for phase in stage.phases for op in phase.ops)
 
     def vocabulary(self) -> int:
-        return next(op.rows for _, op in self.ops() if isinstance(op, Product) and op.picks)
+        from_the_end = (op for stage in self.stages[::-1] for phase in stage.phases[::-1] for op in phase.ops)
+        return next(op.rows for op in from_the_end if isinstance(op, Product) and op.picks)
 
     def split_kvs(self) -> dict[str, SplitKV]:
         """By their outputs."""
