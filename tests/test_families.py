@@ -91,6 +91,7 @@ def test_the_last_row_of_an_odd_vocabulary_can_win(device):
     assert 256 in check(model, device)
 
 
+@pytest.mark.slow
 def test_large_shapes(device):
     changes = dict(hidden_size=5120, intermediate_size=17408, num_attention_heads=40, num_key_value_heads=8)
     with torch.device(device):

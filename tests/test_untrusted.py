@@ -29,6 +29,7 @@ def places(data):
             yield from places(value)
 
 
+@pytest.mark.slow
 def test_any_one_edit_is_refused_clearly_or_gives_a_kernel():
     text, chance, refused = serial.dumps(tiny.lowered("neox", sms=2).schedule), random.Random(0), 0
     values = [0, -1, 1, 2, 7, 2**31, 2**39, 10**30, 0.5, float("nan"), True, None, "", "x", [], {}, [[]], [1, 2]]

@@ -11,6 +11,7 @@ from megac.cli.prompts import Prompter
 from tests import real
 
 
+@pytest.mark.slow
 def test_the_8b_shape_compiles_from_its_config_in_little_memory(tmp_path):
     peak = "print(re.search('VmHWM.*', open('/proc/self/status').read())[0])"
     script = f"import atexit, re, runpy; atexit.register(lambda: {peak}); runpy.run_module('megac')"
@@ -52,6 +53,7 @@ def test_generate_applies_the_chat_template(megac):
     assert status == 0 and printed.startswith("The capital of France is Paris.") and "tokens/s" in printed
 
 
+@pytest.mark.slow
 def test_sampling_flags_and_the_seed(megac):
     command = "generate", real.PYTHIA, "-p", "日本語の", "--max-new-tokens", 12, "--device", "cpu", "--temperature"
     texts = [
@@ -100,6 +102,7 @@ def test_bad_input_is_one_line(megac, folder, tmp_path):
         assert message in status and "\n" not in status
 
 
+@pytest.mark.slow
 def test_verify_reports_what_quantising_cost(megac, tmp_path):
     (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 3)
     command = "verify", real.PYTHIA, "--new-tokens", 2, "--device", "cpu", "--text", tmp_path / "text", "--json"

@@ -22,6 +22,7 @@ def held(folder, quantize):
 
 
 @pytest.mark.parametrize(("case", "quantize"), [("gpt2", None), ("gpt2", "int4"), ("llama-fp32", None)])
+@pytest.mark.slow
 def test_the_memory_is_what_a_compiled_model_holds(megac, tmp_path, case, quantize):
     tiny.model(case).save_pretrained(tmp_path)
     status, printed = megac(
@@ -45,6 +46,7 @@ def test_the_way_out_is_the_finest_that_fits(megac, folder, tmp_path, monkeypatc
         assert (found["fits"], found["ceiling"], found["quantize_that_fits"]) == (False, None, way)
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_gets_no_forecast(megac, tmp_path):
     status, printed = megac("compile", real.SHAPES / "qwen3-30b-a3b", "--target", "rtx-4090", "-o", tmp_path)
     assert status == 0 and (tmp_path / "kernel.cubin").exists() and "tokens/s" not in printed

@@ -34,6 +34,7 @@ def both(lowered, length, **options):
     ],
     ids=["plain", "head norms", "window", "a group of ten"],
 )
+@pytest.mark.slow
 def test_every_length_across_the_split_boundaries(changes, knobs):
     lowered = tiny.lower(one_layer(**changes), **SPLIT | knobs)
     assert lowered.schedule.split_kvs()
@@ -41,6 +42,7 @@ def test_every_length_across_the_split_boundaries(changes, knobs):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.slow
 def test_a_narrow_cache_of_wide_heads(dtype):
     model = one_layer(dtype=dtype, heads=2, kv_heads=1, head_dim=136, initializer_range=0.1)
     both(tiny.lower(model, "fast", sms=2, split_above=34, early=1, early_attention=1), 38, tolerance=1e-2)

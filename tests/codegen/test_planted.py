@@ -59,6 +59,7 @@ def test_with_no_fault_the_same_check_passes(tagged, slots):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_a_planted_fault_shows(fault):
     tagged, old, new = FAULTS[fault]
     lowered = lower(tagged, None if "appends" in fault else 2)  # this ring holds a whole step

@@ -41,6 +41,7 @@ def graph_of(shape, quantize=None):
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
+@pytest.mark.slow
 def test_the_kernels_compile_without_spills(arch):
     quantize = {86: "int8", 89: "int4", 90: "int4", 120: "int8"}.get(arch)
     kernel = source.render(Job(graph_of("llama-3.1-8b", quantize), ONE_OF_EACH[arch], "fast", 1 << 15).planned({}))
@@ -77,6 +78,7 @@ def test_every_shape_fits_99_kib_on_few_sms_or_many(shape):
         ("experts", "exact", dict(quantize="int4")),
     ],
 )
+@pytest.mark.slow
 def test_both_kinds_of_ring_give_the_same_bits(name, precision, knobs):
     runs, length = [], 20 if name == "llama" else 5
     for bulk in (True, False):
@@ -99,6 +101,7 @@ def test_an_unknown_major_version_gets_a_clear_error():
 
 
 @pytest.mark.parametrize("arch", [88, 107, 125])
+@pytest.mark.slow
 def test_a_later_minor_version_is_certified_and_compiles(arch):
     limits = dict(multi_processor_count=8, shared_memory_per_block_optin=99 << 10)
     target = driver._target_of(SimpleNamespace(name="A GPU", major=arch // 10, minor=arch % 10, **limits))

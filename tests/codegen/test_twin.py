@@ -48,6 +48,7 @@ def test_a_context_of_several_batches_of_keys():
     lowered.check(twin(lowered), [1, 2, 3], 80)
 
 
+@pytest.mark.slow
 def test_fast_gives_the_same_bits_under_any_timing_and_either_hand_over():
     runs = []
     for tagged in (True, False):

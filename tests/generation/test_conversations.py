@@ -138,6 +138,7 @@ def test_a_streamer_that_calls_generate_is_refused_and_ended(model):
     assert streamer.ended
 
 
+@pytest.mark.slow
 def test_a_thousand_mixed_calls_leak_nothing_and_change_no_result(device):
     model, chance = megac.compile(tiny.build("llama", torch.float32, num_hidden_layers=1).to(device)), random.Random(0)
     prompts = random_prompts(model, [1, 4, 12, 30])

@@ -39,6 +39,7 @@ def test_the_phases_add_up_and_recording_changes_no_bit(lowered):
     assert views.picture(recorded, "a title").startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_switched_off_it_leaves_no_instruction(lowered):
     off = source.render(lowered.certified)
     stripped = re.sub(r"(DEVICE void (mark|record)\(.*\{)", r"\1 return;", off)

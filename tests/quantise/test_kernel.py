@@ -57,6 +57,7 @@ def test_exact_matches_the_dequantised_reference(name, quantize, knobs, device):
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.slow
 def test_a_checkpoints_formats(format, device):
     model = tiny.build(
         "mixtral", num_hidden_layers=1, num_key_value_heads=2, num_local_experts=3, intermediate_size=640

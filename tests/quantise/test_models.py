@@ -20,6 +20,7 @@ def formats(model):
 
 
 @pytest.mark.parametrize("name", tiny.CASES)
+@pytest.mark.slow
 def test_every_family_keeps_the_exact_promise(name):
     quantize = "int4" if sorted(tiny.CASES).index(name) % 2 else "int8"
     compiled = megac.compile(tiny.model(name), quantize=quantize, precision="exact")

@@ -45,6 +45,7 @@ def test_it_opens_and_gives_the_references_tokens(name):
 @pytest.mark.parametrize(
     "name", ["v1-llama-fp32", "v1-window-softcap", "v2-wide", "v2-experts", "v2-neox", "v3-experts+int4"]
 )
+@pytest.mark.slow
 def test_its_kernel_fits_and_runs(name):
     fresh = tiny.lower(model_of(name))
     stored = replace(fresh, certified=certify(serial.load(FILES[name])))

@@ -25,6 +25,7 @@ def test_the_space_has_every_knob():
 
 
 @pytest.mark.parametrize("knob", KNOBS)
+@pytest.mark.slow
 def test_every_knob_changes_the_schedule_and_the_kernel(job, knob):
     """Each value is certified, and at most one of them repeats what the rule for the default gives."""
     job = replace(job, variant=Variant(8)) if knob == "bundle" else job

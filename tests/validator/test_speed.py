@@ -1,6 +1,8 @@
 import time
 from dataclasses import replace
 
+import pytest
+
 from megac.ir import cost
 from megac.ir.target import TARGETS
 from megac.models import load
@@ -20,6 +22,7 @@ def seconds(schedule):
     return min(times)
 
 
+@pytest.mark.slow
 def test_the_8b_shape_validates_quickly_and_near_linearly():
     shell = load.load_shell(load.load_config(real.SHAPES / "llama-3.1-8b"), None)
     base = plan(trace(shell).graph, TARGETS["h100"], "fast", 4096)

@@ -331,6 +331,7 @@ TOOLS = [compile_forward, compile_layers, compile_generate, torch.nn.Module.comp
 @IN_KERNEL
 @pytest.mark.parametrize("when", ["before", "after", "before a conversion"])
 @pytest.mark.parametrize("tool", TOOLS, ids=lambda tool: tool.__qualname__)
+@pytest.mark.slow
 def test_a_tool_that_changes_no_value_leaves_the_call_in_the_kernel(tool, when):
     model = tiny.build("llama")
     expected = continuation(tiny.reference(model), PROMPT, 8)
