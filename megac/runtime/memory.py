@@ -11,14 +11,17 @@ from megac.errors import DeviceError, MegacError
 _NO_GPU_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")  # outside torch's own allocator
 
 
-def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """A copy for which the host does not wait.
+def staged(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """The source for a copy to `device` for which the host does not wait.
 
-    Its pinned source is freed at once: that records a CUDA event, which after a fault of the GPU aborts the process.
+    Drop it once the copy is queued. Freeing it records a CUDA event, which after a fault of the GPU aborts the process.
     """
     source = torch.from_numpy(values)
-    staged = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=device.type == "cuda")
-    return staged.copy_(source).to(device, non_blocking=True)
+    return torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=device.type == "cuda").copy_(source)
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    return staged(values, device).to(device, non_blocking=True)
 
 
 @contextmanager

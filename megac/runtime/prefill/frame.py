@@ -10,6 +10,7 @@ import torch
 from megac.ir import block
 from megac.runtime.experts import Chosen
 from megac.runtime.kv import KVCache
+from megac.runtime.memory import staged
 from megac.runtime.weights import Tensors
 
 MOST_SEGMENTS = max(block.BATCHES)
@@ -103,14 +104,14 @@ class Frame:
     def enter(self, weights: Tensors, tables: Tensors, work: list[tuple[KVCache, list[int]]]) -> None:
         self.weights, self.tables = weights, tables
         edges = list(accumulate((len(tokens) for _, tokens in work), initial=0))
-        staged = torch.zeros(len(self.numbers), dtype=torch.int64, device="cpu", pin_memory=self.numbers.is_cuda)
-        tokens, positions, last_lines = np.split(staged.numpy(), [self.count, 2 * self.count])
+        numbers = np.zeros(len(self.numbers), np.int64)
+        tokens, positions, last_lines = np.split(numbers, [self.count, 2 * self.count])
         tokens[: edges[-1]] = np.fromiter(chain.from_iterable(tokens for _, tokens in work), np.int64, edges[-1])
         for k, (cache, own) in enumerate(work):
             start, lines = len(cache.tokens), slice(*edges[k : k + 2])
             positions[lines], last_lines[k] = np.arange(start, start + len(own)), lines.stop - 1
             self.segments.append(Segment(cache.layers, slice(start, start + len(own)), lines))
-        self.numbers.copy_(staged, non_blocking=True)
+        self.numbers.copy_(staged(numbers, self.numbers.device), non_blocking=True)
 
     def leave(self) -> None:
         """Hold nothing of the last pass."""
