@@ -56,14 +56,18 @@ class Engine:
             self.executors[id(certified.schedule)] = self.backend.executor(certified)
         return self.executors[id(certified.schedule)]
 
-    def takes_as_rows(self, tokens: int, samples: bool, length: int) -> bool:
-        """Whether the kernel with the most rows takes this many tokens sooner than a prefill does."""
-        if tokens <= self._most_rows:
+    def fits_most_rows(self, samples: bool, length: int) -> bool:
+        """Whether the model can have a kernel of MOST_ROWS rows."""
+        if self._most_rows:
             try:
                 self.planner(Variant(MOST_ROWS, samples), length)
             except (UnsupportedModelError, UnsafeScheduleError):  # it is past this GPU's limits, or the validator's
                 self._most_rows = 0
-        return tokens <= self._most_rows
+        return self._most_rows > 0
+
+    def takes_as_rows(self, tokens: int, samples: bool, length: int) -> bool:
+        """Whether that kernel takes this many tokens sooner than a prefill does."""
+        return tokens <= self._most_rows and self.fits_most_rows(samples, length)
 
     def tables(self, positions: int, long: bool) -> Tensors:
         held, tables = self._tables.get(long, (0, {}))

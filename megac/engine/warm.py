@@ -17,7 +17,7 @@ def warm_up(engine: Engine, weights: Tensors, sequences: int, samples: bool, len
             engine.tables(length, long=True)
         tables = engine.tables(length, long=False)
         for context in sorted({length, *(1 << n for n in range(length.bit_length()))}):  # each may have a tuned kernel
-            for count in {rows, MOST_ROWS} if engine.takes_as_rows(2, samples, context) else {rows}:
+            for count in {rows, MOST_ROWS} if engine.fits_most_rows(samples, context) else {rows}:
                 engine.bind(engine.executor(Variant(count, samples), context), tables)
         head = engine.executor(Variant(rows, samples, head_alone=True), length)
         engine.bind(head, engine.head_tables(head))

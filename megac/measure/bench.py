@@ -88,8 +88,8 @@ def bench(
         if baselines and compiled:
             static = partial(_step_seconds, original, prompts, {"cache_implementation": "static"}, SPAN)
             steps |= first_token.medians({"transformers, compiled": static}, 3, warm=1)
-        has_room = batch == 1 and context + SPAN < schedule.max_context
-        if not brief and has_room and engine_of(model).takes_as_rows(2, False, context):
+        has_room = context + SPAN < schedule.max_context
+        if not brief and batch == 1 and has_room and engine_of(model).fits_most_rows(False, context):
             steps |= first_token.steps_by_rows(model, context)
         firsts = {} if brief else _first_tokens(model, context, batch, baselines)
     times, first_times = ({name: 1000 * seconds for name, seconds in found.items()} for found in (steps, firsts))
