@@ -28,8 +28,9 @@ class Weights:
         self.copies: Tensors | None = None  # derived tensors, and matrices that the kernel cannot read where they lie
         self.packed: dict[str, torch.Tensor] = {}  # copies of the matrices that a schedule packs
         self._layout: object = None  # where the tensors lie
+        # A new tensor may get a freed one's address. So each storage's reference adds itself to `_freed` when it dies.
         self._storages: list[weakref.ref] = []
-        self._freed: list[weakref.ref] = []  # of those. A new storage may get the same address.
+        self._freed: list[weakref.ref] = []
         self._known: int | None = None  # the checksum of the weights from which all that is kept was made
         self.close()
 

@@ -121,9 +121,8 @@ def test_a_frozen_model_sees_another_tensor_at_the_same_address():
         memory *= -1
         weight.data = torch.from_numpy(memory)
         replies += [continuation(model, prompt, 4), continuation(model, prompt, 4)]
-        assert megac.last_call(model).reused_tokens > 0 and replies[-2] == continuation(
-            tiny.reference(model), prompt, 4
-        )
+        assert megac.last_call(model).reused_tokens > 0
+        assert replies[-2] == continuation(tiny.reference(model), prompt, 4)
     assert replies[0] != replies[2]
 
 

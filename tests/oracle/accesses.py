@@ -219,9 +219,9 @@ def partial_words(op, kernel, place, row, first, stop, members):
 
     A partial is a top, a sum and a head's values, each with a stamp.
     """
-    words, (_, bundle) = 2 * (op.shape.head_size + 2), kernel.split_of(op)
+    words, (split, bundle) = 2 * (op.shape.head_size + 2), kernel.split_of(op)
     heads = reduce(or_, (span(0, members * words) << head * bundle * words for head in range(first, stop)), 0)
-    return heads << (row * kernel.split_of(op)[0].most + place) * op.shape.heads * bundle * words
+    return heads << (row * split.most + place) * op.shape.heads * bundle * words
 
 
 def _split_kv(op, task, kernel):

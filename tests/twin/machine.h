@@ -16,7 +16,6 @@
 #include <map>
 #include <memory>
 #include <random>
-#include <type_traits>
 #include <utility>
 #include <vector>
 

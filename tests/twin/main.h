@@ -1,6 +1,6 @@
 // Follows the generated source: the one function that Python calls. It leaves the first fault, if any, in `fault`.
 
-template <class Argument> void enter(void (*entry)(Argument), const void* launch) { entry(*(const std::remove_reference_t<Argument>*)launch); }
+template <class Argument> void enter(void (*entry)(Argument), const void* launch) { entry(*(const Argument*)launch); }
 
 extern "C" __attribute__((visibility("default")))
 void twin_launch(const void* launch, int blocks, int shared_bytes, const u64* allocations, int count, int seed, char* fault) {
