@@ -128,7 +128,7 @@ def compile(
     build = with_drafter(checkpoint.config, where)
     with _room_for_weights(where, checkpoint.shell):
         placed = checkpoint.load(where)
-    stale = checkpoint.adapter or _dtypes_differ(placed, traced.sources)
+    stale = checkpoint.adapter or _dtypes_differ(placed, traced.sources) or _buffers_differ(placed, checkpoint.shell)
     with _room_for_kernel(where):
         return compiled_model(placed, build(placed, None if stale else traced), build)
 
@@ -187,6 +187,7 @@ def _engine(
     engine.drafter_engine = partial(
         _drafter_engine, engine.backend, certified.schedule, given.schedule.sms if given else None
     )
+    engine.exported = exported
     engine.drafter = None if drafter is None else drafter_for(drafter, model, engine)
     return engine
 
@@ -239,6 +240,12 @@ def _device_of(model: PreTrainedModel) -> torch.device:
 def _dtypes_differ(model: PreTrainedModel, traced: dict) -> bool:
     """A checkpoint's dtypes may not be those that its config states."""
     return any(str(model.get_parameter(name).dtype) != f"torch.{known.dtype}" for name, known in traced.items())
+
+
+def _buffers_differ(model: PreTrainedModel, shell: PreTrainedModel) -> bool:
+    """A checkpoint may hold buffers, such as a router's bias, whose values a trace takes for granted."""
+    traced = dict(shell.named_buffers())
+    return not all(n in traced and torch.equal(b.cpu().float(), traced[n].float()) for n, b in model.named_buffers())
 
 
 def _quantize_of(given: Certified | None) -> str | None:

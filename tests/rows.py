@@ -9,9 +9,12 @@ from megac.runtime.request import Member, Request, Run, rows_of
 from tests import tiny
 
 
-def mixed_steps(batch, sequences, count, seed, vocabulary=40):
-    """Random runs that cover a full step of one sequence, dead rows, any order, and going back. The last has all."""
-    chance, ends, steps = random.Random(seed), [0] * sequences, []
+def mixed_steps(batch, sequences, count, seed, vocabulary=40, within_run=False):
+    """Random runs that cover a full step of one sequence, dead rows, any order, and going back. The last has all.
+
+    A recurrent state goes back only `within_run`.
+    """
+    chance, ends, floors, steps = random.Random(seed), [0] * sequences, [0] * sequences, []
     for step in range(count):
         if step == count - 1:
             members = chance.sample(range(sequences), sequences)
@@ -22,8 +25,12 @@ def mixed_steps(batch, sequences, count, seed, vocabulary=40):
         steps.append([])
         for member, first, stop in zip(members, edges, edges[1:], strict=False):
             back = chance.randint(1, batch) * (step % 3 == 2)
-            run = Run(member, max(0, ends[member] - back), [chance.randrange(vocabulary) for _ in range(first, stop)])
-            ends[member] = run.end
+            run = Run(
+                member,
+                max(floors[member], ends[member] - back),
+                [chance.randrange(vocabulary) for _ in range(first, stop)],
+            )
+            ends[member], floors[member] = run.end, run.position * within_run
             steps[-1].append(run)
     return steps
 

@@ -66,6 +66,87 @@ CASES = {
         dict(hidden_size=60, num_attention_heads=3, intermediate_size=104, vocab_size=99),
     ),
 }
+_DELTA, _FULL, _SLIDING = "linear_attention", "full_attention", "sliding_attention"
+LATENT = dict(num_key_value_heads=4, first_k_dense_replace=1, moe_intermediate_size=64, num_experts_per_tok=2)
+# Kinds of layer in an irregular order make a loop with skips.
+RECURRENT_CASES = {
+    "delta": (
+        "qwen3_5_text",
+        torch.bfloat16,
+        dict(
+            layer_types=[_DELTA, _DELTA, _FULL, _DELTA, _FULL, _FULL, _DELTA],
+            num_hidden_layers=7,
+            num_key_value_heads=2,
+            head_dim=32,
+            linear_num_key_heads=1,
+            linear_num_value_heads=2,
+            linear_key_head_dim=40,
+            linear_value_head_dim=72,
+            initializer_range=0.1,
+        ),
+    ),
+    "state-space": ("mamba2", torch.bfloat16, dict(num_heads=4, head_dim=32, n_groups=2, state_size=16, chunk_size=8)),
+    "short-conv": (
+        "lfm2",
+        torch.float16,
+        dict(
+            full_attn_idxs=[2, 5, 6], num_hidden_layers=8, num_key_value_heads=2, conv_bias=True, initializer_range=0.1
+        ),
+    ),
+}
+NEWER_CASES = RECURRENT_CASES | {
+    "latent-groups": (
+        "deepseek_v3",
+        torch.bfloat16,
+        dict(
+            LATENT,
+            num_hidden_layers=3,
+            q_lora_rank=48,
+            kv_lora_rank=32,
+            qk_nope_head_dim=20,
+            qk_rope_head_dim=8,
+            v_head_dim=12,
+            n_routed_experts=12,
+            n_group=3,
+            topk_group=2,
+        ),
+    ),
+    "wide-latent": (
+        "deepseek_v2",
+        torch.bfloat16,
+        dict(
+            LATENT,
+            q_lora_rank=None,
+            kv_lora_rank=512,
+            qk_nope_head_dim=16,
+            qk_rope_head_dim=64,
+            v_head_dim=16,
+            n_routed_experts=6,
+            initializer_range=0.1,
+        ),
+    ),
+    "sinks": (
+        "gpt_oss",
+        torch.bfloat16,
+        dict(num_key_value_heads=2, head_dim=16, sliding_window=5, num_local_experts=6, num_experts_per_tok=3),
+    ),
+    "wide-shared": (
+        "gemma4_text",
+        torch.bfloat16,
+        dict(
+            layer_types=[_SLIDING, _SLIDING, _FULL] * 3,
+            num_hidden_layers=9,
+            num_kv_shared_layers=3,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            head_dim=16,
+            global_head_dim=512,
+            sliding_window=5,
+            vocab_size_per_layer_input=256,
+            hidden_size_per_layer_input=16,
+        ),
+    ),
+}
 # Its LayerNorm takes several chunks in a batch.
 BATCH_CASES = {
     "wide-neox": (
@@ -84,11 +165,16 @@ def build(model_type, dtype=torch.bfloat16, **changes):
     for parameter in model.requires_grad_(False).parameters():
         if parameter.dim() == 1:
             parameter += 0.2 * torch.randn_like(parameter)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("_proj_bias", "correction_bias", "layer_scalar")):
+            tensor += 0.2 * torch.randn_like(tensor)
+        elif name.endswith("A_log"):  # else a state is forgotten within a position or two
+            tensor.uniform_(-4, -1)
     return model.eval()
 
 
 def model(name, quantize=None):
-    model_type, dtype, changes = (CASES | BATCH_CASES)[name]
+    model_type, dtype, changes = (CASES | NEWER_CASES | BATCH_CASES)[name]
     return placed(build(model_type, dtype, **changes), torch.device("cpu"), None, quantize)
 
 
@@ -146,7 +232,8 @@ def lower(model, precision="exact", max_context=64, target=TARGETS["h100"], vari
     schedule = plan(traced.graph, target, precision, max_context, Knobs(**knobs), variant)
     weights = dict(model.named_parameters(remove_duplicate=False))
     tables = traced.tables.compute(max_context, weights, model.device)
-    copies = copy_weights(traced.graph, weights) | stored_forms(traced.graph, weights)
+    derived = traced.derived.compute(weights, model.device)
+    copies = derived | copy_weights(traced.graph, weights) | stored_forms(traced.graph, weights)
     return Lowered(model, certify(schedule), tables, copies | pack_weights(schedule, weights | copies))
 
 

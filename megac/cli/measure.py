@@ -95,7 +95,8 @@ def _loss(compiled: Any, name: Any, original: str | None, random_weights: bool, 
         terminal.progress(f"what quantising cost is not measured: {error}")
         return None
     schedule, plain = engine_of(compiled).schedule, load.load_pretrained(original or name, None)
-    if plain.config.vocab_size != compiled.config.vocab_size or max(tokens, default=0) >= schedule.vocabulary():
+    sizes = {each.config.get_text_config(decoder=True).vocab_size for each in (plain, compiled)}
+    if len(sizes) > 1 or max(tokens, default=0) >= schedule.vocabulary():
         raise InputError(f"{original or name} and the tokenizer of {name} do not have this model's vocabulary.")
     if (
         compiled.device.type == "cuda"

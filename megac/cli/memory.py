@@ -49,11 +49,14 @@ def quantize_that_fits(checkpoint: Any, memory: Memory, target: str) -> str | No
 def _sizes(shell: Any, graph: Any) -> tuple[int, int]:
     """Of all the weights, and of the copies. A quantised matrix is stored as the kernel reads it, and needs none."""
     from megac.quantise.coded import Coded, tensors_of
+    from megac.runtime.weights import transposed_views
 
+    plain = {
+        name: tensor for name, tensor in shell.named_parameters(remove_duplicate=False) if not isinstance(tensor, Coded)
+    }
+    views = transposed_views(graph, plain)
     copied = (
-        graph.parameters[name]
-        for name, copy in graph.copies.items()
-        if not isinstance(shell.get_parameter(copy.tensor), Coded)
+        graph.parameters[name] for name, copy in graph.copies.items() if copy.tensor in plain and name not in views
     )
     weights = sum(part.nbytes for parameter in shell.parameters() for part in tensors_of(parameter))
     return weights, sum(prod(copy.shape) * ITEM_BYTES[copy.dtype] for copy in copied)

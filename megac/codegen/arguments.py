@@ -107,11 +107,13 @@ SequenceArgument = _struct(
     "Sequence",
     """
   u8* cache;
+  u32* state;  // the recurrent one
   const TensorMap* maps;  // one for each of the schedule's caches
   u8* marks;  // one for each token of the vocabulary, or null
   const u32* stops;
   int stop_count;
   int capacity;  // of the cache, in positions; 0 for no sequence
+  int shift;  // from a position to its row of the tables: 0, or less after an image that takes fewer than its tokens
   int start;  // in each step that chooses, its last row is at start + step; with drafts, the first choice's row is here
   Sampling sampling;
 """,

@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 
 from megac.codegen.layout import Layout
-from megac.codegen.tally import Tally, affine
-from megac.ir.expr import Apply, Const, Dot, Expr, Load, Select, Total, loads
+from megac.codegen.tally import Tally, affine, stepping
+from megac.ir.expr import Apply, Const, Dot, Expr, Load, Lookup, Select, Total, loads, lookups
 from megac.ir.index import Index
 from megac.ir.schedule import Schedule
 
@@ -50,26 +50,30 @@ class Formulas:
         """A product's input is loaded four elements at a time, and computes the terms of its result's totals too."""
         terms = [total.args[0] for total in totals] if name != "Result" else []
         named = {load: f"a{k}" for k, load in enumerate(loads(expr, *terms, into_totals=False))}
-        operands = [self._operand(named[load], load, place, size, 4 if name == "Input" else 1) for load in named]
+        count, by_row = 4 if name == "Input" else 1, looked_up(expr, *terms)
+        operands = [self._operand(named[load], load, place, size, count, load in by_row) for load in named]
         return Formula(name, operands, body(expr, named, totals), [body(term, named, totals) for term in terms])
 
-    def _operand(self, name: str, load: Load, place: int, size: int, count: int) -> Operand:
-        run = count > 1 and in_aligned_runs(load.index, size, count)
+    def _operand(self, name: str, load: Load, place: int, size: int, count: int, by_row: bool) -> Operand:
+        run = count > 1 and in_aligned_runs(load.index, size, count) and not any(n % count for n in load.shifts)
         if load.space == "buffer":
             buffer = self.buffers[load.name]
             tag = self.writes.before(place, buffer.name) if buffer.tagged else ""
             places = load.index.over(0, size).reshape(-1, count)
             kind = f"Words<{1 if (places == places[:, :1]).all() else count}, {str(run).lower()}>"
-            return Operand(
-                name, kind, False, f"c.launch.arena + {self.first_word(buffer.name)}", index_text(load.index), tag
-            )
-        loader = "Fixed"
+            first = self.first_word(buffer.name) + (f" + ({stepping(load.shifts)})" if load.shifts else "")
+            return Operand(name, kind, False, f"c.launch.arena + {first}", index_text(load.index), tag)
+        loader = "AnyRow" if by_row else "Fixed"
         if load.space == "table":
             table = self.tables[load.name]
             slot = affine(self.layout.table_slots[load.name], (bool(table.passes), "c.layer"))
-            dtype, width, row = "float32", table.width, "c.row(at.row).position"
+            dtype, width, row = "float32", table.width, "c.table_row(at.row)"
             if table.states:
-                loader, dtype, row = "States", self.schedule.states_dtype(), f"({row} - {int(table.states == 'own')})"
+                loader, dtype, row = (
+                    "States",
+                    self.schedule.states_dtype(),
+                    f"(c.row(at.row).position - {int(table.states == 'own')})",
+                )
         else:
             weight = self.layout.weights[load.name]
             slot = affine(self.layout.vector_slots[load.name], (len(weight.tensors) > 1, "c.layer"))
@@ -81,6 +85,11 @@ class Formulas:
         address = f"c.address<{dtype}>({slot})" + (f" + (u64){row} * {width}" if width else "")
         kind = f"{loader}<{dtype}, {count}, {str(run and width % count == 0).lower()}>"
         return Operand(name, kind, True, address, index_text(load.index), "")
+
+
+def looked_up(*exprs: Expr) -> set[Expr]:
+    """The loads that name row 0 for a lookup."""
+    return {lookup.args[0] for lookup in lookups(*exprs)}
 
 
 def literal(value: float) -> str:
@@ -115,6 +124,8 @@ def body(expr: Expr, operands: dict[Load, str], totals: list[Total]) -> Body:
                 return f"dots[{matrix}]"
             case Apply(function, args):
                 text = f"f_{function}({', '.join(map(emit, args))})"
+            case Lookup(rows, width, (Load() as first, number)):
+                text = f"{operands[first]}.at({emit(number)}, {rows}, {width}, j)"
             case Select(index, bound, args):
                 text = f"{index_text(index)} < {bound} ? {' : '.join(map(emit, args))}"
         return computed.setdefault(text, f"v{len(computed)}")

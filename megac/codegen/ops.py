@@ -6,11 +6,26 @@ from statistics import median_high
 
 from megac.codegen.formula import Formula, Formulas, literal
 from megac.codegen.layout import Layout, box_strips, held_tiles, weight_type
-from megac.codegen.tally import Tally
+from megac.codegen.tally import Tally, by_pass, stepping
 from megac.ir import block
 from megac.ir.expr import Total, totals
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, Split, SplitKV, unhandled
+from megac.ir.ops import (
+    Attention,
+    Choose,
+    Convolution,
+    Map,
+    Op,
+    Product,
+    Recurrence,
+    Route,
+    Sample,
+    Split,
+    SplitKV,
+    formulas,
+    unhandled,
+)
 from megac.ir.schedule import Schedule
+from megac.validator.form import domain
 
 
 @dataclass(frozen=True)
@@ -21,11 +36,6 @@ class OpCode:
     tag: str = ""  # of its output
     types: dict[str, str] = field(default_factory=dict)
     functions: dict[str, str] = field(default_factory=dict)  # of the step and the pass
-
-
-def _by_pass(numbers: tuple[int, ...]) -> str:
-    usual = Counter(numbers).most_common(1)[0][0]
-    return "".join(f"c.layer == {k} ? {n} : " for k, n in enumerate(numbers) if n != usual) + str(usual)
 
 
 class OpCoder:
@@ -40,13 +50,25 @@ class OpCoder:
                 return self._with_exports(op, self._product(place, op))
             case Attention() | SplitKV():
                 return self._attention(place, op)
+            case Convolution():
+                term, weights = (
+                    self.formulas.build(name, expr, place, op.channels * count, [])
+                    for name, expr, count in (("Term", op.input, 1), ("Tap", op.weights, op.taps))
+                )
+                sizes: dict[str, object] = {"CHANNELS": op.channels, "TAPS": op.taps}
+                functions = {"state": stepping(op.offsets)}
+                return OpCode("convolution", sizes, [term, weights], self._tag(place, op.output), {}, functions)
+            case Recurrence():
+                sizes = {name.upper(): str(value).lower() for name, value in vars(op.shape).items()}
+                functions = {"state": stepping(op.offsets)}
+                return OpCode("recurrence", sizes, self._all(place, op), self._tag(place, op.output), {}, functions)
             case Map():
                 term = self.formulas.build("Term", op.term, place, op.size * op.width, [])
                 return self._with_exports(op, OpCode("map", {"WIDTH": op.width}, [term], self._tag(place, op.output)))
             case Route():
                 constants = {"SIZE": op.size, "COUNT": op.count, "SOFTMAX": str(op.softmax).lower()}
-                score = self.formulas.build("Score", op.score, place, op.size, [])
-                return OpCode("route", constants, [score], self._tag(place, op.output))
+                types = {} if op.value else {"Value": "NoFormula"}
+                return OpCode("route", constants, self._all(place, op), self._tag(place, op.output), types)
             case Sample():
                 return OpCode("sample")
             case Choose():
@@ -56,10 +78,15 @@ class OpCoder:
             case _:
                 unhandled(op)
 
+    def _all(self, place: int, op: Op) -> list[Formula]:
+        """Each of the op's formulas, under the name of its field."""
+        fields = formulas(op).items()
+        return [self.formulas.build(name.title(), expr, place, domain(op, name), totals(expr)) for name, expr in fields]
+
     def _with_exports(self, op: Product | Map, code: OpCode) -> OpCode:
         code.constants["EXPORTS"] = str(bool(op.exports)).lower()
         if op.exports:
-            code.types["State"], code.functions["exported_at"] = self.schedule.states_dtype(), _by_pass(op.exports)
+            code.types["State"], code.functions["exported_at"] = self.schedule.states_dtype(), by_pass(op.exports)
         return code
 
     def _tag(self, place: int, output: str) -> str:
@@ -72,6 +99,7 @@ class OpCoder:
         rows = [t.stop - t.start for t in phase.tasks if phase.ops[t.op] is op and t.stop > t.start]
         constants = {
             "COLUMNS": op.columns,
+            "BLOCK_ROWS": op.rows // op.blocks if op.blocks > 1 else 0,
             "BOX": box_strips(weight.shape, weight.column_bytes),
             "USUAL_ROWS": median_high(rows),
             "MOST_ROWS": max(rows),
@@ -99,13 +127,15 @@ class OpCoder:
                 "EXPERT_ROWS": weight.shape[1],
                 "ROUTE_TAGGED": str(self.formulas.buffers[op.experts.route].tagged).lower(),
             }
-        formulas = [
-            self.formulas.build("Input", op.input, place, op.columns, ordered),
+        built = [
+            self.formulas.build("Input", op.input, place, op.columns * op.blocks, ordered),
             self.formulas.build("Result", op.result, place, op.rows, ordered),
         ]
         functions = {"route_tag": self.writes.before(place, op.experts.route)} if op.experts else {}
         types = {"Weight": weight_type(weight)}
-        return OpCode("product", constants, formulas, self._tag(place, op.output), types, functions)
+        return OpCode(
+            "product" if op.blocks == 1 else "blocks", constants, built, self._tag(place, op.output), types, functions
+        )
 
     def _attention(self, place: int, op: Attention | SplitKV) -> OpCode:
         shape, cache = op.shape, next(cache for cache in self.schedule.caches if cache.name == op.cache)
@@ -123,18 +153,17 @@ class OpCoder:
             "HEADS": shape.heads,
             "KV_HEADS": shape.kv_heads,
             "HEAD_SIZE": shape.head_size,
+            "LATENT": str(bool(shape.latent)).lower(),
+            "WIDE": str(block.is_wide(shape)).lower(),
+            "TILE": block.tile_blocks(shape, cache.dtype),
             "SCALE": literal(shape.scale),
             "SOFTCAP": literal(shape.softcap),
             "CAUSAL": str(shape.causal).lower(),
             "CACHE_OFFSET": self.layout.cache_offsets[cache.name],
         }
-        fields = [("Query", op.query, shape.heads)]
-        if isinstance(op, Attention):
-            fields += ("Key", op.key, shape.kv_heads), ("Value", op.value, shape.kv_heads)
-        formulas = [
-            self.formulas.build(name, expr, place, n * shape.head_size, totals(expr)) for name, expr, n in fields
-        ]
+        types = {"Cached": cache.dtype} | ({} if "sink" in formulas(op) else {"Sink": "NoFormula"})
         functions = {"stamp": self.writes.before(place, split_kv.output, int(split_kv is op))} if split_kv else {}
-        functions["window"] = _by_pass(op.windows or (shape.window,))
+        functions["window"] = by_pass(op.windows or (shape.window,))
+        functions["layer"] = stepping(op.layers) if op.layers else "c.layer"
         name = "split_kv" if split_kv is op else "attention"
-        return OpCode(name, constants, formulas, self._tag(place, op.output), {"Cached": cache.dtype}, functions)
+        return OpCode(name, constants, self._all(place, op), self._tag(place, op.output), types, functions)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megac.codegen.arguments import DenseLaunch, formula_launch
-from megac.codegen.formula import Body, Operand, body, in_aligned_runs, index_text
+from megac.codegen.formula import Body, Operand, body, in_aligned_runs, index_text, looked_up
 from megac.codegen.layout import weight_type
 from megac.codegen.source import fill
 from megac.ir.expr import Expr, Load, loads, totals
@@ -62,7 +62,7 @@ def _operand(work: Elementwise, name: str, load: Load, size: int, count: int) ->
     dtype, width = work.operands[number]
     run = count > 1 and width % count == 0 and in_aligned_runs(load.index, size, count)
     row = f"(const {dtype}::Bits*)launch.operands[{number}] + (u64)block_index() * {width}"
-    kind = f"Fixed<{dtype}, {count}, {str(run).lower()}>"
+    kind = f"{'AnyRow' if load in looked_up(work.expr) else 'Fixed'}<{dtype}, {count}, {str(run).lower()}>"
     return Operand(name, kind, True, row, index_text(load.index), "")
 
 

@@ -12,9 +12,9 @@ from megac import __version__
 from megac.codegen import arguments
 from megac.codegen.layout import Layout
 from megac.codegen.ops import OpCode, OpCoder
-from megac.codegen.tally import Tally, affine
+from megac.codegen.tally import Tally, affine, mask
 from megac.ir import block, cost
-from megac.ir.ops import Op, Product
+from megac.ir.ops import TILE_COLUMNS, Op, Product
 from megac.ir.schedule import Phase, Schedule, Task, Wait
 from megac.ir.speculation import CONTROL_BYTES, MOST_DRAFTS, Method, Program
 from megac.validator.certify import Certified
@@ -32,6 +32,7 @@ _GEOMETRY = (
     "CHUNK_STEP",
     "SAMPLE_LIST",
     "KV_ROWS",
+    "LOGGED",
 )
 _HEADERS = (
     "base/numbers",
@@ -51,6 +52,8 @@ _HEADERS = (
     "tasks/heads",
     "tasks/split_kv",
     "tasks/attention",
+    "tasks/convolution",
+    "tasks/recurrence",
     "tasks/map",
     "tasks/route",
 )
@@ -140,10 +143,12 @@ class _Kernel:
             phases = []
             for k, phase in enumerate(stage.phases):
                 own_turn = affine(turn + k, (len(stage.phases) * (stage.repeat > 1), "role.layer"))
-                phases.append({"place": place + k, "turn": own_turn, "kinds": self.add_phase(place + k, phase)})
+                runs, kinds = mask(stage.passes(phase)) if phase.skips else "", self.add_phase(place + k, phase)
+                phases.append({"place": place + k, "turn": own_turn, "runs": runs, "kinds": kinds})
             stages.append({"repeat": stage.repeat, "phases": phases})
             place, turn = place + len(phases), turn + stage.repeat * len(phases)
         constants = {name: getattr(block, name) for name in _GEOMETRY} | {
+            "TILE_COLUMNS": TILE_COLUMNS,
             "PROGRAM": program.name,
             "SMS": schedule.sms,
             "BATCH": schedule.batch,

@@ -7,14 +7,44 @@ freely; every other function is a hash of its arguments. Programs that differ ag
 import zlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from megac.ir.expr import Apply, Const, Dot, Expr, Load, Select, Total
-from megac.ir.graph import Axis, Constant, Elementwise, Graph, Heads, Join, MatVec, Source, Sum, Top, View
+from megac.ir.expr import Apply, Const, Dot, Expr, Load, Lookup, Select, Total
+from megac.ir.graph import (
+    Axis,
+    Constant,
+    Conv,
+    Delta,
+    Elementwise,
+    Graph,
+    Heads,
+    Join,
+    MatVec,
+    Rows,
+    Source,
+    Sum,
+    Top,
+    View,
+)
 from megac.ir.index import Ints
-from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample, SplitKV, unhandled
+from megac.ir.ops import (
+    Attention,
+    Choose,
+    Convolution,
+    Map,
+    Product,
+    Recurrence,
+    Route,
+    Sample,
+    SplitKV,
+    cache_layer,
+    formulas,
+    unhandled,
+)
 from megac.ir.schedule import Schedule, program_order
+from megac.validator.form import domain
 
 _PRIME = 2**31 - 1
 
@@ -50,6 +80,13 @@ def _multiply(weight: str, first: int, rows: int, x: Ints, axis: Axis | None, ro
     return np.outer(dots, _noise((weight, "out"), first + np.arange(rows // len(dots)))).flatten() % _PRIME
 
 
+def _in_blocks(weight: str, first: int, rows: int, x: Ints, blocks: int, *experts: Any) -> Ints:
+    own = rows // blocks
+    return np.concatenate(
+        [_multiply(weight, first + k * own, own, x, *experts) for k, x in enumerate(np.split(x, blocks))]
+    )
+
+
 def of_graph(graph: Graph) -> list[int]:
     values: list[Ints] = []
     attentions = 0
@@ -60,6 +97,13 @@ def of_graph(graph: Graph) -> list[int]:
                 value = _noise(number, 0 * places)
             case Source(space, name):
                 value = _noise((space, name), places)
+            case Rows(name):
+                width = node.size // len(args[0])
+                value = _noise(
+                    (graph.parameters[name].shape[0], width),
+                    _noise(("weight", name), places % width),
+                    args[0].repeat(width),
+                )
             case Elementwise(function):
                 value = _apply(function, *args)
             case View(index):
@@ -68,8 +112,10 @@ def of_graph(graph: Graph) -> list[int]:
                 value = np.where(index.at(places) < bound, args[0], args[1])
             case Sum(width):
                 value = _sums(args[0], width)
-            case MatVec(weight, first, axis):
-                value = _multiply(weight, first, node.size, args[0], axis, args[1] if axis else None)
+            case Conv() | Delta() as rule:
+                value = _opaque(rule, node.size, *args)
+            case MatVec(weight, first, axis, blocks):
+                value = _in_blocks(weight, first, node.size, args[0], blocks, axis, args[1] if axis else None)
             case Top(count, softmax):
                 value = _opaque((count, softmax), node.size, *args)
             case Heads() as shape:
@@ -84,10 +130,11 @@ def of_schedule(schedule: Schedule) -> list[int]:
     tensors = {weight.name: weight.tensors for weight in schedule.weights}
     passes = {table.name: table.passes for table in schedule.tables}
     phases, attentions, logits = schedule.phases(), 0, list[int]()
+    appended: dict[tuple[str, int], Ints] = {}
 
     def load(layer: int, leaf: Load, places: Ints) -> Ints:
         if leaf.space == "buffer":
-            return buffers[leaf.name][places]
+            return buffers[leaf.name][places + (leaf.shifts[layer] if leaf.shifts else 0)]
         names = passes[leaf.name] if leaf.space == "table" else tensors[leaf.name]
         return _noise((leaf.space, names[layer] if names else leaf.name), places)
 
@@ -95,28 +142,35 @@ def of_schedule(schedule: Schedule) -> list[int]:
         evaluate = partial(_evaluate, partial(load, layer))
         for op in phases[place].ops:
             if isinstance(op, Product):
-                x = evaluate(op.input, op.columns, op.columns)
+                x = evaluate(op.input, op.columns * op.blocks, op.columns)
                 axis, route = (
                     (op.experts.axis, buffers[op.experts.route][: 2 * op.experts.count]) if op.experts else (None, None)
                 )
-                dots = [_multiply(tensors[name][layer], first, op.rows, x, axis, route) for name, first in op.starts()]
+                dots = [_in_blocks(tensors[m][layer], k, op.rows, x, op.blocks, axis, route) for m, k in op.starts()]
                 value = evaluate(op.result, op.rows, op.columns, dots)
                 if op.picks:
                     logits = value.tolist()
                     continue
             elif isinstance(op, Attention):
-                size, counts = op.shape.head_size, (op.shape.heads, op.shape.kv_heads, op.shape.kv_heads)
-                parts = zip((op.query, op.key, op.value), counts, strict=True)
-                args = [evaluate(expr, count * size, size) for expr, count in parts]
+                args = [evaluate(expr, domain(op, field), op.shape.head_size) for field, expr in formulas(op).items()]
                 value, attentions = _opaque((op.shape_in(layer), attentions), len(args[0]), *args), attentions + 1
+                own = _opaque("appended", 1, *args[1:3])  # passes that share a layer of the cache must append alike
+                value = (value + own - appended.setdefault((op.cache, cache_layer(op, layer)), own)) % _PRIME
                 if op.partials is not None:  # they must come from this very query
                     value = (value + buffers[op.partials][0] - _opaque("query", 1, args[0])) % _PRIME
             elif isinstance(op, SplitKV):
                 value = _opaque("query", 1, evaluate(op.query, op.shape.heads * op.shape.head_size, op.shape.head_size))
+            elif isinstance(op, Convolution):
+                args = [evaluate(expr, domain(op, field), 0) for field, expr in formulas(op).items()]
+                value = _opaque(Conv(op.taps), op.channels, *args)
+            elif isinstance(op, Recurrence):
+                args = [evaluate(expr, domain(op, field), op.shape.key_size) for field, expr in formulas(op).items()]
+                value = _opaque(op.shape, len(args[2]), *args)
             elif isinstance(op, Map):
                 value = _sums(evaluate(op.term, op.size * op.width, 0), op.width)
             elif isinstance(op, Route):
-                value = _opaque((op.count, op.softmax), 2 * op.count, evaluate(op.score, op.size, 0))
+                args = [evaluate(expr, op.size, 0) for expr in formulas(op).values()]
+                value = _opaque((op.count, op.softmax), 2 * op.count, *args)
             elif isinstance(op, Sample | Choose):  # the validator's rule `ending` covers these
                 continue
             else:
@@ -143,5 +197,7 @@ def _evaluate(
     values = [_evaluate(load, arg, size, span, dots) for arg in expr.args]
     if isinstance(expr, Select):
         return np.where(expr.index.at(places) < expr.bound, values[0], values[1])
+    if isinstance(expr, Lookup):
+        return _noise((expr.rows, expr.width), *values)
     assert isinstance(expr, Apply)
     return _apply(expr.function, *values)

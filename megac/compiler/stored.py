@@ -30,11 +30,13 @@ def planner(given: Certified, graph: Graph) -> Callable[[Variant, int], Certifie
         tagged=any(buffer.tagged for buffer in base.arena.buffers), sms=base.sms, in_flight=base.ring.in_flight
     )
 
+    skips = any(phase.skips for phase in base.phases())  # they change the order of the KV caches
+
     @cache
     def schedule_for(variant: Variant) -> Certified:
         if variant == Variant(base.batch, base.samples()):
             return given
-        return certify(plan(graph, base.target, base.precision, base.max_context, knobs, variant))
+        return certify(plan(graph, base.target, base.precision, base.max_context, knobs, variant, skips))
 
     return lambda variant, _: schedule_for(variant)
 

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from megac.engine.drafter import Drafter
+from megac.engine.embedded import EmbeddedPrefill
 from megac.engine.pool import Pool
 from megac.engine.weights import Look, Weights
 from megac.errors import InputError, UnsafeScheduleError, UnsupportedModelError
@@ -22,6 +23,7 @@ from megac.runtime.speculation import Bindable, Pace, Speculator
 from megac.runtime.weights import Tensors
 from megac.schedule.head import prefill_ops
 from megac.schedule.knobs import Variant
+from megac.schedule.plan import cache_dtype
 from megac.validator.certify import Certified
 from megac.validator.speculation import CertifiedSpeculation
 
@@ -40,6 +42,8 @@ class Engine:
 
     drafter_engine: Callable[["Traced"], "Engine"]  # makes one, for the same SMs and precision
     drafter: Drafter | None = None  # for the calls that bring none
+    embedded: EmbeddedPrefill | str | None = None  # once a call has needed it; or why there is none
+    exported: tuple[int, ...] = ()  # the hidden states that it keeps for its drafter
 
     def __init__(
         self, traced: "Traced", certified: Certified, backend: Backend, planner: Planner, frozen: bool = False
@@ -52,6 +56,7 @@ class Engine:
         self.drafters: WeakSet[Engine] = WeakSet()  # whose caches may come from this model's states
         self.assistants: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()  # the adapter's, for each
         self.prefill = Prefill(prefill_ops(traced.graph), traced.graph, self.schedule, backend)
+        self.dtype: torch.dtype = getattr(torch, cache_dtype(traced.graph, self.schedule.precision))  # of the KV cache
         self.pool = Pool(self.schedule, backend.device)
         self.weights = Weights(traced, backend, frozen, self._forget)
         self.most_steps = cache(partial(watchdog.most_steps, self.schedule))
@@ -141,3 +146,5 @@ class Engine:
         if moved:
             self._bound.clear()
             self.prefill.forget_graphs()
+            if isinstance(self.embedded, EmbeddedPrefill):
+                self.embedded.forget_graphs()

@@ -19,10 +19,10 @@ _ROWS_NUMBER = 1.5  # bytes: several rows take this long to multiply a quantised
 
 def step_cost(schedule: Schedule, rows: int, position: int) -> float:
     weights, read = {weight.name: weight for weight in schedule.weights}, float(cost.weight_bytes(schedule))
-    for stage, op in schedule.ops():
+    for op, passes in schedule.op_passes():
         if not isinstance(op, Product):
             continue
-        numbers = stage.repeat * op.rows * op.columns
+        numbers = len(passes) * op.rows * op.columns
         for name in op.matrices:
             own = cost.matrix_bytes(weights[name], numbers)
             once = max(own, _ROWS_NUMBER * numbers) if schedule.batch > 1 else own

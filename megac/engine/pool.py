@@ -72,12 +72,14 @@ class Pool:
         usable = min(shared, len(prompt) - (ending if isinstance(ending, int) else 0))
         if source and source in self.kept and shared >= source.prompt_length:  # it goes on, and takes that one's place
             self.kept.remove(source)
-            del source.tokens[usable:]
+            source.cut(usable)
             cache = self.grown(source, positions)
         else:
             cache = self.new(positions)
             cache.copy_from(source or cache, usable)
         cache.long, cache.prompt_length, cache.ending = long, len(prompt), ending
+        if cache.recurrent:
+            cache.recurrent.fork = shared
         return cache
 
     def _best(self, prompt: list[int], long: bool, in_use: list[History]) -> tuple[History | None, int]:
@@ -94,6 +96,6 @@ class Pool:
         """Keep a call's caches, and as many earlier ones as the budget allows."""
         latest = [cache for cache in caches if cache.tokens and cache.tokens[0] != UNKNOWN and cache.is_sound()]
         earlier = self.kept[max(0, len(self.kept) + len(latest) - _MOST_KEPT) :]
-        while sum(cache.storage.nbytes for cache in earlier) > self.budget:
+        while sum(cache.nbytes for cache in earlier) > self.budget:
             del earlier[0]
         self.kept = earlier + latest

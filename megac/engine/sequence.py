@@ -23,6 +23,7 @@ class Rules:
     padding: int = 0  # positions that count towards a change of RoPE and the context's end, as a batch's padding does
     drafting: Drafting | None = None  # while it is the session's only sequence
     known: list[int] = field(default_factory=list)  # for drafts: the first tokens, where the prompt has UNKNOWN
+    embeddings: torch.Tensor | None = None  # of the prompt's last positions, which are then UNKNOWN
 
 
 class Sequence:
@@ -53,7 +54,7 @@ class Sequence:
 
     def text(self) -> list[int]:
         """For a drafter. Any token will do for one that is not known."""
-        known = self.rules.known
+        known = self.rules.known if self.rules.embeddings is None else []
         return known + self.tokens[len(known) :] if self.tokens[len(known)] >= 0 else [max(t, 0) for t in self.tokens]
 
     def append(self, token: int) -> None:

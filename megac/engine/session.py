@@ -13,6 +13,7 @@ import torch
 from megac.codegen.arguments import NO_DRAW
 from megac.engine import speculate
 from megac.engine.drafter import Drafting, Models
+from megac.engine.embedded import EmbeddedPrefill
 from megac.engine.engine import MOST_ROWS, Engine
 from megac.engine.pool import History
 from megac.engine.sequence import Rules, Sequence
@@ -87,6 +88,8 @@ class Session:
             raise SamplingError
         for sequence, token in stepped:
             sequence.append(token)
+            if launch.left == 1 or token in sequence.rules.stops:  # the kernel takes it no further
+                sequence.cache.stands_at(len(sequence.cache.tokens))
         launch.left -= 1
         if not launch.left:
             next(launch.tokens, None)  # it is then complete, and nobody waits for its exit
@@ -142,6 +145,8 @@ class Session:
             yield torch.stack([found[sequence] for sequence in self.sequences])
             for flight in flights:
                 list(flight)  # raises if the kernel gave up
+            for sequence in self.sequences:
+                sequence.cache.stands_at(len(sequence.tokens))
 
     def fill(self, wanted: dict[Sequence, list[int]]) -> None:
         """Make each sequence's cache hold just these tokens, by a prefill of those that it lacks."""
@@ -149,7 +154,7 @@ class Session:
         for sequence, tokens in wanted.items():
             sequence.tokens = list(tokens)
             self._give_cache(sequence)
-            del sequence.cache.tokens[sequence.cache.shared_length(tokens) :]
+            sequence.cache.cut(sequence.cache.shared_length(tokens))
         self._prefill([sequence for sequence in wanted if sequence.pending])
 
     def rounds(self, sequence: Sequence) -> speculate.Rounds | None:
@@ -220,13 +225,14 @@ class Session:
         self._length = self._length or max(len(sequence.tokens) for sequence in batch)
         runs = [Run(k, len(sequence.cache.tokens), sequence.pending) for k, sequence in enumerate(batch)]
         count = sum(len(run.tokens) for run in runs)
-        if not all(run.tokens for run in runs) or (
+        if not all(run.tokens and run.tokens[0] != UNKNOWN for run in runs) or (
             count > self._rows and not engine.takes_as_rows(count, samples, self._length)
         ):
             return self._prepare_head([s for s in batch if len(s.pending) != 1 or not s.made], samples)
         rows = self._rows if count <= self._rows else MOST_ROWS
         for sequence in (sequence for sequence in batch if not sequence.made):
             sequence.cache.ending = len(sequence.pending)
+            sequence.cache.snapshot()
         given, longest = in_steps(runs, rows), max(len(sequence.tokens) for sequence in batch)
         if engine.backend.watchdog:
             new_tokens = min(new_tokens, engine.most_steps(len(batch), longest - longest % watchdog.SPAN))
@@ -236,6 +242,8 @@ class Session:
         executor = engine.executor(Variant(rows, samples), self._length)
         engine.bind(executor, engine.tables(longest + new_tokens, batch[0].cache.long))
         members = [sequence.member(engine.schedule.vocabulary(), self.device) for sequence in batch]
+        for sequence in batch:
+            sequence.cache.stands_at(None)
         return batch, executor, Request(members, given, new_tokens)
 
     def _prepare_head(self, sequences: list[Sequence], samples: bool) -> tuple[list[Sequence], Executor, Request]:
@@ -244,19 +252,23 @@ class Session:
         hidden = self._prefill([sequence for sequence in sequences if sequence.pending])
         for sequence in (sequence for sequence in hidden if not sequence.made):
             sequence.cache.ending = hidden[sequence]
+            sequence.cache.snapshot()
         states = [hidden.get(sequence) or sequence.cache.ending for sequence in sequences]
         tables = engine.head_tables(executor)
         for name, table in tables.items():
             torch.stack([state[name] for state in states if isinstance(state, dict)], out=table[: len(states)])
         engine.bind(executor, tables)
         members = [replace(s.member(engine.schedule.vocabulary(), self.device), cache=None) for s in sequences]
-        runs = [Run(k, k, sequence.tokens[-1:]) for k, sequence in enumerate(sequences)]  # line k of the tables
+        runs = [
+            Run(k, k, [max(sequence.tokens[-1], 0)]) for k, sequence in enumerate(sequences)
+        ]  # line k of the tables
         return sequences, executor, Request(members, [runs])
 
     def _prefill(self, sequences: list[Sequence]) -> dict[Sequence, Hidden]:
         """Equal sequences, as several samples of one prompt are, are computed once."""
-        if not sequences:
-            return {}
+        embedded = {s: self._prefill_embeddings(s) for s in sequences if s.pending[0] == UNKNOWN}
+        if not (sequences := [sequence for sequence in sequences if sequence.pending]):
+            return embedded
         engine, firsts = self.engine, dict[object, Sequence]()
         comparable = len(sequences) > 1 and all(sequence.tokens[0] != UNKNOWN for sequence in sequences)
         sources = {s: firsts.setdefault(tuple(s.tokens) if comparable else s, s) for s in sequences}
@@ -271,17 +283,26 @@ class Session:
         for sequence, source in sources.items():
             if source is not sequence:
                 sequence.cache.copy_from(source.cache, len(source.tokens))
-        return {sequence: hidden[source] for sequence, source in sources.items()}
+        return embedded | {sequence: hidden[source] for sequence, source in sources.items()}
+
+    def _prefill_embeddings(self, sequence: Sequence) -> Hidden:
+        engine, cache, embeddings = self.engine, sequence.cache, sequence.rules.embeddings
+        assert isinstance(engine.embedded, EmbeddedPrefill) and embeddings is not None
+        lacking, cache.unchecked = embeddings[len(cache.tokens) - sequence.prompt_length :], sequence.prompt_length
+        return engine.embedded.run(engine.weights.tensors(), engine.tables(cache.unchecked, cache.long), cache, lacking)
 
     def _give_cache(self, sequence: Sequence, new_tokens: int = 0) -> None:
         """One that has room for the sequence's tokens and so many more, and that was made with the right tables."""
         pool, long, positions = self.engine.pool, self._is_long(sequence), len(sequence.tokens) + new_tokens
+        if not sequence.admitted and sequence.rules.embeddings is not None:
+            sequence.cache, sequence.admitted = pool.new(positions), True
         if not sequence.admitted:
             in_use = [other.cache for other in self.sequences if other.admitted]
             sequence.cache = pool.take(sequence.tokens, positions, long, in_use, self._before_reuse)
             sequence.admitted, sequence.reused = True, len(sequence.cache.tokens)
         if sequence.cache.long != long:
             sequence.cache.tokens, sequence.cache.long, sequence.cache.ending = [], long, 1
+        sequence.cache.cut(len(sequence.cache.tokens))  # a launch that was ended may have run ahead
         sequence.cache = pool.grown(sequence.cache, positions)
 
     def _make_room(self, sequence: Sequence) -> int:

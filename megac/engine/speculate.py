@@ -95,6 +95,7 @@ class Rounds:
 
     def __post_init__(self, ready: Ready) -> None:
         engine, position = self.engine, len(self.sequence.tokens)
+        self.start = position - 1
         self.certified, self.speculator, self.pace = ready.certified, ready.speculator, ready.pace
         if engine.backend.watchdog:
             steps = engine.most_steps(1, position - position % watchdog.SPAN)
@@ -134,6 +135,7 @@ class Rounds:
             self.taken: list[NewToken] = []
             if cache:
                 ending.callback(self._keep, cache, text)
+            sequence.cache.stands_at(None)
             flight = ending.enter_context(self.speculator.launch(request))
             yield flight, map(self._count, flight)
 
@@ -143,6 +145,8 @@ class Rounds:
         counts.drafted += new.drafted
         counts.kept += new.kept
         self.taken.append(new)
+        if len(self.taken) == self.new_tokens or new.token in self.sequence.rules.stops:
+            self.sequence.cache.stands_at(self.start + len(self.taken))
         return new
 
     def _prepare_drafter(self, text: list[int]) -> History:

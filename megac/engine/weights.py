@@ -10,7 +10,7 @@ import torch
 from megac.ir.schedule import Schedule
 from megac.quantise.coded import tensors_of
 from megac.runtime.backend import Backend, Spans
-from megac.runtime.weights import Tensors, check_tensor, copy_weights, pack_weights, stored_forms
+from megac.runtime.weights import Tensors, check_tensor, copy_weights, pack_weights, stored_forms, transposed_views
 
 if TYPE_CHECKING:
     from megac.models.trace import Traced
@@ -41,6 +41,7 @@ class Weights:
         self._starts: list[int] = []  # of those, which move if they are resized
         self._freed: list[weakref.ref] = []
         self._known: int | None = None  # the checksum of the weights from which all that is kept was made
+        self._makes_copies = False  # of any weight, so that a change in place would be missed
         self._quantised = any(known.format for known in traced.sources.values())
         self.close()
 
@@ -67,7 +68,7 @@ class Weights:
                 raise OutdatedError
         else:
             self._take(given)
-        if self._traced.graph.copies or self._traced.derived.names or self._traced.tables.lookups:
+        if self._makes_copies or self._traced.tables.lookups:
             self.verify()
 
     @property
@@ -90,8 +91,12 @@ class Weights:
         self._given, (parts, layout) = given, self._layout_of(given)
         if layout != self._layout or self._freed:
             self.forget(moved=True)
+            graph = self._traced.graph
+            transposed = {copy.tensor for copy in graph.copies.values() if copy.transposed} - graph.parameters.keys()
             for name, known in self._traced.sources.items():
-                check_tensor(name, given.get(name), known, self._backend.device)
+                check_tensor(name, given.get(name), known, self._backend.device, name in transposed)
+            copied = graph.copies.keys() - transposed_views(graph, given).keys()
+            self._makes_copies = bool(copied or self._traced.derived.parameters())
             storages = [part.untyped_storage() for part in parts]
             self._layout, self._freed, self._starts = layout, [], [storage.data_ptr() for storage in storages]
             self._storages = [weakref.ref(storage, self._freed.append) for storage in storages]

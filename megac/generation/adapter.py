@@ -14,7 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from megac.engine.engine import Engine
 from megac.errors import InputError
-from megac.generation import drafts, fallback, past, serve
+from megac.generation import drafts, fallback, media, past, serve
 from megac.generation.call import Call
 from megac.generation.engines import Build, Engines
 from megac.generation.prompt import check_input
@@ -144,9 +144,9 @@ def _decode(model: Any, loop: Any, call: Call, arguments: dict[str, Any], for_lo
     cache, now, watch = past.cache_in(arguments), model._megac.watcher.look(model), model._megac.calls.last
     found = (
         fallback.reason_in_loop(model, loop)
-        or fallback.reason_in_arguments(call.config, arguments)
+        or fallback.reason_in_arguments(call.config, arguments, media.sees(model))
         or (drafts.unserved(call.config, for_loop) if for_loop else None)
-        or serve.prepare(model, now, call, arguments)
+        or serve.prepare(model, uncompiled_model(model), now, call, arguments)
     )
     if isinstance(found, str):
         fallback.hand_over(model, found, cache)

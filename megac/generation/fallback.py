@@ -1,6 +1,7 @@
 """What the kernel cannot serve. It goes to transformers, with a warning that names the reason."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ from megac.models.trace import Traced
 _UNDERSTOOD = {
     "attention_mask",
     "position_ids",
-    past.NAME,
+    *past.NAMES,
+    "inputs_embeds",
     "use_cache",
     "logits_to_keep",
     "cache_position",
@@ -34,6 +36,7 @@ _ON_THE_WAY = (
     "_has_unfinished_sequences",
     "__call__",
 )
+_UPDATES = ("update", "update_conv_state", "update_recurrent_state")
 _INTERFACES = {
     "attention function": (ALL_ATTENTION_FUNCTIONS, "_attn_implementation"),
     "mask function": (ALL_MASK_ATTENTION_FUNCTIONS, "_attn_implementation"),
@@ -48,7 +51,7 @@ def hand_over(model: Any, reason: str, cache: Any = None) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=3)
     # A cache from an "exact" call is fp32, which transformers cannot mix with the model's dtype.
     for layer in cache.layers if type(cache) is DynamicCache else ():
-        if layer.keys is not None and layer.keys.dtype != dtype:
+        if getattr(layer, "keys", None) is not None and layer.keys.dtype != dtype:
             layer.keys, layer.values, layer.dtype = layer.keys.to(dtype), layer.values.to(dtype), dtype
 
 
@@ -62,8 +65,15 @@ def reason_in_loop(model: Any, loop: Any) -> str | None:
     return next((f"a replaced {name}" for name, method in methods.items() if not is_stock(method)), None)
 
 
-def reason_in_arguments(config: GenerationConfig, arguments: dict[str, Any]) -> str | None:
-    reasons = [name for name, given in arguments.items() if name not in _UNDERSTOOD and not _is_nothing(given)]
+def others_in(arguments: dict[str, Any]) -> list[str]:
+    """The arguments of the model's forward that the kernel does not know."""
+    return [name for name, given in arguments.items() if name not in _UNDERSTOOD and not _is_nothing(given)]
+
+
+def reason_in_arguments(config: GenerationConfig, arguments: dict[str, Any], sees: bool) -> str | None:
+    """A model that `sees` takes tensors with the prompt, such as its images."""
+    takes_tensors = sees and arguments.get("inputs_embeds") is None
+    reasons = [name for name in others_in(arguments) if not (takes_tensors and _is_of_the_prompt(name))]
     reasons += [name for name in ("output_attentions", "output_hidden_states") if getattr(config, name)]
     cache = past.cache_in(arguments)
     if cache is not None and not _only_stores(cache):
@@ -73,9 +83,15 @@ def reason_in_arguments(config: GenerationConfig, arguments: dict[str, Any]) -> 
 
 def _only_stores(cache: Any) -> bool:
     """Whether it gives back the keys and values that it is given, and what it holds already can be read."""
-    readable = type(cache) is DynamicCache or not cache.get_seq_length()
+    readable = type(cache) is DynamicCache or not past.length_of(cache)
     parts = cache, *getattr(cache, "layers", ())
-    return readable and "Quantized" not in type(cache).__name__ and all(is_stock(part.update) for part in parts)
+    methods = (getattr(part, name) for part in parts for name in _UPDATES if hasattr(part, name))
+    return readable and "Quantized" not in type(cache).__name__ and all(map(is_stock, methods))
+
+
+def _is_of_the_prompt(name: str) -> bool:
+    """transformers gives these to the forward only with the prompt, or they describe what it so gives."""
+    return bool({"pixel", "image", "video", "audio", "vision", "features", "type", "mm", "grid"} & {*name.split("_")})
 
 
 def _is_nothing(given: Any) -> bool:
@@ -99,18 +115,24 @@ def warn_if_changed(model: Any, before: Snapshot) -> None:
         )
 
 
-def reason_in_prompt(prompt: Prompt, position_ids: torch.Tensor | None, schedule: Schedule) -> str | None:
+def checked_prompt(prompt: Prompt, position_ids: torch.Tensor | None, schedule: Schedule) -> Prompt | str:
+    """The prompt with its shifts. After a cache, a row's position ids may stay behind its count of tokens."""
     mask = prompt.mask.numpy()
     if not mask[:, -1].all():
         return "right padding"
     if (mask[:, :-1] > mask[:, 1:]).any() and _slides(schedule):  # transformers' window counts the holes
         return "holes in the attention mask of a model with a sliding window"
-    if position_ids is not None:
-        width = min(position_ids.shape[-1], mask.shape[1] - prompt.past)
-        differs = position_ids.cpu()[..., -width:] != (prompt.mask.cumsum(1) - 1)[:, -width:]
-        if (differs & prompt.mask[:, -width:]).any():
-            return "position_ids that do not follow the attention mask"
-    return None
+    if (mask[:, :-1] > mask[:, 1:]).any() and schedule.recurrent:  # transformers advances the state over the holes
+        return "holes in the attention mask of a model with a recurrent state"
+    if position_ids is None:
+        return prompt
+    width, given = min(position_ids.shape[-1], mask.shape[1] - prompt.past), position_ids.cpu()
+    given = given[1:] if given.dim() == 3 and len(given) == 4 else given  # RoPE's three axes follow one for the mask
+    offsets = (given[..., -width:] - (prompt.mask.cumsum(1) - 1)[:, -width:]).reshape(-1, len(mask), width)
+    shifts, earlier = offsets[0, :, -1:], prompt.mask[:, : prompt.past].sum(1, keepdim=True)
+    if ((offsets != shifts) & prompt.mask[:, -width:]).any() or ((shifts > 0) | (shifts < -earlier)).any():
+        return "position_ids that do not follow the attention mask"
+    return replace(prompt, shifts=shifts.flatten().tolist())
 
 
 def _slides(schedule: Schedule) -> bool:

@@ -1,6 +1,6 @@
 """Check a prompt, and strip its padding. A row's tokens then stand at the positions that transformers gives them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -19,21 +19,23 @@ class Prompt:
     mask: torch.Tensor  # bool [rows, columns] on the CPU, over the cache's columns too
     past: int  # columns that a passed cache holds
     input_ids: torch.Tensor
+    shifts: list[int]  # from each row's new positions to their position ids
+    embeddings: torch.Tensor | None = None  # of the columns after the cache's, if the call gives those in place of ids
 
-    def known(self) -> list[int]:
-        """The first row's tokens that a passed cache holds, if the call gives them again."""
+    def known(self, vocabulary: int) -> list[int]:
+        """The first row's tokens that a passed cache holds, if the call gives them again. They serve only drafts."""
         if not self.past or self.input_ids.shape != self.mask.shape:
             return []
-        return list(compress(self.input_ids[0, : self.past].tolist(), self.mask[0].tolist()))
+        return list(compress(self.input_ids[0, : self.past].clamp(0, vocabulary - 1).tolist(), self.mask[0].tolist()))
 
     def without_cache(self) -> "Prompt":
-        if self.input_ids.shape != self.mask.shape:
+        if self.input_ids.shape != self.mask.shape or self.embeddings is not None or any(self.shifts):
             raise InputError(
                 "This call may reach the length at which the model changes its RoPE, and the tokens in "
                 "past_key_values must then be computed again. Give the whole sequence as input_ids."
             )
         rows = [list(compress(*pair)) for pair in zip(self.input_ids.tolist(), self.mask.tolist(), strict=True)]
-        return Prompt(rows, self.mask, 0, self.input_ids)
+        return Prompt(rows, self.mask, 0, self.input_ids, self.shifts)
 
 
 def check_input(prompt: object) -> None:
@@ -64,12 +66,28 @@ def check_forced(config: Any, vocabulary: int) -> None:
             raise InputError(f"{name}={ids} is outside the model's vocabulary, 0 to {vocabulary - 1}.")
 
 
-def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabulary: int) -> Prompt:
-    """With a cache, `input_ids` are the whole sequence, or only the new tokens beside a mask of the whole."""
+def read_embeddings(input_ids: torch.Tensor, embeddings: torch.Tensor, mask: Any, past: int, width: int) -> Prompt:
+    if embeddings.dim() != 3 or embeddings.shape[2] != width or not embeddings.is_floating_point():
+        found = f"{embeddings.dtype} {list(embeddings.shape)}"
+        raise InputError(f"inputs_embeds must be floats of shape [batch, length, {width}], not {found}.")
+    if not embeddings.numel():
+        raise InputError("The prompt is empty. Give at least one embedding.")
+    prompt = read_prompt(torch.zeros(embeddings.shape[:2], dtype=torch.long, device="cpu"), mask, past, 1)
+    rows, new = [[UNKNOWN] * len(row) for row in prompt.rows], embeddings[:, past - prompt.mask.shape[1] :]
+    return replace(prompt, rows=rows, input_ids=input_ids, embeddings=new)
+
+
+def read_prompt(
+    input_ids: torch.Tensor, attention_mask: Any, past: int, vocabulary: int, placeholders: bool = False
+) -> Prompt:
+    """With a cache, `input_ids` are the whole sequence, or only the new tokens beside a mask of the whole.
+
+    The `placeholders` of images may lie outside the vocabulary. They are never in the last column.
+    """
     ids, (count, width) = input_ids.numpy(force=True), input_ids.shape  # numpy's small ops are quicker than torch's
     rows = ids.tolist()
     if not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
-        check_tokens(rows, vocabulary)
+        check_tokens(ids[:, -1:].tolist() if placeholders else rows, vocabulary)
     mask = np.ones((count, past + width), bool) if attention_mask is None else _nonzero(attention_mask)
     if mask.shape not in ((count, width), (count, past + width)):
         raise InputError(
@@ -82,7 +100,7 @@ def read_prompt(input_ids: torch.Tensor, attention_mask: Any, past: int, vocabul
         rows = [list(compress(row, kept)) for row, kept in zip(rows, mask.tolist(), strict=True)]
     if not all(rows):
         raise InputError("A prompt is empty: its attention_mask is all zeros. Give at least one token.")
-    return Prompt(rows, torch.from_numpy(mask), past, input_ids)
+    return Prompt(rows, torch.from_numpy(mask), past, input_ids, [0] * count)
 
 
 def _nonzero(mask: torch.Tensor) -> np.ndarray:

@@ -37,6 +37,8 @@ def kernel_settings(call: Call, prompt: Prompt, exact: bool, vocabulary: int) ->
         return output
     if exact and call.config.do_sample:
         return 'sampling with precision="exact"'
+    if prompt.embeddings is not None and any(hasattr(processor, "penalty") for processor in call.processors):
+        return "a repetition penalty after inputs_embeds"  # the kernel would count the last of them as a token
     kinds = [type(processor) for processor in call.processors]
     for other in (processor for processor in call.processors if type(processor) not in _ORDER):
         return f"the logits processor {getattr(other, '__name__', type(other).__name__)}"

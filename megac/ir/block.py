@@ -5,8 +5,19 @@ A stored schedule may have no byte to spare, so what a given schedule needs must
 """
 
 from megac.ir.expr import totals
-from megac.ir.graph import ITEM_BYTES
-from megac.ir.ops import Attention, Product, Sample, SplitKV, operands
+from megac.ir.graph import ITEM_BYTES, DType, Heads
+from megac.ir.ops import (
+    TILE_COLUMNS,
+    Attention,
+    Convolution,
+    Product,
+    Recurrence,
+    Recurrent,
+    Sample,
+    SplitKV,
+    extent,
+    operands,
+)
 from megac.ir.schedule import Schedule, Weight
 
 WARPS = 8  # that compute; one more streams the weights
@@ -21,13 +32,20 @@ KV_ROWS = 16  # positions in one copy of keys or values, and in one warp's produ
 MAX_HELD = 8  # slots of weights in registers
 MAX_TOGETHER = 8  # query heads in that product
 GROUPS = (0, 16, 32, 64, 128)  # columns that share a scale: a row, or a part of a strip
-MAX_HEAD_SIZE = 32 * WARPS
+WARP_HEAD_SIZE = 256  # the most that one warp sweeps. The warps share the dimensions of a *wide* head.
+WIDE_SLOTS = 3  # of the ring, that hold a wide head's keys or values at a time
+WIDE_BLOCKS = 4  # the most blocks of positions in those
+MAX_HEAD_SIZE = 768  # in fp32, one block of such a head fills those slots
+MAX_TAPS = 8  # of a convolution
+MAX_KEY_SIZE = 256  # of a recurrence, whose tile lies in registers
+MAX_SKIPPING = 64  # passes of a stage whose phases skip some: each is a bit of a mask
 MAX_SCORES = 1024  # of a route: a warp holds them in registers
 MAX_CHOSEN = 32  # experts: a lane publishes each
 MAX_WAITS = 32  # of one task: a warp polls them together
 ROW_ALIGNMENT = 16  # bytes; tensor maps and vector loads need it
 BATCHES = (1, 2, 4, 8)  # rows that a kernel takes in one step
 SAMPLE_LIST = 1536  # tokens that the sampler can hold in shared memory
+LOGGED = max(BATCHES)  # positions of a run, any of which the next step may take back from a recurrent state
 MAX_STEPS = 8192  # of one launch
 MAX_COUNT = 2**31 - 1
 
@@ -44,22 +62,45 @@ def chunk_columns(schedule: Schedule, op: Product) -> int:
     return whole if at_once else min(whole, schedule.ring.chunk)
 
 
-def attention_bytes(op: Attention | SplitKV, batch: int, wide: bool) -> int:
+def is_wide(shape: Heads) -> bool:
+    return shape.head_size > WARP_HEAD_SIZE or bool(shape.latent)
+
+
+def tile_blocks(shape: Heads, dtype: DType) -> int:
+    """How many blocks of KV_ROWS positions a sweep takes from the ring at a time."""
+    strips, boxes = -(-shape.head_size * ITEM_BYTES[dtype] // STRIP_BYTES), SLOT_BYTES // (KV_ROWS * STRIP_BYTES)
+    return min(WIDE_BLOCKS, WIDE_SLOTS * boxes // strips) if is_wide(shape) else boxes // strips
+
+
+def attention_bytes(op: Attention | SplitKV, batch: int, dtype: DType) -> int:
     """As `Scratch` in sweep.cuh: the queries in parts, each warp's results, and two sets of sums over heads."""
-    size = op.shape.head_size
-    query, result = (2 + wide) * 2 * (-(-size // 16) * 16 + 8), 4 * WARPS * (size + 4)
-    sums = 2 * 4 * WARPS * (op.together + 2)
+    size, item = op.shape.head_size, ITEM_BYTES[dtype]
+    query, result = (2 + (item == 4)) * 2 * (-(-size // 16) * 16 + 8), 4 * WARPS * (size + 4)
+    sums, results = 2 * 4 * WARPS * (op.together + 2), op.together * result
+    if is_wide(op.shape):  # the warps have one result together, and until then exchange their shares of the scores
+        results = max(results // WARPS, tile_blocks(op.shape, dtype) * WARPS * 32 * 16)
     if isinstance(op, Attention):
-        step_keys = batch * 2 * size * (4 if wide else 2)
-        return op.together * batch * query + max(op.together * result, step_keys) + sums
+        return op.together * batch * query + max(results, batch * 2 * size * item) + sums
     if op.bundle == 1:
-        return op.together * (query + result) + sums
+        return op.together * query + results + sums
     return max(op.bundle * op.together * query, min(op.bundle * op.together, MAX_TOGETHER) * result)
 
 
+def entry_words(op: Recurrence) -> int:
+    """Of one position in a tile's log: the key, the update, the decay, the position, and two that pad."""
+    return op.shape.key_size + TILE_COLUMNS + 4
+
+
+def recurrent_words(op: Recurrent) -> int:
+    """That one pass keeps for a sequence. megac/runtime/recurrent.py describes them."""
+    if isinstance(op, Convolution):
+        return -(-(op.taps + LOGGED) * op.channels // 4) * 4
+    return op.shape.heads * op.shape.value_size * op.shape.key_size + extent(op) * LOGGED * entry_words(op)
+
+
 def staging_bytes(schedule: Schedule) -> int:
-    """Room for a product's staged input, for attention, or for the sampler's list."""
-    wide_caches = {cache.name for cache in schedule.caches if ITEM_BYTES[cache.dtype] == 4}
+    """Room for a product's staged input, for attention or a recurrence, or for the sampler's list."""
+    dtypes = {cache.name: cache.dtype for cache in schedule.caches}
     weights = {weight.name: weight for weight in schedule.weights}
     needs = [16]
     for _, op in schedule.ops():
@@ -69,7 +110,9 @@ def staging_bytes(schedule: Schedule) -> int:
             rows, row = (schedule.batch, 4 * columns) if wide else (schedule.batch * parts(schedule), 2 * columns)
             needs.append(rows * (row + 16 * (rows > 1)))
         elif isinstance(op, Attention | SplitKV):
-            needs.append(attention_bytes(op, schedule.batch, op.cache in wide_caches))
+            needs.append(attention_bytes(op, schedule.batch, dtypes[op.cache]))
+        elif isinstance(op, Recurrence):  # the last step's log, and this step's entries and queries
+            needs.append(4 * ((LOGGED + schedule.batch) * entry_words(op) + schedule.batch * op.shape.key_size))
         elif isinstance(op, Sample):
             needs.append(4 * (2 * SAMPLE_LIST + 256 + 4 * WARPS))
     return max(needs)

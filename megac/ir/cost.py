@@ -3,9 +3,21 @@
 from itertools import accumulate
 from math import prod
 
+from megac.ir.expr import Load, lookups
 from megac.ir.graph import ITEM_BYTES
-from megac.ir.ops import Attention, Product, SplitKV, operands
-from megac.ir.schedule import Cache, Phase, Schedule, Weight
+from megac.ir.ops import (
+    Attention,
+    Convolution,
+    Op,
+    Product,
+    Recurrence,
+    Recurrent,
+    SplitKV,
+    cache_layer,
+    formulas,
+    operands,
+)
+from megac.ir.schedule import Cache, Phase, Schedule, Weight, program_order
 
 
 def matrix_bytes(weight: Weight, numbers: int) -> int:
@@ -26,26 +38,34 @@ def weight_bytes(schedule: Schedule) -> int:
         for load in operands(op):
             if load.space in ("weight", "embedding"):
                 sizes[load.name, 0] = prod(weights[load.name].shape[load.space == "embedding" :])
+        for lookup in lookups(*formulas(op).values()):
+            sizes |= {(load.name, 0): lookup.width for load in lookup.args[:1] if isinstance(load, Load)}
         if isinstance(op, Product):
             sizes |= dict.fromkeys(op.starts(), op.rows * op.columns)
     return sum(matrix_bytes(weights[name], size) * len(set(weights[name].tensors)) for (name, _), size in sizes.items())
 
 
 def attended_bytes(schedule: Schedule, position: int) -> int:
-    """Bytes of cached keys and values that the token at `position` reads."""
-    item_bytes = {cache.name: ITEM_BYTES[cache.dtype] for cache in schedule.caches}
+    """Bytes of cached keys and values, and of recurrent state, that the token at `position` reads."""
+    layer_bytes = {cache.name: position_bytes(cache) // cache.layers for cache in schedule.caches}
     total = 0
-    for stage, op in schedule.ops():
+    for op, passes in schedule.op_passes():
+        total += len(passes) * _state_bytes(op)
         if isinstance(op, Attention):
-            for shape in map(op.shape_in, range(stage.repeat)):
-                total += 2 * shape.past(position) * shape.kv_heads * shape.head_size * item_bytes[op.cache]
+            total += sum(op.shape_in(layer).past(position) for layer in passes) * layer_bytes[op.cache]
     return total
 
 
+def _state_bytes(op: Op) -> int:
+    if isinstance(op, Convolution):
+        return 4 * (op.taps - 1) * op.channels
+    return 4 * op.shape.heads * op.shape.key_size * op.shape.value_size if isinstance(op, Recurrence) else 0
+
+
 def phase_bytes(schedule: Schedule, phase: Phase, layer: int, position: int) -> int:
-    """Bytes of matrices, keys and values that one pass of a phase takes through the ring."""
-    weights, dtypes = {w.name: w for w in schedule.weights}, {c.name: c.dtype for c in schedule.caches}
-    total = 0
+    """Bytes of matrices, keys, values and recurrent state that one pass of a phase reads."""
+    weights, caches = {w.name: w for w in schedule.weights}, {c.name: c for c in schedule.caches}
+    total = schedule.batch * sum(map(_state_bytes, phase.ops))
     for op in phase.ops:
         if isinstance(op, Product):
             sequences = schedule.batch if op.experts else 1
@@ -56,13 +76,12 @@ def phase_bytes(schedule: Schedule, phase: Phase, layer: int, position: int) -> 
             )
             past = op.shape_in(layer).past(position)
             if bool(split_kv and split_kv.split.count(past)) == (split_kv is op):
-                size = 2 * op.shape.kv_heads * op.shape.head_size * ITEM_BYTES[dtypes[op.cache]]
-                total += schedule.batch * past * size
+                total += schedule.batch * past * position_bytes(caches[op.cache]) // caches[op.cache].layers
     return total
 
 
 def position_bytes(cache: Cache) -> int:
-    return 2 * cache.layers * cache.heads * cache.head_size * ITEM_BYTES[cache.dtype]
+    return cache.sides * cache.layers * cache.heads * cache.head_size * ITEM_BYTES[cache.dtype]
 
 
 def kv_bytes(schedule: Schedule) -> int:
@@ -77,27 +96,43 @@ def cache_bytes(schedule: Schedule, positions: int) -> int:
 
 
 def attentions(schedule: Schedule) -> list[tuple[Attention, int]]:
-    """In the model's order, each with its pass."""
-    found = []
-    for stage in schedule.stages:
-        ops = [op for phase in stage.phases for op in phase.ops if isinstance(op, Attention)]
-        found += [(op, layer) for layer in range(stage.repeat) for op in ops]
-    return found
+    """In the model's order, each with its layer of its cache."""
+    phases = schedule.phases()
+    runs = ((op, layer) for place, layer in program_order(schedule.stages) for op in phases[place].ops)
+    return [(op, cache_layer(op, layer)) for op, layer in runs if isinstance(op, Attention)]
 
 
-def cache_places(schedule: Schedule) -> list[tuple[int, int, int, str]]:
+def recurrents(schedule: Schedule) -> dict[int, Recurrent]:
+    """By their offsets in the recurrent state, which follow the model's order."""
+    found = {op.offsets[k]: op for op, passes in schedule.op_passes() if isinstance(op, Recurrent) for k in passes}
+    return dict(sorted(found.items()))
+
+
+def recurrent_places(schedule: Schedule) -> list[tuple[int, object]]:
+    """Each one's offset and form."""
+    ops = recurrents(schedule).items()
+    return [(offset, op.shape if isinstance(op, Recurrence) else (op.channels, op.taps)) for offset, op in ops]
+
+
+def cache_places(schedule: Schedule) -> list[tuple[int, int, int, int, str]]:
     """Each attention's keys and values: their offset for one position, and their form."""
     starts = accumulate(map(position_bytes, schedule.caches), initial=0)
     caches = {c.name: (c, start) for c, start in zip(schedule.caches, starts, strict=False)}
     layers = ((*caches[op.cache], layer) for op, layer in attentions(schedule))
     return [
-        (start + layer * position_bytes(c) // c.layers, c.heads, c.head_size, c.dtype) for c, start, layer in layers
+        (start + layer * position_bytes(c) // c.layers, c.sides, c.heads, c.head_size, c.dtype)
+        for c, start, layer in layers
     ]
 
 
 def phase_count(schedule: Schedule) -> int:
+    return sum(len(stage.passes(phase)) for stage in schedule.stages for phase in stage.phases)
+
+
+def turn_count(schedule: Schedule) -> int:
+    """With the passes that phases skip."""
     return sum(stage.repeat * len(stage.phases) for stage in schedule.stages)
 
 
 def task_count(schedule: Schedule) -> int:
-    return sum(stage.repeat * len(phase.tasks) for stage in schedule.stages for phase in stage.phases)
+    return sum(len(stage.passes(phase)) * len(phase.tasks) for stage in schedule.stages for phase in stage.phases)

@@ -23,6 +23,7 @@ class Load:
     space: Space
     name: str
     index: Index
+    shifts: tuple[int, ...] = ()  # for each pass, what is added to the index, where layers take slices of one buffer
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,20 @@ class Select:
 
 
 @dataclass(frozen=True)
+class Lookup:
+    """The first argument loads from row 0 of a weight. This is that element of the row that the second one names.
+
+    The number is clamped to the weight's `rows`, which lie `width` elements apart.
+    """
+
+    rows: int
+    width: int
+    args: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
 class Total:
-    """The sum of its one argument over all of a product's columns, or over attention's head that holds i."""
+    """The sum of its one argument over all of a product's columns, or over the head that holds i."""
 
     args: tuple[Expr, ...]
 
@@ -54,12 +67,12 @@ class Dot:
     matrix: int
 
 
-Expr = Const | Load | Apply | Select | Total | Dot
+Expr = Const | Load | Apply | Select | Lookup | Total | Dot
 
 
 def walk(expr: Expr, into_totals: bool = True) -> Iterator[Expr]:
     """Yield every subexpression, arguments first."""
-    if isinstance(expr, Apply | Select) or (into_totals and isinstance(expr, Total)):
+    if isinstance(expr, Apply | Select | Lookup) or (into_totals and isinstance(expr, Total)):
         for arg in expr.args:
             yield from walk(arg, into_totals)
     yield expr
@@ -69,12 +82,16 @@ def loads(*exprs: Expr, into_totals: bool = True) -> list[Load]:
     return list(dict.fromkeys(e for expr in exprs for e in walk(expr, into_totals) if isinstance(e, Load)))
 
 
+def lookups(*exprs: Expr) -> list[Lookup]:
+    return list(dict.fromkeys(e for expr in exprs for e in walk(expr) if isinstance(e, Lookup)))
+
+
 def totals(*exprs: Expr) -> list[Total]:
     """The distinct totals, each after those that it uses."""
     return list(dict.fromkeys(e for expr in exprs for e in walk(expr) if isinstance(e, Total)))
 
 
 def rewrite(expr: Expr, leaf: Callable[[Const | Load | Dot], Expr]) -> Expr:
-    if isinstance(expr, Apply | Select | Total):
+    if isinstance(expr, Apply | Select | Lookup | Total):
         return replace(expr, args=tuple(rewrite(arg, leaf) for arg in expr.args))
     return leaf(expr)

@@ -14,12 +14,16 @@ Axis = Literal["rows", "columns"]
 # A drafter reads hidden states as a table: the target's at the row's position, or its own at the position before.
 States = Literal["target", "own"]
 STATE_TABLES: dict[str, States] = {"target states": "target", "own states": "own"}
+GIVEN_EMBEDDINGS = "given embeddings"  # the table in which a prefill finds a prompt's `inputs_embeds`
 ITEM_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 # The elementwise primitives, with their arities. The tracer spells every other function in these.
-FUNCTIONS = dict.fromkeys(("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf"), 1) | dict.fromkeys(
-    ("add", "sub", "mul", "div", "maximum", "minimum"), 2
-)
+# A comparison gives 1 or 0, and `where` takes any number but 0 for true.
+FUNCTIONS = {
+    **dict.fromkeys(("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "erf"), 1),
+    **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "gt", "eq"), 2),
+    "where": 3,
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,13 @@ class Source:
 
     space: Literal["weight", "embedding", "table"]
     name: str
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a parameter that the argument's elements name, one after another."""
+
+    weight: str
 
 
 @dataclass(frozen=True)
@@ -69,17 +80,22 @@ class MatVec:
     """Rows of a row-major [out, in] parameter, from `first_row`, times the first argument.
 
     With `stack`, the parameter is [experts, out, in] and the second argument is a `Top`. The matrix is
-    then the experts that it names, one after another along that axis.
+    then the experts that it names, one after another along that axis. With several `blocks`, the rows and the argument
+    are each cut into that many, and a block of rows multiplies its own block of the argument.
     """
 
     weight: str
     first_row: int = 0
     stack: Axis | None = None
+    blocks: int = 1
 
 
 @dataclass(frozen=True)
 class Top:
-    """The argument's `count` largest elements, or those of its softmax, and then their places. The first wins a tie."""
+    """The argument's `count` largest elements, or those of its softmax, and then their places. The first wins a tie.
+
+    With a second argument, that one's elements at those places stand for the largest.
+    """
 
     count: int
     softmax: bool
@@ -87,7 +103,10 @@ class Top:
 
 @dataclass(frozen=True)
 class Heads:
-    """Attention of (query, key, value) over a cache of its own."""
+    """Attention of (query, key, value) over a cache of its own.
+
+    A fourth argument has each head's *sink*: a score that joins the softmax and has no value.
+    """
 
     heads: int
     kv_heads: int
@@ -97,13 +116,38 @@ class Heads:
     softcap: float  # 0 for none
     padding: int = 0  # zeros that end each head, and count in its size
     causal: bool = True  # else a row attends to the later rows of its run too
+    latent: int = 0  # if not 0, the keys serve as the values too, of which the model uses this many elements
+    value_padding: int = 0  # further zeros that end each value
 
     def past(self, position: int) -> int:
         """How many earlier positions the token at `position` attends to."""
         return min(position, self.window - 1) if self.window else position
 
 
-Operation = Constant | Source | Elementwise | View | Join | Sum | MatVec | Top | Heads
+@dataclass(frozen=True)
+class Conv:
+    """A causal convolution along the sequence, of (channels, their taps). A channel's last tap is the token's."""
+
+    taps: int
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The gated delta rule, of (query, key, value, logarithm of the decay, rate). Each head keeps a matrix S:
+
+        S = decay S;  u = rate (value - S key);  S = S + u keyᵀ;  the result is S query
+
+    Without `corrects`, u = rate value, which is Mamba-2. Neighbouring heads share one of `groups` queries and keys.
+    """
+
+    heads: int
+    groups: int
+    key_size: int
+    value_size: int
+    corrects: bool
+
+
+Operation = Constant | Source | Rows | Elementwise | View | Join | Sum | MatVec | Top | Heads | Conv | Delta
 
 
 @dataclass(frozen=True)
@@ -137,10 +181,15 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Copy:
-    """A matrix that the kernel cannot read as it is stored: it is transposed if need be, and padded with zeros."""
+    """A matrix that the kernel cannot read as it is stored: it is transposed if need be, and padded with zeros.
+
+    With `part`, which is (blocks, first, stop), its rows are cut into blocks, of which each keeps that range.
+    Each block is then transposed and padded by itself.
+    """
 
     tensor: str
     transposed: bool
+    part: tuple[int, int, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Never, cast
 
 from megac.ir.expr import Expr, Load, loads
-from megac.ir.graph import Axis, Heads
+from megac.ir.graph import Axis, Delta, Heads
 
 # Kinds and fields that files, and the pickles that hold a schedule as objects, spell in another way.
 STORED_AS = {"SplitKV": "Scan", "ordinals": "ranks", "partials": "parts", "step_rows": "sequences"}
+TILE_COLUMNS = 64  # of a head's values, that a recurrence takes at a time
+
 _OWN_NAMES = {stored: name for name, stored in STORED_AS.items()}
 
 
@@ -52,6 +54,7 @@ class Product(_Renamed):
     first_rows: tuple[int, ...] = ()  # where in its weight, or in each expert, each matrix starts; 0 if none is given
     experts: Experts | None = None
     exports: tuple[int, ...] = ()  # for each pass, where in the position's states the output goes too, or -1
+    blocks: int = 1  # of rows, each of which multiplies `columns` elements of the input of its own
 
     def starts(self) -> list[tuple[str, int]]:
         """Each matrix's weight and first row."""
@@ -78,6 +81,8 @@ class Attention(_Renamed):
     windows: tuple[int, ...] = ()  # one for each pass of the stage, if they differ; they replace the shape's
     together: int = 1  # the most query heads that share one read of their keys and values
     partials: str | None = None  # the output of the `SplitKV` that reads a long past in this op's place
+    layers: tuple[int, ...] = ()  # the cache's layer for each pass, unless that is the pass itself
+    sink: Expr | None = None  # for each query head
 
     def shape_in(self, layer: int) -> Heads:
         return replace(self.shape, window=self.windows[layer]) if self.windows else self.shape
@@ -116,6 +121,7 @@ class SplitKV(_Renamed):
     step_rows: int
     split: Split
     bundle: int = 1
+    layers: tuple[int, ...] = ()
 
     def shape_in(self, layer: int) -> Heads:
         return replace(self.shape, window=self.windows[layer]) if self.windows else self.shape
@@ -123,6 +129,42 @@ class SplitKV(_Renamed):
     @property
     def item_words(self) -> int:
         return self.shape.heads // self.shape.kv_heads * self.bundle * 2 * (self.shape.head_size + 2)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """output[i] is the sum over k of `weights(i * taps + k)` times the `input(i)` of `taps - 1 - k` positions ago."""
+
+    label: str
+    input: Expr
+    weights: Expr
+    channels: int
+    taps: int
+    output: str
+    offsets: tuple[int, ...]  # for each pass, where its inputs lie in the sequence's recurrent state, in words
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The delta rule, for a range of *tiles*: up to TILE_COLUMNS of a head's values, which depend on no others."""
+
+    label: str
+    query: Expr
+    key: Expr
+    value: Expr
+    decay: Expr  # its logarithm
+    rate: Expr
+    shape: Delta
+    output: str
+    offsets: tuple[int, ...]  # as a convolution's
+
+    @property
+    def head_tiles(self) -> int:
+        return -(-self.shape.value_size // TILE_COLUMNS)
+
+    def first_column(self, tile: int) -> int:
+        """Among those of all the heads."""
+        return tile // self.head_tiles * self.shape.value_size + tile % self.head_tiles * TILE_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -147,6 +189,7 @@ class Route:
     count: int
     softmax: bool
     output: str
+    value: Expr | None = None  # if given, its elements at those places stand for the scores
 
 
 @dataclass(frozen=True)
@@ -168,8 +211,9 @@ class Choose:
     picks: str
 
 
-Op = Product | Attention | SplitKV | Map | Route | Sample | Choose
-Work = Product | Attention | Map | Route  # the ops that compute the model
+Recurrent = Convolution | Recurrence
+Op = Product | Attention | SplitKV | Convolution | Recurrence | Map | Route | Sample | Choose
+Work = Product | Attention | Convolution | Recurrence | Map | Route  # the ops that compute the model
 
 
 def unhandled(op: Never) -> Never:
@@ -183,17 +227,25 @@ def formulas(op: Op) -> dict[str, Expr]:
         case Product():
             return {"input": op.input, "result": op.result}
         case Attention():
-            return {"query": op.query, "key": op.key, "value": op.value}
+            return {"query": op.query, "key": op.key, "value": op.value} | ({"sink": op.sink} if op.sink else {})
+        case Convolution():
+            return {"input": op.input, "weights": op.weights}
+        case Recurrence():
+            return {"query": op.query, "key": op.key, "value": op.value, "decay": op.decay, "rate": op.rate}
         case SplitKV():
             return {"query": op.query}
         case Map():
             return {"term": op.term}
         case Route():
-            return {"score": op.score}
+            return {"score": op.score} | ({"value": op.value} if op.value else {})
         case Sample() | Choose():
             return {}
         case _:
             unhandled(op)
+
+
+def cache_layer(op: Attention | SplitKV, layer: int) -> int:
+    return op.layers[layer] if op.layers else layer
 
 
 def operands(op: Op) -> list[Load]:
@@ -207,7 +259,7 @@ def buffers_read(op: Op) -> list[str]:
 
 
 def extent(op: Op) -> int:
-    """How many matrix rows, heads, items, elements or rows of the step the op's tasks share."""
+    """How many matrix rows, heads, items, tiles, elements or rows of the step the op's tasks share."""
     match op:
         case Product():
             return op.rows
@@ -215,6 +267,10 @@ def extent(op: Op) -> int:
             return op.shape.heads
         case SplitKV():
             return op.split.most * op.step_rows * op.shape.kv_heads
+        case Convolution():
+            return op.channels
+        case Recurrence():
+            return op.shape.heads * op.head_tiles
         case Map():
             return op.size
         case Route():

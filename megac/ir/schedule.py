@@ -2,7 +2,8 @@
 
 A step runs the stages in order, a stage runs its phases `repeat` times, and in each phase an SM has
 at most one task. That is *program order*. It gives every SM its queue, and it says which write each
-read is meant to see. Nothing but the waits makes one SM keep to it against another.
+read is meant to see. Nothing but the waits makes one SM keep to it against another. A phase may skip
+some passes of its stage, so one loop serves a model with several kinds of layer, in any order.
 
 A step takes up to `batch` *rows*: each a token, its position and its sequence. Each row has a copy of its own of every
 buffer, and each sequence a cache. A task does the same for every row, so a region stands for those words in all the
@@ -10,7 +11,7 @@ copies. Which rows a step has is known only at run time, so a schedule must be s
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from megac.ir.graph import ITEM_BYTES, DType, Format, States
@@ -68,12 +69,16 @@ class Task:
 class Phase:
     ops: tuple[Op, ...]
     tasks: tuple[Task, ...]
+    skips: tuple[int, ...] = ()  # the passes in which it does not run
 
 
 @dataclass(frozen=True)
 class Stage:
     repeat: int
     phases: tuple[Phase, ...]
+
+    def passes(self, phase: Phase) -> list[int]:
+        return [layer for layer in range(self.repeat) if layer not in phase.skips]
 
 
 @dataclass(frozen=True)
@@ -150,7 +155,7 @@ class Arena:
 
 @dataclass(frozen=True)
 class Cache:
-    """Keys and values as [layers, 2, heads, capacity, head_size]; a layer is a pass of the stage.
+    """Keys and values as [layers, sides, heads, capacity, head_size].
 
     The runtime gives each sequence the capacity that it needs, up to `positions`.
     """
@@ -161,6 +166,7 @@ class Cache:
     positions: int
     head_size: int
     dtype: DType
+    sides: int = 2  # 1 where the keys serve as the values
 
 
 @dataclass(frozen=True)
@@ -189,6 +195,7 @@ class Schedule:
     stages: tuple[Stage, ...]
     batch: int = 1
     states: int = 0  # how many hidden states a sequence keeps for each position, behind its KV caches
+    recurrent: int = 0  # words of a sequence's recurrent state
 
     def phases(self) -> list[Phase]:
         """Every phase once, however often its stage repeats."""
@@ -196,6 +203,10 @@ class Schedule:
 
     def ops(self) -> Iterator[tuple[Stage, Op]]:
         return ((stage, op) for stage in self.stages for phase in stage.phases for op in phase.ops)
+
+    def op_passes(self) -> Iterator[tuple[Op, list[int]]]:
+        """Each op, with the passes in which it runs."""
+        return ((op, stage.passes(phase)) for stage in self.stages for phase in stage.phases for op in phase.ops)
 
     def vocabulary(self) -> int:
         from_the_end = (op for stage in self.stages[::-1] for phase in stage.phases[::-1] for op in phase.ops)
@@ -212,10 +223,20 @@ class Schedule:
         return any(isinstance(op, Sample) for _, op in self.ops())
 
 
-def program_order(stages: tuple[Stage, ...]) -> Iterator[tuple[int, int]]:
-    """One step, as (the phase's place among all stages' phases, the pass of its stage)."""
+def turns(stages: tuple[Stage, ...]) -> Iterator[tuple[int, int, bool]]:
+    """Each phase in each pass, as the kernel numbers them: its place, the pass, and whether it runs."""
     first = 0
     for stage in stages:
         for layer in range(stage.repeat):
-            yield from ((first + place, layer) for place in range(len(stage.phases)))
+            yield from ((first + k, layer, layer not in phase.skips) for k, phase in enumerate(stage.phases))
         first += len(stage.phases)
+
+
+def program_order(stages: tuple[Stage, ...]) -> Iterator[tuple[int, int]]:
+    """One step, as (the phase's place among all stages' phases, the pass of its stage)."""
+    return ((place, layer) for place, layer, runs in turns(stages) if runs)
+
+
+def shortened(stages: tuple[Stage, ...], passes: int) -> tuple[Stage, ...]:
+    """With at most this many passes, in the stages whose passes are all alike."""
+    return tuple(s if any(p.skips for p in s.phases) else replace(s, repeat=min(s.repeat, passes)) for s in stages)

@@ -3,8 +3,9 @@
 import json
 import os
 from dataclasses import MISSING, fields, is_dataclass
-from functools import cache
+from functools import cache, reduce
 from math import inf
+from operator import or_
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, BinaryIO, Literal, Union, get_args, get_origin, get_type_hints
@@ -128,7 +129,8 @@ def _decode(kind: Any, data: Any, where: str, depth: int) -> Any:
             raise ValueError(f"{where} has {len(data)} entries, and a list may have {MAX_ITEMS}")
         return tuple(_decode(options[0], item, f"{where}[{i}]", depth + 1) for i, item in enumerate(data))
     if origin in (UnionType, Union) and NoneType in options:
-        return None if data is None else _decode(options[0], data, where, depth)
+        given = reduce(or_, (option for option in options if option is not NoneType))
+        return None if data is None else _decode(given, data, where, depth)
     if not isinstance(data, dict):
         raise ValueError(f"{where} is not an object")
     if origin is UnionType:

@@ -27,7 +27,10 @@ class Rig:
         """A step takes a position of each text; or, with `run`, that many positions of the first text."""
         engine, rows, width = self.session.engine, self.rows[:1] if run else self.rows, run or 1
         caches, end = [sequence.cache for sequence in self.session.sequences[: len(rows)]], position + steps * width
+        if engine.schedule.recurrent:
+            self._recur_to(position)
         appended = [planes[..., position:end, :] for cache in caches for planes in cache.caches.values()]
+        appended += [cache.recurrent.words for cache in caches if cache.recurrent]
         saved = [planes.clone() for planes in appended]
         given = [[Run(k, at, row[at : at + width]) for k, row in enumerate(rows)] for at in range(position, end, width)]
         try:
@@ -40,6 +43,10 @@ class Rig:
         finally:
             for planes, before in zip(appended, saved, strict=True):
                 planes.copy_(before)
+
+    def _recur_to(self, position: int) -> None:
+        """The KV caches still hold the rest of the texts afterwards."""
+        self.session.fill({own: row[:position] for own, row in zip(self.session.sequences, self.rows, strict=True)})
 
     def logits(self, executor: Executor, position: int, steps: int, run: int = 0) -> torch.Tensor:
         """[steps, rows, vocabulary]."""

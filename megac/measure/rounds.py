@@ -50,6 +50,7 @@ class RoundRig:
             raise InputError(f"There is no room for {TOKENS} tokens after {len(prompt)}. Lower --context.")
         self.rounds, self.speculator = rounds, rounds.speculator
         self.most = drafting.longest
+        sequence.cache.snapshot()
         if drafting.drafter.method is Method.LOOKUP:  # it must find something, so the answer stands in for the prompt
             answer = sequence.new + [new.token for new in self.run(0)[1]]
             sequence.rules = replace(sequence.rules, known=answer[: len(prompt)])
@@ -58,6 +59,7 @@ class RoundRig:
         self, drafts: int, speculator: Speculator | None = None, tokens: int = TOKENS, **options: Any
     ) -> tuple[Any, list[NewToken]]:
         rounds = self.rounds
+        self.sequence.cache.cut(rounds.start)
         rounds.pace, rounds.speculator, rounds.new_tokens = Pace.fixed(drafts), speculator or self.speculator, tokens
         with rounds.launch(**options) as (flight, made):
             return flight, list(made)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from megac.codegen.arguments import Moment
 from megac.engine import pace
 from megac.ir import cost
-from megac.ir.schedule import Phase, Schedule, program_order
+from megac.ir.schedule import Phase, Schedule, program_order, turns
 from megac.ir.speculation import Program
 from megac.measure.rig import Rig
 from megac.measure.rounds import RoundRig
@@ -50,7 +50,7 @@ def record(rig: Rig, executor: KernelExecutor, position: int) -> Timeline:
     warm = min(WARM_STEPS, position)
     with rig.launch(executor, position - warm, warm + STEPS) as flight:
         raw = flight.timeline
-    words = _unwrapped(raw)
+    words = _unwrapped(raw, executor.schedule)
     words[..., : Moment.STARVED] -= words[warm - 1, ..., Moment.DONE].max()
     return Timeline(executor.schedule, position, words[warm:] / 1000)
 
@@ -60,16 +60,16 @@ def record_rounds(rig: RoundRig, speculator: KernelSpeculator) -> dict[Program, 
     flight, _ = rig.run(rig.most, speculator)
     found, position = {}, len(rig.sequence.tokens)
     for program in sorted({program for program, _ in pace.round_steps(speculator.speculation.method, rig.most)}):
-        raw = flight.timelines[program]
-        words = _unwrapped(raw[raw[:, -1, 0, Moment.DONE] != 0][1 : 1 + STEPS])  # the first finds cold caches
+        raw, schedule = flight.timelines[program], speculator.speculation.programs[program]
+        words = _unwrapped(raw[raw[:, -1, 0, Moment.DONE] != 0][1 : 1 + STEPS], schedule)  # the first finds cold caches
         begun, done = words[..., Moment.BEGUN].min((1, 2)), words[..., Moment.DONE].max((1, 2))
         words[..., : Moment.STARVED] -= (done - np.cumsum(done - begun))[:, None, None, None]
-        found[program] = Timeline(speculator.speculation.programs[program], position, words / 1000)
+        found[program] = Timeline(schedule, position, words / 1000)
     return found
 
 
-def _unwrapped(raw: torch.Tensor) -> NDArray[np.int64]:
-    words = raw.cpu().numpy().astype(np.int64)
+def _unwrapped(raw: torch.Tensor, schedule: Schedule) -> NDArray[np.int64]:
+    words = raw.cpu().numpy().astype(np.int64)[:, [runs for *_, runs in turns(schedule.stages)]]
     for moment in (Moment.READY, Moment.FED):  # a task with no waits or no inputs records neither
         words[..., moment] = np.where(words[..., moment] == 0, words[..., moment - 1], words[..., moment])
     clock = words[..., : Moment.STARVED]
@@ -85,9 +85,9 @@ def phase_name(phase: Phase) -> str:
 def losses(timeline: Timeline, bytes_a_second: float) -> list[Loss]:
     """The greatest loss first. The times add up to a token's."""
     sums: dict[int, NDArray[np.float64]] = defaultdict(lambda: np.zeros(5))
-    turns, ended = timeline.turns(), 0.0
+    order, ended = timeline.turns(), 0.0
     for step, micros in enumerate(timeline.micros):
-        for (phase, layer), moments in zip(turns, micros, strict=True):
+        for (phase, layer), moments in zip(order, micros, strict=True):
             busy = moments[[task.sm for task in phase.tasks]]
             last = busy[busy[:, Moment.DONE].argmax()]
             time = max(0.0, last[Moment.DONE] - ended)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,8 +13,9 @@ from megac.engine.drafter import Drafting
 from megac.engine.sequence import Rules
 from megac.engine.session import open_session
 from megac.generation.adapter import engine_and_weights, engine_of, uncompiled_model
+from megac.generation.past import name_in_forward
 from megac.ir.speculation import TARGET_PROGRAMS
-from megac.models.live.twin import twin, widened
+from megac.models.live.twin import reference_of, twin
 from megac.models.trace.hooks import PROBED_POSITIONS
 from megac.runtime.attend import true_fp32
 from megac.runtime.memory import room_for
@@ -85,7 +85,7 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     With fp32 weights the two precisions are one, and transformers has no rounding error to compare
     with, so the "exact" promise is checked.
     """
-    exact = all(cache.dtype == "float32" for cache in engine_of(model).schedule.caches)
+    exact = engine_of(model).dtype is torch.float32
     original, switch = uncompiled_model(model), engine_of(model).traced.tables.switch
     if engine_of(model).traced.graph.copies:  # transformers' default for experts fails on odd sizes too
         original = twin(original, lambda tensor: tensor, lambda tensor: tensor)
@@ -114,26 +114,6 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     allowed = EXACT_RMS * ranges / positions if exact else FAST_RATIO * (own_squares / positions) ** 0.5
     holds = follows and math.isfinite(error) and error <= allowed and (not exact or agreeing + ties == positions)
     return Parity("exact" if exact else "fast", holds, positions, agreeing, ties, error, allowed, follows)
-
-
-def reference_of(model: PreTrainedModel) -> PreTrainedModel:
-    """A layer's weights are fp32 only while it runs, so the reference takes little memory of its own."""
-    reference = twin(model, lambda parameter: parameter, widened)
-    reference.set_attn_implementation("eager")
-    reference.set_experts_implementation("eager")
-    lists = [module for module in reference.modules() if isinstance(module, torch.nn.ModuleList)]
-    layers = max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=torch.nn.ModuleList())
-    narrow = {parameter: parameter.data for parameter in layers.parameters()}
-
-    def convert(wide: bool, parameters: list[torch.nn.Parameter], *_: Any) -> None:
-        for parameter in parameters:
-            parameter.data = widened(parameter.data) if wide else narrow[parameter]
-
-    convert(True, [parameter for parameter in reference.parameters() if parameter not in narrow])
-    for layer in layers:
-        layer.register_forward_pre_hook(partial(convert, True, list(layer.parameters())), prepend=True)
-        layer.register_forward_hook(partial(convert, False, list(layer.parameters())))
-    return reference
 
 
 def _generations(
@@ -198,6 +178,6 @@ def logits_of(
         cache = DynamicCache(config=model.config)
         edges = {0, *range(head, first, CHUNK), *range(max(head, first), stop, CHUNK), stop} if first < stop else ()
         for start, until in pairwise(sorted(edges)):
-            logits = model(input_ids=ids[:, start:until], past_key_values=cache, use_cache=True).logits[0]
+            logits = model(input_ids=ids[:, start:until], use_cache=True, **{name_in_forward(model): cache}).logits[0]
             if until > first:
                 yield logits[max(0, first - start) :].float()

@@ -58,10 +58,11 @@ def picture(timeline: Timeline, title: str) -> bytes:
     )
     edges = np.concatenate([[timeline.micros[-2, ..., Moment.DONE].max()], ends])
     loop = max(timeline.schedule.stages, key=lambda stage: (stage.repeat, len(stage.phases)))
-    first = next(k for k, (phase, layer) in enumerate(turns) if phase is loop.phases[0] and layer == loop.repeat // 2)
+    own = {id(phase) for phase in loop.phases}
+    middle = [k for k, (phase, layer) in enumerate(turns) if id(phase) in own and layer == loop.repeat // 2]
     figure = Figure(figsize=(14, 9), layout="constrained")
     whole, zoomed = figure.subplots(2)
-    for axes, start, stop in ((whole, edges[0], edges[-1]), (zoomed, edges[first], edges[first + len(loop.phases)])):
+    for axes, start, stop in ((whole, edges[0], edges[-1]), (zoomed, edges[middle[0]], edges[middle[-1] + 1])):
         image = np.zeros((timeline.schedule.sms, _PIXELS))
         for sm, _, _, at in _tasks(timeline):
             pixels = [int(min(max((time - start) / (stop - start), 0), 1) * _PIXELS) for time in at[: Moment.DONE + 1]]
@@ -72,11 +73,11 @@ def picture(timeline: Timeline, title: str) -> bytes:
             image, cmap=colours, vmin=0, vmax=len(_PARTS), aspect="auto", interpolation="nearest", extent=extent
         )
         axes.set(xlabel="microseconds", ylabel="SM")
-    for turn, phase in enumerate(loop.phases, first):
-        start, stop = edges[turn : turn + 2] - edges[first]
+    for turn in middle:
+        start, stop = edges[turn : turn + 2] - edges[middle[0]]
         if stop > start:
             zoomed.axvline(stop, color="black", linewidth=0.6)
-            name = phase_name(phase).rpartition(".")[2]
+            name = phase_name(turns[turn][0]).rpartition(".")[2]
             zoomed.text((start + stop) / 2, 0, name, rotation=20, va="bottom", fontsize=9, parse_math=False)
     whole.set_title(f"{title}: one token, and below it pass {loop.repeat // 2}", parse_math=False)
     figure.legend(

@@ -86,22 +86,24 @@ class _Flight:
 def _run(machine: Machine, request: Request, kept: list[torch.Tensor]) -> Iterator[list[int]]:
     members, noise = request.members, Noise(machine.schedule.vocabulary())
 
+    ended: set[int] = set()
+
     def step(runs: list[Run]) -> torch.Tensor:
-        logits = Step(machine, members, list(rows_of(runs))).run()
+        logits = Step(machine, members, list(rows_of(runs)), ended).run()
         if request.keep_logits:
             kept.append(torch.nn.functional.pad(logits, (0, 0, 0, machine.schedule.batch - len(logits))))
         return logits
 
     for runs in request.given:
         logits = step(runs)
-    runs, logits, finished = request.last_runs(), logits[request.last_rows()], [False] * len(members)
+    runs, logits = request.last_runs(), logits[request.last_rows()]
     for made in range(request.new_tokens):
         logits = step(runs) if made else logits
         told = [_choose(*own, made, noise) for own in zip(logits, members, runs, strict=True)]
         yield told
         runs = [Run(run.member, run.end, [max(token, 0)]) for run, token in zip(runs, told, strict=True)]
-        finished = [done or run.tokens[0] in m.stops for done, run, m in zip(finished, runs, members, strict=True)]
-        if all(finished):
+        ended.update(run.member for run in runs if run.tokens[0] in members[run.member].stops)
+        if len(ended) == len(members):
             return
 
 

@@ -1,15 +1,33 @@
 """The reference for each kind of task: one step of a schedule, in program order, in torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
+from itertools import pairwise
 
 import torch
+from torch.nn.functional import pad
 
 from megac.ir import block
 from megac.ir.graph import STATE_TABLES, Heads
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, extent, unhandled
+from megac.ir.ops import (
+    Attention,
+    Choose,
+    Convolution,
+    Map,
+    Op,
+    Product,
+    Recurrence,
+    Route,
+    Sample,
+    SplitKV,
+    cache_layer,
+    extent,
+    formulas,
+    unhandled,
+)
 from megac.ir.schedule import Schedule, Task, program_order
 from megac.quantise.coded import Coded
+from megac.runtime import cpu_recurrent
 from megac.runtime.attend import attend, attend_split, merge_partials, true_fp32
 from megac.runtime.experts import Chosen, choose
 from megac.runtime.formula import Formula, Operands
@@ -48,12 +66,16 @@ class Machine:
 class Step:
     """A step's live rows on their way through the schedule."""
 
-    def __init__(self, machine: Machine, members: list[Member], rows: list[Row]) -> None:
+    def __init__(self, machine: Machine, members: list[Member], rows: list[Row], ended: Container[int] = ()) -> None:
+        """The rows of the members that have `ended` leave their recurrent states as they are."""
         self.machine, self.rows = machine, rows
         self.tokens, self.positions = [row.token for row in rows], [row.position for row in rows]
         self.logits = machine.scratch.new_empty(len(rows), machine.schedule.vocabulary())
         self.caches = [c.view(machine.schedule).caches if (c := members[row.member].cache) else {} for row in rows]
         self.states = [c.states if (c := members[row.member].cache) else None for row in rows]
+        held = [None if row.member in ended else members[row.member].cache for row in rows]
+        self.recurrent = [cache.recurrent.words if cache and cache.recurrent else None for cache in held]
+        self.shifts = [c.shift if (c := members[row.member].cache) else 0 for row in rows]
         self.layer = 0
         self.inputs: dict[int, torch.Tensor] = {}  # each product's, which all its tasks compute alike
         self.routed: dict[int, list[torch.Tensor]] = {}  # all the dot products of each product with experts
@@ -61,7 +83,7 @@ class Step:
     def run(self) -> torch.Tensor:
         with true_fp32(self.logits.device):
             for place, layer in program_order(self.machine.schedule.stages):
-                self.layer, self.inputs, self.routed, operands = layer, {}, {}, Operands(self.source)
+                self.layer, self.inputs, self.routed, operands = layer, {}, {}, Operands(self.source, layer)
                 for task in self.machine.tasks[place]:
                     task(self, operands)
         return self.logits
@@ -76,7 +98,8 @@ class Step:
         if space == "buffer":
             return self.machine.buffers[name][: len(self.rows)]
         if space == "table":
-            lines = [position - (STATE_TABLES.get(name) == "own") for position in self.positions]
+            shifts = [-(STATE_TABLES[name] == "own")] * len(self.rows) if name in STATE_TABLES else self.shifts
+            lines = [position + shift for position, shift in zip(self.positions, shifts, strict=True)]
             return self.machine.tables[name][self.layer % len(self.machine.tables[name])][lines]
         weight = self.machine.weights[name][self.layer]
         return weight[self.tokens] if space == "embedding" else weight.reshape(1, -1)
@@ -96,21 +119,27 @@ def _prepare(op: Op, task: Task) -> Callable[[Step, Operands], None]:
         case Product():
             if start == stop:  # an SM with no share of the head
                 return lambda *_: None
-            formulas = Formula(op.input, 0, op.columns, op.columns), Formula(op.result, start, stop, op.columns)
-            return partial(_product, op, *formulas)
+            whole = Formula(op.input, 0, op.columns * op.blocks, op.columns)
+            return partial(_product, op, whole, Formula(op.result, start, stop, op.columns))
         case Attention():
             size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
             first, last = start // group, (stop - 1) // group + 1
             query = Formula(op.query, first * group * size, last * group * size, head=size)
             current = [Formula(expr, first * size, last * size, head=size) for expr in (op.key, op.value)]
-            return partial(_attention, op, slice(start * size, stop * size), slice(first, last), [query, *current])
+            sinks = Formula(op.sink, first * group, last * group) if op.sink else None
+            words = slice(start * size, stop * size)
+            return partial(_attention, op, words, slice(first, last), [query, *current], sinks)
+        case Convolution():
+            return partial(_recurrent, op, cpu_recurrent.convolution(op, start, stop))
+        case Recurrence():
+            return partial(_recurrent, op, cpu_recurrent.recurrence(op, start, stop))
         case SplitKV():
             query = Formula(op.query, 0, op.shape.heads * op.shape.head_size, head=op.shape.head_size)
             return partial(_split_kv, op, range(start, stop), query)
         case Map():
             return partial(_map, op, slice(start, stop), Formula(op.term, start * op.width, stop * op.width))
         case Route():
-            return partial(_route, op, Formula(op.score, 0, op.size))
+            return partial(_route, op, [Formula(expr, 0, op.size) for expr in formulas(op).values()])
         case Sample() | Choose():  # the executor samples and chooses, from all the logits at once
             return lambda *_: None
         case _:
@@ -129,11 +158,15 @@ def _product(op: Product, input: Formula, result: Formula, step: Step, operands:
     if op.experts:
         operands.dots = [dots[:, rows] for dots in step.routed[id(op)]]
     else:
-        matrices = (
-            _rows(weight, first + rows.start, first + rows.stop)
-            for weight, (_, first) in zip(weights, op.starts(), strict=True)
-        )
-        operands.dots = [step.machine.multiply(matrix, step.inputs[id(op)]) for matrix in matrices]
+        size, inputs = op.rows // op.blocks, step.inputs[id(op)].chunk(op.blocks, 1)
+        edges = [rows.start, *range(rows.start - rows.start % size + size, rows.stop, size), rows.stop]
+        operands.dots = [
+            torch.cat(
+                [step.machine.multiply(_rows(w, first + a, first + b), inputs[a // size]) for a, b in pairwise(edges)],
+                1,
+            )
+            for w, (_, first) in zip(weights, op.starts(), strict=True)
+        ]
     if op.picks:
         step.logits[:, rows] = result(operands)
     else:
@@ -167,17 +200,23 @@ def _oldest(shape: Heads, position: int) -> int:
 
 
 def _attention(
-    op: Attention, words: slice, kv_heads: slice, formulas: list[Formula], step: Step, operands: Operands
+    op: Attention,
+    words: slice,
+    kv_heads: slice,
+    parts: list[Formula],
+    sink: Formula | None,
+    step: Step,
+    operands: Operands,
 ) -> None:
     """Attends with the whole groups that the task's heads lie in, and keeps its own."""
     queries, keys, values = (
-        f(operands).expand(len(step.rows), -1).unflatten(1, (-1, op.shape.head_size)) for f in formulas
+        f(operands).expand(len(step.rows), -1).unflatten(1, (-1, op.shape.head_size)) for f in parts
     )
-    own = slice(words.start - formulas[0].start, words.stop - formulas[0].start)
+    own, sinks = slice(words.start - parts[0].start, words.stop - parts[0].start), sink(operands)[0] if sink else None
     shape, split_kv = op.shape_in(step.layer), None if op.partials is None else step.machine.split_kvs[op.partials]
-    caches = [own[op.cache][step.layer, :, kv_heads] for own in step.caches]
+    caches = [own[op.cache][cache_layer(op, step.layer), :, kv_heads] for own in step.caches]
     for k, (cache, position) in enumerate(zip(caches, step.positions, strict=True)):
-        cache[0, :, position], cache[1, :, position] = keys[k], values[k]
+        cache[-1, :, position], cache[0, :, position] = values[k], keys[k]  # a latent cache has only the keys
     for k, (cache, row) in enumerate(zip(caches, step.rows, strict=True)):
         # A row that is not causal has no window, and sees what its run's last row does.
         position = step.positions[k if shape.causal else row.first + row.run_length - 1]
@@ -186,9 +225,12 @@ def _attention(
             groups = zip(queries[k].unflatten(0, (len(keys[k]), -1)), run.unbind(1), strict=True)
             current = torch.cat([attend_split(*group, shape) for group in groups])
             partials = step.partials(split_kv, past.rows[0])[: past.splits, kv_heads, :, past.rows.index(k)]
-            result = merge_partials(torch.cat([current[None], partials.flatten(1, 2)]))
+            merged = [current[None], partials.flatten(1, 2)]
+            if sinks is not None:  # as a split of one position, whose value is zero
+                merged.append(pad(pad(sinks[None, :, None], (0, 1), value=1), (0, shape.head_size)))
+            result = merge_partials(torch.cat(merged))
         else:
-            result = attend(queries[k : k + 1], cache, position, shape)
+            result = attend(queries[k : k + 1], cache, position, shape, sinks)
         step.source("buffer", op.output)[k, words] = result.flatten()[own]
 
 
@@ -200,13 +242,19 @@ def _split_kv(op: SplitKV, items: range, query: Formula, step: Step, operands: O
         if (split := number - past.rows[0] * op.split.most) < past.splits:
             queries = query(operands).expand(len(step.rows), -1).unflatten(1, (op.shape.kv_heads, -1))[:, kv_head]
             for place, k in enumerate(past.rows):
-                cache = step.caches[k][op.cache][step.layer, :, kv_head, past.split(split, step.positions[k])]
+                cache = step.caches[k][op.cache][cache_layer(op, step.layer), :, kv_head]
+                cache = cache[:, past.split(split, step.positions[k])]
                 result = attend_split(queries[k].view(-1, op.shape.head_size), cache, past.shape)
                 step.partials(op, past.rows[0])[split, kv_head, :, place] = result
 
 
-def _route(op: Route, score: Formula, step: Step, operands: Operands) -> None:
-    step.source("buffer", op.output)[:, : 2 * op.count] = choose(op, score(operands))
+def _recurrent(op: Convolution | Recurrence, task: cpu_recurrent.Task, step: Step, operands: Operands) -> None:
+    states = [None if words is None else words[op.offsets[step.layer] :] for words in step.recurrent]
+    task(operands, step.rows, states, step.source("buffer", op.output))
+
+
+def _route(op: Route, parts: list[Formula], step: Step, operands: Operands) -> None:
+    step.source("buffer", op.output)[:, : 2 * op.count] = choose(op, *(part(operands) for part in parts))
 
 
 def _map(op: Map, elements: slice, term: Formula, step: Step, operands: Operands) -> None:

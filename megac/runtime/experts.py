@@ -6,9 +6,11 @@ from torch.nn.functional import grouped_mm, linear
 from megac.ir.ops import Product, Route
 
 
-def choose(op: Route, scores: torch.Tensor) -> torch.Tensor:
+def choose(op: Route, scores: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tensor:
     order = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.count]
-    return torch.cat([(scores.softmax(1) if op.softmax else scores).gather(1, order), order], 1)
+    if values is None:
+        values = scores.softmax(1) if op.softmax else scores
+    return torch.cat([values.expand_as(scores).gather(1, order), order], 1)
 
 
 class Chosen:

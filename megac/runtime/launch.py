@@ -115,11 +115,13 @@ class KernelFlight(Mailbox):
         for k, (member, run) in enumerate(zip(request.members, request.last_runs(), strict=True)):
             launch.sequences[k] = SequenceArgument(
                 cache=member.cache and member.cache.storage.data_ptr(),
+                state=state_address(member.cache),
                 maps=address(maps[k]),
                 marks=address(member.marks),
                 stops=stops,
                 stop_count=len(self.stops[k]),
                 capacity=member.cache.capacity if member.cache else self.schedule.max_context,
+                shift=member.cache.shift if member.cache else 0,
                 start=run.end - 1 - given_steps,
                 sampling=SamplingArgument(**vars(member.sampling or Sampling())),
             )
@@ -143,6 +145,10 @@ class KernelFlight(Mailbox):
 
 def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def state_address(cache: KVCache | None) -> int | None:
+    return cache.recurrent.words.data_ptr() if cache and cache.recurrent else None
 
 
 def _row_arguments(runs: list[Run], batch: int) -> ctypes.Array:
@@ -211,7 +217,7 @@ class KernelExecutor(ProgramMemory, ABC):
             flight = KernelFlight(self.schedule, request, self.device)
             maps = [self.cache_maps(m.cache) if m.cache and self.schedule.caches else None for m in request.members]
             if self.records_timeline:
-                turns = cost.phase_count(self.schedule)
+                turns = cost.turn_count(self.schedule)
                 flight.timeline = self.arena.new_zeros(request.steps, turns, self.schedule.sms, len(Moment))
         with flight.ending():
             self.start(self.completed(flight.argument(maps)), flight)

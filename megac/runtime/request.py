@@ -31,7 +31,7 @@ class Sampling:
 class Member:
     """One sequence of a launch."""
 
-    cache: KVCache | None  # None for a schedule without attention
+    cache: KVCache | None  # None for a schedule that keeps nothing
     stops: tuple[int, ...] = ()
     sampling: Sampling | None = None
     marks: torch.Tensor | None = None  # uint8, one for each token of the vocabulary; the launch marks what it chooses
@@ -115,18 +115,24 @@ def check_request(schedule: Schedule, request: Request) -> None:
     most = min([schedule.max_context, *(cache.positions for cache in schedule.caches)])
     rooms = [min(member.cache.capacity, most) if member.cache else most for member in members]
     ends = [len(member.cache.tokens) if member.cache else most for member in members]  # of what is written
+    floors = [end if schedule.recurrent else 0 for end in ends]  # a recurrent state goes back only within the last run
     fits = 1 <= request.new_tokens <= request.steps <= block.MAX_STEPS and len(request.given[-1]) == len(members)
     for step, runs in enumerate(request.given):
         fits &= (
             len({run.member for run in runs}) == len(runs) and 1 <= sum(len(r.tokens) for r in runs) <= schedule.batch
         )
         for run in runs:
-            lowest = ends[run.member] if step and schedule.batch == 1 else 0  # a lone row never goes back
+            lowest = (
+                ends[run.member] if step and schedule.batch == 1 else floors[run.member]
+            )  # a lone row never goes back
             fits &= run.member >= 0 and lowest <= run.position <= ends[run.member]
             fits &= run.position < run.end <= rooms[run.member] and all(0 <= token < size for token in run.tokens)
-            ends[run.member] = run.end
+            ends[run.member], floors[run.member] = run.end, run.position if schedule.recurrent else 0
     for member, end, room in zip(members, ends, rooms, strict=True):
-        fits &= end + request.new_tokens - 1 <= room and (member.cache is not None or not schedule.caches)
+        fits &= end + request.new_tokens - 1 <= room and (
+            member.cache is not None or not (schedule.caches or schedule.recurrent)
+        )
+        fits &= member.cache is None or member.cache.shift <= 0
         fits &= member.sampling is None or schedule.samples()
     if not fits:
         raise AssertionError("a launch lies outside what its schedule was certified for")

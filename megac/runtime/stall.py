@@ -5,7 +5,7 @@ from collections.abc import Callable
 from megac.codegen.arguments import Awaited
 from megac.codegen.source import PATIENCE_SECONDS
 from megac.errors import DeviceError
-from megac.ir.schedule import Schedule, program_order
+from megac.ir.schedule import Schedule, turns
 
 
 def stall_error(halt: int, step_at: Callable[[int], tuple[Schedule, str]]) -> DeviceError:
@@ -13,7 +13,7 @@ def stall_error(halt: int, step_at: Callable[[int], tuple[Schedule, str]]) -> De
     halt = ~halt % 2**64
     (schedule, where), turn, sm = step_at((halt >> 40) - 1), halt >> 24 & 0xFFFF, halt >> 14 & 0x3FF
     awaited, detail = halt >> 12 & 3, halt & 0xFFF
-    place, layer = list(program_order(schedule.stages))[turn]
+    place, layer, _ = list(turns(schedule.stages))[turn]
     phase = schedule.phases()[place]
     task = next((task for task in phase.tasks if task.sm == sm), None)
     if awaited == Awaited.ROUTE:

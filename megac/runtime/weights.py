@@ -14,8 +14,10 @@ from megac.runtime.memory import room_for
 Tensors = Mapping[str, torch.Tensor]
 
 
-def check_tensor(name: str, tensor: torch.Tensor | None, known: Parameter | Weight, device: torch.device) -> None:
-    """It must be as it was compiled."""
+def check_tensor(
+    name: str, tensor: torch.Tensor | None, known: Parameter | Weight, device: torch.device, transposed: bool = False
+) -> None:
+    """It must be as it was compiled. One that is read `transposed` may be stored so."""
     if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != (
         known.shape,
         getattr(torch, known.dtype),
@@ -32,7 +34,8 @@ def check_tensor(name: str, tensor: torch.Tensor | None, known: Parameter | Weig
     ):
         raise InputError(f"{name} is not quantised as it was when it was compiled. Compile the model again.")
     if device.type == "cuda" and any(
-        t.data_ptr() % block.ROW_ALIGNMENT or not t.is_contiguous() for t in tensors_of(tensor)
+        t.data_ptr() % block.ROW_ALIGNMENT or not (t.is_contiguous() or (transposed and t.mT.is_contiguous()))
+        for t in tensors_of(tensor)
     ):
         raise InputError(
             f"{name} is not contiguous and aligned to {block.ROW_ALIGNMENT} bytes. "
@@ -50,15 +53,30 @@ def bound_weights(schedule: Schedule, weights: Tensors, device: torch.device) ->
 
 @torch.inference_mode(False)  # they outlive the call
 def copy_weights(graph: Graph, weights: Tensors) -> dict[str, torch.Tensor]:
-    """The matrices that the kernel cannot read where they lie."""
-    copies = {}
+    """The matrices that the kernel cannot read where they lie, or the views of those that `transposed_views` has."""
+    copies = transposed_views(graph, weights)
     for name, copy in graph.copies.items():
-        matrix = weights[copy.tensor].detach()
-        matrix = matrix.mT if copy.transposed else matrix
-        with room_for(f"a copy of {copy.tensor}", matrix.nbytes, matrix.device, "Free some."):
-            copies[name] = matrix.new_zeros(graph.parameters[name].shape)
-        copies[name][..., : matrix.shape[-2], : matrix.shape[-1]] = matrix
+        if name not in copies:
+            matrix, shape = weights[copy.tensor].detach(), graph.parameters[name].shape
+            if copy.part:
+                matrix = matrix.unflatten(0, (copy.part[0], -1))[:, slice(*copy.part[1:])]
+            matrix = matrix.mT if copy.transposed else matrix
+            with room_for(f"a copy of {copy.tensor}", matrix.nbytes, matrix.device, "Free some."):
+                copies[name] = matrix.new_zeros(shape)
+            copies[name].view(*matrix.shape[:-2], -1, shape[-1])[..., : matrix.shape[-2], : matrix.shape[-1]] = matrix
     return copies
+
+
+def transposed_views(graph: Graph, weights: Tensors) -> dict[str, torch.Tensor]:
+    """The copies that need no memory, since the model's own tensor is a transposed view of what they hold."""
+    flipped = {
+        name: weights[c.tensor].mT
+        for name, c in graph.copies.items()
+        if c.transposed and not isinstance(weights.get(c.tensor), Coded | None)
+    }
+    return {
+        name: t.detach() for name, t in flipped.items() if t.is_contiguous() and t.shape == graph.parameters[name].shape
+    }
 
 
 def stored_forms(graph: Graph, weights: Tensors) -> dict[str, torch.Tensor]:

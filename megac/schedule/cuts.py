@@ -1,6 +1,6 @@
 """Decide which nodes are stored in buffers. Every other node is recomputed inside the op that uses it."""
 
-from megac.ir.graph import Constant, Elementwise, Graph, Heads, Join, MatVec, Source, Sum, Top, View
+from megac.ir.graph import Constant, Conv, Delta, Elementwise, Graph, Heads, Join, MatVec, Source, Sum, Top, View
 
 # A place where a node is recomputed: the stored node that it serves, and the columns of the
 # product whose input it is part of (0 elsewhere).
@@ -18,7 +18,7 @@ def stored_nodes(graph: Graph, forced: set[int]) -> dict[int, tuple[int, ...]]:
         node, operation = nodes[place], nodes[place].operation
         if not uses[place] and place != len(nodes) - 1:
             continue
-        if place in products or place in forced or isinstance(operation, Heads | Top):
+        if place in products or place in forced or isinstance(operation, Heads | Conv | Delta | Top):
             cut = True
         elif isinstance(operation, Sum):
             cut = node.size > 1 or any(columns != operation.width for _, columns in uses[place])
@@ -30,19 +30,18 @@ def stored_nodes(graph: Graph, forced: set[int]) -> dict[int, tuple[int, ...]]:
             stored[place] = products.get(place, ())
             uses[place] = {(place, 0)}
         if isinstance(operation, MatVec):
-            uses[place] = {(root, nodes[node.args[0]].size) for root, _ in uses[place]}
+            uses[place] = {(root, nodes[node.args[0]].size * (operation.blocks == 1)) for root, _ in uses[place]}
         for arg in node.args:
             uses[arg] |= uses[place]
     return dict(sorted(stored.items()))
 
 
 def node_depths(graph: Graph) -> list[int]:
-    """How many products, attentions and routes lie on the longest path to each node."""
+    """How many products, attentions, recurrent ops and routes lie on the longest path to each node."""
     depths: list[int] = []
     for node in graph.nodes:
-        depths.append(
-            max((depths[arg] for arg in node.args), default=0) + isinstance(node.operation, MatVec | Heads | Top)
-        )
+        deepens = isinstance(node.operation, MatVec | Heads | Conv | Delta | Top)
+        depths.append(max((depths[arg] for arg in node.args), default=0) + deepens)
     return depths
 
 

@@ -21,7 +21,7 @@ def _most_held(program: Program, target: Target) -> int:
 def with_defaults(knobs: Knobs, program: Program, target: Target, variant: Variant) -> Knobs:
     sms = knobs.sms or target.sms
     weights = {weight.name: weight for weight in program.weights}
-    _, layer = max(program.stages, key=lambda stage: stage[0] * len(stage[1]))
+    layer = max(program.stages, key=lambda stage: stage.repeat * len(stage.phases)).phases
     products = [op for ops in layer for op in ops if isinstance(op, Product)]
     matrices = [
         (op.rows / weights[m].depth, op.columns * weights[m].column_bytes) for op in products for m in op.matrices

@@ -6,15 +6,44 @@ Here an op's output is named after its node, and its weights after the model's p
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import takewhile
+from math import prod
 
 import numpy as np
 
 from megac.errors import UnsupportedModelError
 from megac.ir import block
-from megac.ir.expr import Apply, Const, Dot, Expr, Load, Select, Total, loads, rewrite, totals
-from megac.ir.graph import Constant, Elementwise, Graph, Heads, Join, MatVec, Node, Source, Sum, Top, View
+from megac.ir.expr import Apply, Const, Dot, Expr, Load, Lookup, Select, Total, loads, rewrite, totals
+from megac.ir.graph import (
+    Constant,
+    Conv,
+    Delta,
+    Elementwise,
+    Graph,
+    Heads,
+    Join,
+    MatVec,
+    Node,
+    Rows,
+    Source,
+    Sum,
+    Top,
+    View,
+)
 from megac.ir.index import Index, Ints, Mask, fit
-from megac.ir.ops import Attention, Choose, Experts, Map, Op, Product, Route, Work, buffers_read
+from megac.ir.ops import (
+    Attention,
+    Choose,
+    Convolution,
+    Experts,
+    Map,
+    Op,
+    Product,
+    Recurrence,
+    Recurrent,
+    Route,
+    Work,
+    buffers_read,
+)
 from megac.schedule.cuts import node_depths, stored_nodes
 
 
@@ -34,7 +63,7 @@ def fuse(graph: Graph, sms: int, decoding: bool = True) -> list[list[Op]]:
         phases[place].append(op)
         ready[op.output] = place + 1
     head = phases[-1][-1]
-    if not isinstance(head, Product) or head.experts or (graph.exports and len(phases[-1]) > 1):
+    if not isinstance(head, Product) or head.experts or head.blocks > 1 or (graph.exports and len(phases[-1]) > 1):
         raise _refusal(head.label, "makes the logits by more than elementwise work on a matrix product")
     return [*phases, [Choose("choose", head.output)]]
 
@@ -57,7 +86,16 @@ def _ops(graph: Graph, decoding: bool) -> list[Work]:
                     break
                 needed.update(buffers_read(ops[-1]))
         else:
-            return ops[::-1]
+            return _with_offsets(ops[::-1])
+
+
+def _with_offsets(ops: list[Work]) -> list[Work]:
+    """The recurrent state is laid out in the model's order, so every schedule and the prefill agree on it."""
+    end = 0
+    for place, op in enumerate(ops):
+        if isinstance(op, Recurrent):
+            ops[place], end = replace(op, offsets=(end,)), end + block.recurrent_words(op)
+    return ops
 
 
 def _exporting(op: Work, root: int, graph: Graph) -> Work:
@@ -88,7 +126,7 @@ class _Inliner:
     decoding: bool
     moves: set[int] = field(default_factory=set)  # the views and joins that were inlined
 
-    # While an input of a product or of attention is built: its depth, and the elements that its totals run over.
+    # While an input that may have totals is built: its depth, and the elements that its totals run over.
     # The op computes maps of that depth again, and does not wait for them. Those of depth 0 start the loop.
     depth: int = 0
     span: int = 0
@@ -105,11 +143,21 @@ class _Inliner:
             case Heads(head_size=size) if size > block.MAX_HEAD_SIZE:
                 raise _refusal(node.module, f"has heads of size {size}, above {block.MAX_HEAD_SIZE}")
             case Heads() as shape:
-                query, key, value = (self.input(arg, shape.head_size) for arg in node.args)
-                return Attention(node.module, query, key, value, shape, f"cache{self.root}", output)
+                query, key, value = (self.input(arg, shape.head_size) for arg in node.args[:3])
+                sink = self.fixed(node.args[3], "sinks") if node.args[3:] else None
+                # Layers with the very same keys and values name one cache.
+                cache = "cache{}_{}".format(*node.args[1:3])
+                return Attention(node.module, query, key, value, shape, cache, output, sink=sink)
+            case Conv(taps):
+                weights = self.fixed(node.args[1], "taps")
+                return Convolution(node.module, self.whole(node.args[0]), weights, node.size, taps, output, ())
+            case Delta() as rule:
+                query, key = (self.input(arg, rule.key_size) for arg in node.args[:2])
+                value, decay, rate = map(self.whole, node.args[2:])
+                return Recurrence(node.module, query, key, value, decay, rate, rule, output, ())
             case Top(count, softmax):
-                size = self.graph.nodes[node.args[0]].size
-                return Route(node.module, self.whole(node.args[0]), size, count, softmax, output)
+                size, (score, *values) = self.graph.nodes[node.args[0]].size, map(self.whole, node.args)
+                return Route(node.module, score, size, count, softmax, output, *values)
             case Sum(width):
                 return Map(node.module, self.whole(node.args[0]), node.size, width, output)
         return Map(node.module, self.whole(self.root), node.size, 1, output)
@@ -119,7 +167,8 @@ class _Inliner:
         dots = [nodes[place] for place in self.stored[self.root]]
         matrices = [dot.operation for dot in dots if isinstance(dot.operation, MatVec)]
         vector, *route = dots[0].args
-        x, result = self.input(vector, nodes[vector].size), self.whole(self.root)
+        blocks, result = matrices[0].blocks, self.whole(self.root)
+        x = self.input(vector, nodes[vector].size) if blocks == 1 else self.whole(vector)
         if self.decoding:
             x, result = _scale_after(x, result)
         axis, firsts = matrices[0].stack, tuple(matrix.first_row for matrix in matrices)
@@ -128,13 +177,20 @@ class _Inliner:
             x,
             tuple(matrix.weight for matrix in matrices),
             dots[0].size,
-            nodes[vector].size,
+            nodes[vector].size // blocks,
             result,
             output,
             picks=self.root == len(nodes) - 1,
             first_rows=firsts if any(firsts) else (),
             experts=Experts(f"node{route[0]}", nodes[route[0]].size // 2, axis) if axis else None,
+            blocks=blocks,
         )
+
+    def fixed(self, place: int, what: str) -> Expr:
+        expr = self.whole(place)
+        if any(load.space != "weight" for load in loads(expr)):
+            raise _refusal(self.node.module, f"has {what} that change from token to token")
+        return expr
 
     def input(self, place: int, span: int) -> Expr:
         self.depth, self.span = self.depths[place] * self.decoding, span
@@ -167,6 +223,10 @@ class _Inliner:
                 return Const(value)
             case Source(space, name):
                 return Load(space, name, _fit(ids, care, node.size))
+            case Rows(name):
+                rows, *others = self.graph.parameters[name].shape
+                first = Load("weight", name, _fit(ids % (width := prod(others)), care, width))
+                return Lookup(rows, width, (first, self.inline(node.args[0], ids // width, care)))
             case Elementwise(function):
                 built = {arg: self.inline(arg, ids, care) for arg in set(node.args)}
                 return Apply(function, tuple(built[arg] for arg in node.args))

@@ -9,7 +9,7 @@ from megac.errors import UnsupportedModelError
 from megac.ir import block
 from megac.ir.graph import ITEM_BYTES, DType
 from megac.ir.ops import Attention, Choose, Product, Sample
-from megac.ir.schedule import Arena, Buffer, Cache, Counter, Schedule, Stage, Weight, program_order
+from megac.ir.schedule import Arena, Buffer, Cache, Counter, Schedule, Stage, Weight, program_order, shortened
 
 _SHORT_RING = 4  # slots
 _LINE_WORDS = 32  # counters and buffers start on cache lines of their own
@@ -33,7 +33,7 @@ def taggable(stages: tuple[Stage, ...], sizes: dict[str, int]) -> set[str]:
         op.ordinals for op in ops if isinstance(op, Sample)
     }
     unread = {name: np.zeros(size, bool) for name, size in sizes.items()}
-    for place, _ in program_order(tuple(replace(stage, repeat=min(stage.repeat, 3)) for stage in stages)):
+    for place, _ in program_order(shortened(stages, 3)):
         tasks = phases[place].tasks
         for region in {region for task in tasks for region in task.reads if region.buffer in sizes}:
             unread[region.buffer][region.start : region.stop] = False
@@ -61,7 +61,15 @@ def plan_arena(
 
 def plan_caches(stages: tuple[Stage, ...], positions: int, dtype: DType) -> tuple[Cache, ...]:
     return tuple(
-        Cache(op.cache, stage.repeat, op.shape.kv_heads, positions, op.shape.head_size, dtype)
+        Cache(
+            op.cache,
+            max(op.layers) + 1 if op.layers else stage.repeat,
+            op.shape.kv_heads,
+            positions,
+            op.shape.head_size,
+            dtype,
+            1 if op.shape.latent else 2,
+        )
         for stage in stages
         for phase in stage.phases
         for op in phase.ops
@@ -74,6 +82,7 @@ def packed(weights: tuple[Weight, ...], stages: tuple[Stage, ...]) -> tuple[Weig
     products = [op for stage in stages for phase in stage.phases for op in phase.ops if isinstance(op, Product)]
     starts = [(name, first) for op in products for name, first in op.starts()]
     aligned = {name for name, _ in starts} - {name for name, first in starts if first % block.UNIT_ROWS}
+    aligned -= {name for op in products if op.blocks > 1 for name in op.matrices}
 
     def whole(weight: Weight) -> bool:
         rows, row_bytes = weight.shape[0], weight.shape[-1] * ITEM_BYTES[weight.dtype]
@@ -95,7 +104,9 @@ def least_chunk(stages: tuple[Stage, ...], most: int) -> int:
 
 def fit_ring(schedule: Schedule, reserved: int = 0) -> Schedule:
     """Shrink the ring to the shared memory that is left. A short ring takes room from the rounds' sums."""
-    for slots in range(schedule.ring.slots, 0, -1):
+    wide = any(isinstance(op, Attention) and block.is_wide(op.shape) for _, op in schedule.ops())
+    least = block.WIDE_SLOTS if wide else 1
+    for slots in range(max(least, schedule.ring.slots), least - 1, -1):
         for dots in block.ROUND_DOTS[: 1 if slots > _SHORT_RING else None]:
             ring = replace(schedule.ring, slots=slots, in_flight=min(slots, schedule.ring.in_flight), round_dots=dots)
             if block.shared_bytes(replace(schedule, ring=ring)) + reserved <= schedule.target.shared_bytes:

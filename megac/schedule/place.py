@@ -10,7 +10,21 @@ import numpy as np
 from megac.ir import block
 from megac.ir.expr import Load, loads, totals
 from megac.ir.index import Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, extent, unhandled
+from megac.ir.ops import (
+    Attention,
+    Choose,
+    Convolution,
+    Map,
+    Op,
+    Product,
+    Recurrence,
+    Route,
+    Sample,
+    SplitKV,
+    extent,
+    operands,
+    unhandled,
+)
 from megac.ir.schedule import Phase, Region, Task
 from megac.schedule.knobs import Knobs
 
@@ -39,9 +53,10 @@ class Placer:
         tasks: list[Task] = []
         counts = self._share(ops)
         # Attention takes the last SMs, which small products and the first splits of a split-KV op leave idle.
-        sm = self.sms - sum(counts) if isinstance(ops[0], Attention) else 0
+        # So does a convolution, while the first SMs load the state for the recurrence that follows.
+        sm = self.sms - sum(counts) if isinstance(ops[0], Attention | Convolution) else 0
         for number, (op, count) in enumerate(zip(ops, counts, strict=True)):
-            staged = _staged(op) if isinstance(op, Product) else ()
+            staged = _staged(op) if isinstance(op, Product) and op.blocks == 1 else ()
             for start, stop in pairwise(self._edges(op, range(sm, sm + count))):
                 self.streamed[sm] += (stop - start) * _cost(op) // extent(op) * isinstance(op, Product | Attention)
                 reads, writes = _regions(op, sm, start, stop)
@@ -60,12 +75,16 @@ class Placer:
 
     def _grain(self, op: Op) -> int:
         """The least work that is worth an SM."""
+        if isinstance(op, Product) and op.blocks > 1:  # a task takes its blocks in turn, so it had better lie in one
+            rows, most = op.rows // op.blocks, max(1, self.sms // op.blocks)
+            return rows // max(n for n in range(1, most + 1) if n == 1 or rows % (n * block.UNIT_ROWS) == 0)
         if isinstance(op, Product):
             unit = self.unit_rows[op.matrices[0]]
             return -(-(self.knobs.rows or unit) // unit) * unit
         if isinstance(op, Attention):
             return op.together
-        return 32 * block.WARPS if isinstance(op, Map) and op.width == 1 else 1
+        by_thread = isinstance(op, Convolution) or (isinstance(op, Map) and op.width == 1)
+        return 32 * block.WARPS if by_thread else 1
 
     def _grains(self, op: Op) -> int:
         return -(-extent(op) // self._grain(op))
@@ -96,6 +115,10 @@ def _cost(op: Op) -> int:
             return op.rows * op.columns * len(op.matrices)
         case Attention() | SplitKV():
             return 2 * _TYPICAL_POSITIONS * op.shape.heads * op.shape.head_size // op.together
+        case Convolution():
+            return 256 * op.channels
+        case Recurrence():
+            return 16 * op.shape.heads * op.shape.key_size * op.shape.value_size
         case Map():
             return 256 * op.size * op.width
         case Route() | Sample() | Choose():
@@ -115,18 +138,35 @@ def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tupl
         case Product():
             output = Region(op.output, 2 * sm, 2 * sm + 2) if op.picks else Region(op.output, start, stop)
             ordinals = [Region(op.ordinals, start, stop)] if op.ordinals else []
-            return _read(loads(op.result, into_totals=False), np.arange(start, stop)), _merge([output, *ordinals])
+            reads = _read(loads(op.result, into_totals=False), np.arange(start, stop))
+            if op.blocks > 1:
+                first, last = (row * op.blocks // op.rows for row in (start, stop - 1))
+                reads += _read(loads(op.input), np.arange(first * op.columns, (last + 1) * op.columns))
+            return reads, _merge([output, *ordinals])
+        case Convolution():
+            return _read(loads(op.input), np.arange(start, stop)), (Region(op.output, start, stop),)
+        case Recurrence():
+            return _recurrence_regions(op, start, stop)
         case Map():
             terms = np.arange(start * op.width, stop * op.width)
             return _read(loads(op.term), terms), (Region(op.output, start, stop),)
         case Route():
-            return _read(loads(op.score), np.arange(op.size)), (Region(op.output, 0, 2 * op.count),)
+            return _read(operands(op), np.arange(op.size)), (Region(op.output, 0, 2 * op.count),)
         case Attention() | SplitKV():
             return _attention_regions(op, start, stop)
         case Sample() | Choose():
             raise AssertionError("the step's end is placed as a whole")
         case _:
             unhandled(op)
+
+
+def _recurrence_regions(op: Recurrence, start: int, stop: int) -> tuple[list[Region], tuple[Region, ...]]:
+    shape, columns = op.shape, (op.first_column(start), op.first_column(stop))
+    heads = np.arange(start // op.head_tiles, (stop - 1) // op.head_tiles + 1)
+    first, last = heads[[0, -1]] * shape.groups // shape.heads
+    reads = _read(loads(op.query, op.key), np.arange(first * shape.key_size, (last + 1) * shape.key_size))
+    reads += _read(loads(op.value), np.arange(*columns)) + _read(loads(op.decay, op.rate), heads)
+    return reads, (Region(op.output, *columns),)
 
 
 def _attention_regions(op: Attention | SplitKV, start: int, stop: int) -> tuple[list[Region], tuple[Region, ...]]:
@@ -153,11 +193,12 @@ def _partials(split_kv: SplitKV, start: int, stop: int) -> list[Region]:
     return [Region(split_kv.output, first + start * words, first + stop * words) for first in firsts]
 
 
-def _read(operands: list[Load], places: Ints) -> list[Region]:
+def _read(loaded: list[Load], places: Ints) -> list[Region]:
+    """In any pass."""
     regions = []
-    for load in operands:
+    for load in loaded:
         if load.space == "buffer" and len(places):
-            words = np.unique(load.index.at(places))
+            words = np.unique(np.add.outer(load.index.at(places), load.shifts or 0))
             runs = np.split(words, np.flatnonzero(np.diff(words) > 1) + 1)
             regions += [Region(load.name, int(run[0]), int(run[-1]) + 1) for run in runs]
     return regions

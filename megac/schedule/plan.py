@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from megac.ir import block
 from megac.ir.graph import DType, Graph, MatVec
-from megac.ir.ops import Choose, Product, Sample, SplitKV
+from megac.ir.ops import Choose, Product, Recurrent, Sample, SplitKV
 from megac.ir.schedule import Precision, Ring, Schedule, Stage
 from megac.ir.speculation import CONTROL_BYTES
 from megac.ir.target import Target
@@ -14,7 +14,7 @@ from megac.schedule.fuse import fuse
 from megac.schedule.head import head_alone
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.place import Placer
-from megac.schedule.roll import Phases, roll
+from megac.schedule.roll import Loop, Phases, roll
 from megac.schedule.split import Splitter
 from megac.schedule.waits import add_waits
 
@@ -26,24 +26,28 @@ def plan(
     max_context: int,
     knobs: Knobs | None = None,
     variant: Variant | None = None,
+    skips: bool = True,
 ) -> Schedule:
+    """Without `skips`, every phase runs in every pass, as in the schedules of format versions 1 to 3."""
     knobs, variant = knobs or Knobs(), variant or Variant()
     sms, cached = knobs.sms or target.sms, cache_dtype(graph, precision)
     phases, graph = head_alone(graph) if variant.head_alone else (fuse(graph, sms, knobs.fuse), graph)
     if variant.head_alone:  # a row's position is then its line of the tables
         max_context = max(max_context, variant.batch)
     (head,) = (op for op in phases[-2] if isinstance(op, Product))
-    program = roll(phases, graph)
-    sampler = _add_sampler(program.stages[-1][1], variant.batch) if variant.samples else None
+    program = roll(phases, graph, skips)
+    sampler = _add_sampler(program.stages[-1].phases, variant.batch) if variant.samples else None
 
     knobs = with_defaults(knobs, program, target, variant)
     units = {weight.name: block.unit_rows(weight) for weight in program.weights}
     splitter = Splitter(knobs, sms, variant.batch, max_context, cached, target.shared_bytes)
 
-    def stage(repeat: int, body: Phases) -> Stage:
-        return Stage(repeat, tuple(map(Placer(sms, knobs, sampler, head.rows, units).place, splitter.split(body))))
+    def stage(loop: Loop) -> Stage:
+        place = Placer(sms, knobs, sampler, head.rows, units).place
+        split = ((own, loop.skips.get(k, ())) for k, ops in enumerate(loop.phases) for own in splitter.split(ops))
+        return Stage(loop.repeat, tuple(replace(place(ops), skips=skipped) for ops, skipped in split))
 
-    stages = tuple(stage(repeat, body) for repeat, body in program.stages)
+    stages = tuple(map(stage, program.stages))
     sizes = memory.buffer_sizes(stages)
     stamped = {op.output for stage in stages for phase in stage.phases for op in phase.ops if isinstance(op, SplitKV)}
     tagged = memory.taggable(stages, sizes) - stamped if knobs.tagged else set()
@@ -63,6 +67,7 @@ def plan(
         stages=stages,
         batch=variant.batch,
         states=sum(graph.nodes[place].size for place in graph.exports),
+        recurrent=sum(block.recurrent_words(op) for ops in phases for op in ops if isinstance(op, Recurrent)),
     )
     return memory.fit_ring(schedule, (CONTROL_BYTES + 15) * variant.speculates)
 

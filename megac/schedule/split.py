@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from megac.ir import block
-from megac.ir.graph import ITEM_BYTES, DType, Heads
+from megac.ir.graph import DType, Heads
 from megac.ir.ops import Attention, Op, Split, SplitKV
 from megac.schedule.knobs import Knobs
 from megac.schedule.roll import Phases
@@ -23,23 +23,19 @@ class Splitter:
     dtype: DType  # of the caches
     shared_bytes: int
 
-    def split(self, body: Phases) -> Phases:
-        """Put a phase of split-KV ops before each phase whose attention can have a long past."""
-        phases: Phases = []
-        for ops in body:
-            split_kvs: list[Op] = []
-            rest = list(ops)
-            for place, op in enumerate(ops):
-                if isinstance(op, Attention):
-                    rest[place], split_kv = self._attention(op, self.sms // sum(isinstance(o, Attention) for o in ops))
-                    split_kvs += [split_kv] if split_kv else []
-            phases += [split_kvs, rest] if split_kvs else [rest]
-        return phases
+    def split(self, ops: list[Op]) -> Phases:
+        """A phase; and before it one of split-KV ops, if its attention can have a long past."""
+        split_kvs: list[Op] = []
+        rest = list(ops)
+        for place, op in enumerate(ops):
+            if isinstance(op, Attention):
+                rest[place], split_kv = self._attention(op, self.sms // sum(isinstance(o, Attention) for o in ops))
+                split_kvs += [split_kv] if split_kv else []
+        return [split_kvs, rest] if split_kvs else [rest]
 
     def _attention(self, op: Attention, sms: int) -> tuple[Attention, SplitKV | None]:
         knobs, shape, alone = self.knobs, op.shape, self.batch == 1
-        strips = -(-shape.head_size * ITEM_BYTES[self.dtype] // block.STRIP_BYTES)
-        a_slot = max(1, block.SLOT_BYTES // (2 * strips * block.STRIP_BYTES * block.KV_ROWS)) * block.KV_ROWS
+        a_slot = max(1, block.tile_blocks(shape, self.dtype) // (1 if shape.latent else 2)) * block.KV_ROWS
         # A batch always splits, or one SM would read for each row in turn.
         above = _UNSPLIT_SLOTS * a_slot * alone if knobs.split_above is None else knobs.split_above
         merged = _MERGED_BYTES * shape.kv_heads // (8 * shape.head_size * sms)
@@ -57,14 +53,12 @@ class Splitter:
         evenly = -(-group // -(-group // block.MAX_TOGETHER))
         # Queries beyond a warp's eight cost more than they save, up to several thousand positions.
         bundle = min(max(2, block.MAX_TOGETHER // group), _BUNDLED_NUMBERS // (group * max(32, shape.head_size)))
-        bundle = min(self.batch, knobs.bundle or max(1, bundle))
+        bundle = 1 if block.is_wide(shape) else min(self.batch, knobs.bundle or max(1, bundle))
+        label = f"{op.label}:split_kv"
         split_kv = SplitKV(
-            f"{op.label}:split_kv", op.query, shape, op.cache, partials, op.windows, evenly, self.batch, split, bundle
+            label, op.query, shape, op.cache, partials, op.windows, evenly, self.batch, split, bundle, op.layers
         )
-        if (
-            not knobs.bundle
-            and block.attention_bytes(split_kv, self.batch, self.dtype == "float32") > self.shared_bytes // 3
-        ):
+        if not knobs.bundle and block.attention_bytes(split_kv, self.batch, self.dtype) > self.shared_bytes // 3:
             split_kv = replace(split_kv, bundle=1)  # the ring needs the room more
         return replace(op, partials=partials), split_kv
 

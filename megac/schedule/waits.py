@@ -2,7 +2,8 @@
 
 A phase has one counter. An op waits for the earlier phases that it conflicts with, unless its SMs
 already know them to be done. The KV cache needs no wait of its own: the hand-over of the picks is
-fenced, joins all SMs, and lies between an append and the next step's read or rewrite. The ring's producer knows
+fenced, joins all SMs, and lies between an append and the next step's read or rewrite. Nor does the recurrent
+state, of which each word is one task's alone. The ring's producer knows
 nothing of its SM's waits, so a product with experts leads with a wait of its own for their route.
 A split-KV op's partials need none either: their stamps say when they are there. While idle it skips its waits unless
 it signals, so its SM learns nothing from them.
@@ -14,7 +15,7 @@ from functools import cache, reduce
 from operator import and_, or_
 
 from megac.ir.ops import Attention, Product, Route, SplitKV
-from megac.ir.schedule import Phase, Region, Signal, Stage, Task, Wait, program_order
+from megac.ir.schedule import Phase, Region, Signal, Stage, Task, Wait, program_order, shortened
 from megac.schedule.knobs import Knobs
 
 _PASSES, _STEPS = 3, 2  # enough to meet every conflict: within a pass, between passes, between steps
@@ -65,7 +66,7 @@ def _leads(stages: tuple[Stage, ...], phases: list[Phase], plain: set[str]) -> d
     """As `_derive`, for the producer. In a loop, a route may come from before it or from its last pass."""
     leads: dict[tuple[int, int], dict[int, bool]] = defaultdict(dict)
     writers: dict[str, int] = {}
-    for place, _ in program_order(tuple(replace(stage, repeat=min(stage.repeat, 2)) for stage in stages)):
+    for place, _ in program_order(shortened(stages, 2)):
         for number, op in enumerate(phases[place].ops):
             if isinstance(op, Product) and op.experts:
                 leads[place, number][writers[op.experts.route]] = op.experts.route in plain
@@ -110,8 +111,7 @@ def _derive(
     waits: dict[tuple[int, int], dict[int, bool]] = defaultdict(dict)
     on_sm: dict[int, _Known] = defaultdict(_Known)
     latest: dict[int, _Known] = {}  # what a wait for each phase's last run tells; the newest is last
-    short = tuple(replace(stage, repeat=min(stage.repeat, _PASSES)) for stage in stages)
-    for run, (place, _) in enumerate(list(program_order(short)) * _STEPS):
+    for run, (place, _) in enumerate(list(program_order(shortened(stages, _PASSES))) * _STEPS):
         for op in range(len(phases[place].ops)):
             sms = [on_sm[task.sm] for task in phases[place].tasks if task.op == op]
             done, visible = reduce(and_, (sm.done for sm in sms)), reduce(and_, (sm.visible for sm in sms))

@@ -12,6 +12,7 @@ from megac.validator.deadlock import deadlock
 from megac.validator.experts import experts
 from megac.validator.exports import exports
 from megac.validator.races import races
+from megac.validator.recurrent import recurrent
 from megac.validator.split_kv import split_kvs
 from megac.validator.verdict import Problem
 
@@ -27,10 +28,12 @@ CHECKS: tuple[Callable[[Schedule], Iterator[Problem]], ...] = (
     experts,
     split_kvs,
     exports,
+    recurrent,
     form.packing,
     form.storage,
     form.reset,
     form.resources,
+    footprint.shifts,
     footprint.bounds,
     footprint.declared,
     footprint.in_place,

@@ -14,11 +14,15 @@ def exports(schedule: Schedule) -> Iterator[Problem]:
     So one task writes each place, and the order of its queue covers a position that a later step writes again.
     """
     spans = []
-    for stage, op in schedule.ops():
+    for stage, phase, op in ((s, p, op) for s in schedule.stages for p in s.phases for op in p.ops):
         if isinstance(op, Product | Map) and op.exports:
             if len(op.exports) != stage.repeat or getattr(op, "picks", False):
                 yield Problem("exports", f"{op.label} must not pick, and needs a place in the states for each pass.")
-            spans += [(start, start + extent(op)) for start in op.exports if start != -1]
+            spans += [
+                (start, start + extent(op))
+                for k, start in enumerate(op.exports)
+                if start != -1 and k not in phase.skips
+            ]
     spans.sort()
     if [0, *(stop for _, stop in spans)] != [*(start for start, _ in spans), schedule.states]:
         yield Problem("exports", f"The exports overlap, or do not fill the {schedule.states} states of a position.")

@@ -2,23 +2,76 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from megac.ir.expr import Load, loads, totals
+from megac.ir.expr import Load, loads, lookups, totals
 from megac.ir.index import IDENTITY, Ints
-from megac.ir.ops import Attention, Choose, Map, Op, Product, Route, Sample, SplitKV, formulas, unhandled
-from megac.ir.schedule import Region, Schedule, Task
+from megac.ir.ops import (
+    TILE_COLUMNS,
+    Attention,
+    Choose,
+    Convolution,
+    Map,
+    Op,
+    Product,
+    Recurrence,
+    Route,
+    Sample,
+    SplitKV,
+    formulas,
+    operands,
+    unhandled,
+)
+from megac.ir.schedule import Region, Schedule, Stage, Task
 from megac.validator.form import domain
 from megac.validator.verdict import Problem, region_name, task_name
 
 
 def _evaluations(op: Op) -> Iterator[tuple[str, Load]]:
-    """Each load, with the field whose elements it is evaluated for. A product's totals run over its input's."""
+    """Each load, with the field whose elements it is evaluated for. A product's totals run over its input's.
+
+    A load that shifts from pass to pass counts once for each place.
+    """
     for field, expr in formulas(op).items():
-        yield from ((field, load) for load in loads(expr, into_totals=False))
-        yield from (("input" if isinstance(op, Product) else field, load) for load in loads(*totals(expr)))
+        summed = "input" if isinstance(op, Product) else field
+        for own, found in (field, loads(expr, into_totals=False)), (summed, loads(*totals(expr))):
+            for load in found:
+                offsets = (load.index.offset + shift for shift in sorted(set(load.shifts)) or [0])
+                yield from ((own, replace(load, index=replace(load.index, offset=offset))) for offset in offsets)
+
+
+def shifts(schedule: Schedule) -> Iterator[Problem]:
+    """A task declares what any of its passes reads. That is as good as one read of it all, if no pass writes there."""
+    for stage in schedule.stages:
+        written = {getattr(op, "output", None) for phase in stage.phases for op in phase.ops}
+        for phase in stage.phases:
+            for op, load in ((own, load) for own in phase.ops for load in operands(own) if load.shifts):
+                fits = len(load.shifts) == stage.repeat and min(load.shifts) >= 0 and load.index.top is None
+                taken = fits and {load.shifts[layer] for layer in stage.passes(phase)} == set(load.shifts)
+                if not taken or load.space != "buffer" or load.name in written:
+                    message = f"{op.label} must shift, for each pass, within a buffer that its stage does not write."
+                    yield Problem("shifts", message)
+
+
+def _cache_faults(op: Attention, stage: Stage, schedule: Schedule, users: int) -> Iterator[str]:
+    cache, shape = next(cache for cache in schedule.caches if cache.name == op.cache), op.shape
+    if cache.positions < schedule.max_context:
+        yield f"appends at {schedule.max_context} positions to {cache.name}, of {cache.positions}"
+    if len(op.windows) not in (0, stage.repeat):
+        yield "has no window for each pass"
+    layers = op.layers or range(stage.repeat)
+    fits = len(layers) == stage.repeat == max(cache.layers, len(layers)) and set(layers) == set(range(cache.layers))
+    if not fits or (cache.sides, cache.heads, cache.head_size) != (
+        1 + (not shape.latent),
+        shape.kv_heads,
+        shape.head_size,
+    ):
+        yield f"has other layers, heads or head size than {cache.name}"
+    if users > 1:
+        yield f"shares {cache.name} with another op"
 
 
 def bounds(schedule: Schedule) -> Iterator[Problem]:
@@ -35,12 +88,15 @@ def bounds(schedule: Schedule) -> Iterator[Problem]:
     vocabulary = schedule.vocabulary()
     cache_users = Counter(op.cache for _, op in schedule.ops() if isinstance(op, Attention))
     for stage, op in schedule.ops():
-        faults = []
+        faults, looked_up = [], lookups(*formulas(op).values())
         used = list(op.matrices) if isinstance(op, Product) else []
         for field, load in _evaluations(op):
             places, size = load.index.over(0, domain(op, field)), sizes[load.space][load.name]
             if places.min() < 0 or places.max() >= size:
                 faults.append(f"reads {load.name}[{places.min()}:{places.max() + 1}], which has {size} elements")
+            for lookup in (lookup for lookup in looked_up if lookup.args[0] == load):
+                if min(lookup.rows, lookup.width) < 1 or places.max() + (lookup.rows - 1) * lookup.width >= size:
+                    faults.append(f"looks up one of {lookup.rows} rows of {lookup.width} in {load.name}, past its end")
             if load.space == "embedding" and (*weights[load.name].shape, 0)[0] < vocabulary:
                 faults.append(f"looks up any of {vocabulary} tokens in {load.name}, which has fewer rows")
             passes = tables[load.name].passes if load.space == "table" else ()
@@ -57,15 +113,7 @@ def bounds(schedule: Schedule) -> Iterator[Problem]:
             if op.experts and prod(weights[op.matrices[0]].shape[:2]) > 2**30:
                 faults.append("has more rows of experts than a copy can address")
         if isinstance(op, Attention):
-            cache, shape = caches[op.cache], op.shape
-            if cache.positions < schedule.max_context:
-                faults.append(f"appends at {schedule.max_context} positions to {cache.name}, of {cache.positions}")
-            if len(op.windows) not in (0, stage.repeat):
-                faults.append("has no window for each pass")
-            if (cache.layers, cache.heads, cache.head_size) != (stage.repeat, shape.kv_heads, shape.head_size):
-                faults.append(f"has other layers, heads or head size than {cache.name}")
-            if cache_users[op.cache] > 1:
-                faults.append(f"shares {cache.name} with another op")
+            faults += _cache_faults(op, stage, schedule, cache_users[op.cache])
         yield from (Problem("bounds", f"{op.label} {fault}.") for fault in faults)
     yield from (Problem("bounds", f"No op uses {name}.") for name in caches.keys() - cache_users.keys())
     limits = sizes["buffer"] | {name: cache.heads for name, cache in caches.items()}
@@ -128,11 +176,25 @@ class _Footprint:
             return [Region(op.picks, 0, 2 * self.schedule.sms), Region(op.ordinals, 0, self.schedule.vocabulary())]
         if start == stop:
             return []
+        if isinstance(op, Product) and op.blocks > 1:
+            blocks = np.arange(start, stop) // (op.rows // op.blocks)
+            own = self.touched("input", blocks[0] * op.columns, (blocks[-1] + 1) * op.columns)
+            return own + self.touched("result", start, stop)
+        if isinstance(op, Convolution):
+            return self.touched("input", start, stop)
+        if isinstance(op, Recurrence):
+            regions = []
+            for head, first, end in _tiles(op, task):
+                key = head // (op.shape.heads // op.shape.groups) * op.shape.key_size
+                spans = {"value": (first, end)} | dict.fromkeys(("decay", "rate"), (head, head + 1))
+                spans |= dict.fromkeys(("query", "key"), (key, key + op.shape.key_size))
+                regions += [region for field, span in spans.items() for region in self.touched(field, *span)]
+            return regions
         if isinstance(op, Product):
             route = [Region(op.experts.route, op.experts.count, 2 * op.experts.count)] if op.experts else []
             return self.input + self.touched("result", start, stop) + route
         if isinstance(op, Route):
-            return self.touched("score", 0, op.size)
+            return self.touched("score", 0, op.size) + self.touched("value", 0, op.size)
         if isinstance(op, Map):
             return self.touched("term", start * op.width, stop * op.width)
         if isinstance(op, SplitKV):
@@ -174,9 +236,18 @@ class _Footprint:
         if isinstance(op, Attention):
             size, group, heads = op.shape.head_size, op.shape.heads // op.shape.kv_heads, np.arange(start, stop)
             return [Region(op.output, start * size, stop * size), *_runs(op.cache, heads[heads % group == 0] // group)]
-        if isinstance(op, Product | Map):
+        if isinstance(op, Recurrence):
+            return [Region(op.output, first, end) for _, first, end in _tiles(op, task)]
+        if isinstance(op, Product | Convolution | Map):
             return [Region(op.output, start, stop)]
         unhandled(op)
+
+
+def _tiles(op: Recurrence, task: Task) -> Iterator[tuple[int, int, int]]:
+    """The head of each of a task's tiles, and its range of the values."""
+    size = op.shape.value_size
+    for head, part in (divmod(tile, -(-size // TILE_COLUMNS)) for tile in range(task.start, task.stop)):
+        yield head, head * size + part * TILE_COLUMNS, head * size + min(size, (part + 1) * TILE_COLUMNS)
 
 
 def _runs(buffer: str, words: Ints) -> list[Region]:

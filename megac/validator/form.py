@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from math import isfinite
 
 from megac.ir import block
-from megac.ir.expr import Apply, Dot, Expr, Load, Select, Total, walk
+from megac.ir.expr import Apply, Dot, Expr, Load, Lookup, Select, Total, loads, totals, walk
 from megac.ir.graph import FUNCTIONS
 from megac.ir.ops import (
     Attention,
     Choose,
+    Convolution,
     Map,
     Op,
     Product,
+    Recurrence,
     Route,
     Sample,
     SplitKV,
@@ -22,7 +24,7 @@ from megac.ir.ops import (
     operands,
     unhandled,
 )
-from megac.ir.schedule import Schedule
+from megac.ir.schedule import Schedule, Weight
 from megac.ir.target import BULK_ARCH, SUPPORTED_ARCHS, TARGETS
 from megac.validator.verdict import Problem, task_name
 
@@ -42,7 +44,14 @@ def domain(op: Op, field: str) -> int:
     """For how many elements one of an op's expressions is evaluated."""
     match op:
         case Product():
-            return op.columns if field == "input" else op.rows
+            return op.columns * op.blocks if field == "input" else op.rows
+        case Attention() if field == "sink":
+            return op.shape.heads
+        case Convolution():
+            return op.channels * (1 if field == "input" else op.taps)
+        case Recurrence(shape=rule):
+            sizes = dict.fromkeys(("query", "key"), rule.groups * rule.key_size)
+            return (sizes | {"value": rule.heads * rule.value_size}).get(field, rule.heads)
         case Attention(shape=shape) | SplitKV(shape=shape):
             return (shape.heads if field == "query" else shape.kv_heads) * shape.head_size
         case Map():
@@ -68,12 +77,14 @@ def limits(schedule: Schedule) -> Iterator[Problem]:
         ("max_context", schedule.max_context, MAX_EXTENT),
         ("arena words", arena.words, MAX_ARENA_WORDS),
         *(("passes of a stage", stage.repeat, MAX_PHASES) for stage in stages),
+        *(("passes of a stage with skips", s.repeat, block.MAX_SKIPPING) for s in stages for p in s.phases if p.skips),
         *(("phases of a stage", len(stage.phases), MAX_PHASES) for stage in stages),
         *(("tasks of a phase", len(phase.tasks), MAX_SMS) for phase in schedule.phases()),
         ("phases a step", sum(stage.repeat * len(stage.phases) for stage in stages), MAX_PHASES),
         ("tasks a step", sum(stage.repeat * len(p.tasks) for stage in stages for p in stage.phases), MAX_TASKS),
         *((f"elements of {op.label}", domain(op, field), MAX_EXTENT) for op in ops for field in formulas(op)),
         *((f"the extent of {op.label}", extent(op), MAX_EXTENT) for op in ops if not isinstance(op, Choose)),
+        *((f"blocks of {op.label}", op.blocks, MAX_EXTENT) for op in ops if isinstance(op, Product)),
         *((f"nodes of an expression of {op.label}", count, MAX_NODES) for op, _, count in nodes),
         *((f"sides of {w.name}", max(1, len(w.shape)), MAX_SIDES) for w in schedule.weights),  # A scalar has none.
         *((f"a side of {w.name}", side, MAX_EXTENT) for w in schedule.weights for side in w.shape),
@@ -138,6 +149,8 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
                 faults.append("needs one matrix, or two of one dtype and format")
             elif len(op.first_rows) not in (0, len(matrices)):
                 faults.append("needs a first row for each matrix, or none")
+            elif op.blocks > 1 and not _may_have_blocks(op, matrices[0]):
+                faults.append("has blocks, so it needs plain rows that they divide, and no totals, experts or picks")
             elif op.columns * matrices[0].column_bytes % block.ROW_ALIGNMENT:
                 faults.append(f"has rows that are not a multiple of {block.ROW_ALIGNMENT} bytes")
         elif isinstance(op, Route):
@@ -156,20 +169,37 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
                 faults.append("has a bad window, scale or soft-cap")
             if not shape.causal and any((shape.window, *op.windows)):
                 faults.append("has a window, and is not causal")
+            if any(load.space != "weight" for load in loads(*filter(None, [getattr(op, "sink", None)]))):
+                faults.append("has sinks that are not weights")
+        elif isinstance(op, Convolution):
+            if not 2 <= op.taps <= block.MAX_TAPS or any(load.space != "weight" for load in loads(op.weights)):
+                faults.append(f"must have 2 to {block.MAX_TAPS} taps that are weights")
+        elif isinstance(op, Recurrence):
+            rule = op.shape
+            if rule.groups < 1 or rule.heads % rule.groups or rule.key_size % 4 or rule.key_size > block.MAX_KEY_SIZE:
+                faults.append(f"needs whole groups of heads, and keys of a multiple of 4 up to {block.MAX_KEY_SIZE}")
         elif not isinstance(op, Map | Sample | Choose):  # whose forms the other rules cover
             unhandled(op)
         yield from (Problem("shapes", f"{op.label} {fault}.") for fault in faults)
 
 
+def _may_have_blocks(op: Product, weight: Weight) -> bool:
+    extras = op.experts, op.picks, weight.packed, weight.format, totals(op.input, op.result)
+    return not op.rows % op.blocks and not any(extras)
+
+
 def _expression_faults(op: Op, field: str, expr: Expr) -> Iterator[str]:
-    arity = {Select: 2, Total: 1}
+    arity = {Select: 2, Lookup: 2, Total: 1}
+    sums = isinstance(op, Product) or field in ("query", "key") or (isinstance(op, Attention) and field == "value")
     for node in walk(expr):
         if isinstance(node, Apply) and len(node.args) != FUNCTIONS.get(node.function):
             yield f"applies {node.function!r:.40} to {len(node.args)} arguments, which is no known function"
-        if isinstance(node, Select | Total) and len(node.args) != arity[type(node)]:
+        if isinstance(node, Select | Lookup | Total) and len(node.args) != arity[type(node)]:
             yield f"has a {type(node).__name__.lower()} of {len(node.args)} arguments"
-        if isinstance(node, Total) and (isinstance(op, Map | Route) or any(isinstance(e, Dot) for e in walk(node))):
+        if isinstance(node, Total) and (not sums or any(isinstance(e, Dot) for e in walk(node))):
             yield "has a total of something other than a product's input or a head"
+        if isinstance(node, Lookup) and not any(isinstance(e, Load) and e.space == "weight" for e in node.args[:1]):
+            yield "looks up a row of something other than a weight"
         if isinstance(node, Dot) and not (field == "result" and 0 <= node.matrix < len(getattr(op, "matrices", ()))):
             yield "uses a dot product that it does not have"
         if isinstance(node, Load | Select):
@@ -184,6 +214,10 @@ def _expression_faults(op: Op, field: str, expr: Expr) -> Iterator[str]:
 
 def placement(schedule: Schedule) -> Iterator[Problem]:
     """An SM has at most one task a phase, and the tasks of an op cover it exactly."""
+    for stage in schedule.stages:
+        for phase in (phase for phase in stage.phases if phase.skips):
+            if not set(phase.skips) < set(range(stage.repeat)):
+                yield Problem("placement", "A phase must skip only passes of its stage, and not all of them.")
     for place, phase in enumerate(schedule.phases()):
         busy = Counter(task.sm for task in phase.tasks)
         for task in phase.tasks:
@@ -308,6 +342,9 @@ def resources(schedule: Schedule) -> Iterator[Problem]:
         yield Problem("resources", f"A block can hold 0 to {block.MAX_HELD} slots in registers, not {ring.held}.")
     if not 1 <= ring.in_flight <= ring.slots <= 32:
         yield Problem("resources", f"A ring of {ring.slots} slots with {ring.in_flight} in flight cannot advance.")
+    wide = (op for _, op in schedule.ops() if isinstance(op, Attention) and block.is_wide(op.shape))
+    if ring.slots < block.WIDE_SLOTS and any(wide):
+        yield Problem("resources", f"A wide head takes {block.WIDE_SLOTS} slots at once, and the ring has fewer.")
     if ring.chunk % block.CHUNK_STEP or not 0 < ring.chunk <= block.MAX_CHUNK:
         yield Problem("resources", f"The chunk must be a multiple of {block.CHUNK_STEP} up to {block.MAX_CHUNK}.")
     if (needed := block.shared_bytes(schedule)) > target.shared_bytes:

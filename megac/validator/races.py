@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from megac.ir.index import Mask
-from megac.ir.ops import Experts, SplitKV
+from megac.ir.ops import Attention, Experts, SplitKV, cache_layer
 from megac.ir.schedule import Buffer, Region, Schedule, Wait
 from megac.validator.clocks import Clocks, Times
 from megac.validator.runs import Run, Runs
@@ -148,18 +148,28 @@ def races(schedule: Schedule) -> Iterator[Problem]:
     ]
     splitting = [[task.sm for task in phase.tasks if isinstance(phase.ops[task.op], SplitKV)] for phase in phases]
     clocks, step_length = Clocks(schedule, runs), sum(run.step == 0 for run in runs.all)
+    owners = {op.cache: op for _, op in schedule.ops() if isinstance(op, Attention)}
+    # Each step's last run of each phase on each layer of a cache. Several passes may share a layer.
+    cached = (
+        (run, name) for run in runs.all for name in (reads[run.place].keys() | writes[run.place].keys()) & owners.keys()
+    )
+    last = {(run.step, run.place, name, cache_layer(owners[name], run.layer)): run for run, name in cached}
+
+    def in_last_step(run: Run, place: int, cache: str) -> Run:
+        return last[run.step - 1, place, cache, cache_layer(owners[cache], run.layer)]
+
     for run in runs.all:
         if (run.time - 1) % step_length == 0:
             visible_at_start = clocks.visible.copy()
         for cache in reads[run.place].keys() - histories.keys() if run.step else ():
-            appends = runs.at(run.time - step_length + appenders[cache] - run.place), writes[appenders[cache]][cache]
+            appends = in_last_step(run, appenders[cache], cache), writes[appenders[cache]][cache]
             yield from _check_cache(run, reads[run.place][cache], *appends, visible_at_start)
         for (experts, lead), sm in routed[run.place].items():
             yield from histories[experts.route].check_route(run, sm, experts.count, clocks.lead(run, lead))
         clocks.wait(run)
         for cache in writes[run.place].keys() - histories.keys() if run.step else ():
             for place in readers[cache]:
-                copies = runs.at(run.time - step_length + place - run.place), reads[place][cache]
+                copies = in_last_step(run, place, cache), reads[place][cache]
                 yield from _check_rewrite(run, writes[run.place][cache], *copies, clocks.visible)
         read_masks, write_masks = masks[run.place]
         for history, mask in read_masks:

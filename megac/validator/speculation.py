@@ -53,6 +53,8 @@ def _forms(speculation: Speculation) -> Iterator[Problem]:
             f"A block needs {speculation.shared_bytes} bytes of shared memory, more than {target.name} has.",
         )
     for place, program in enumerate(programs):
+        if program.recurrent and place >= Program.FOLLOW:  # a rejection takes back several of its steps
+            yield Problem("programs", f"{_name(place)} has a recurrent state, which can go back only within one step.")
         blockwise = (speculation.method, place) == (Method.BLOCK, Program.DRAFT)
         if not blockwise and any(isinstance(op, Attention) and not op.shape.causal for _, op in program.ops()):
             yield Problem("programs", f"{_name(place)} lets a row attend to later rows, as only a block of masks may.")
@@ -63,7 +65,8 @@ def _memory(speculation: Speculation) -> Iterator[Problem]:
     programs, method = speculation.programs, speculation.method
     for place in range(0, len(programs), 2):
         first, second = programs[place : place + 2]
-        if (cost.cache_places(first), first.states) != (cost.cache_places(second), second.states):
+        layouts = [(cost.cache_places(own), cost.recurrent_places(own), own.states) for own in (first, second)]
+        if layouts[0] != layouts[1]:
             yield Problem("shared-cache", f"{_name(place)} lays out its cache unlike the program that shares it.")
     readable: dict[tuple[Program, object], Program]
     readable = {(Program.FOLLOW, "target"): Program.VERIFY} if method in (Method.STATE_CHAIN, Method.BLOCK) else {}

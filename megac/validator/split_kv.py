@@ -15,18 +15,18 @@ def split_kvs(schedule: Schedule) -> Iterator[Problem]:
     stamped = {buffer.name for buffer in schedule.arena.buffers if buffer.stamped and not buffer.tagged}
     uses: Counter[object] = Counter()
     for stage in schedule.stages:
-        unmerged: dict[str, SplitKV] = {}
+        unmerged: dict[str, tuple[SplitKV, tuple[int, ...]]] = {}
         for phase in stage.phases:
             for op in phase.ops:
                 uses.update(getattr(op, field, None) for field in ("output", "ordinals", "picks", "partials"))
                 uses.update(load.name for load in operands(op) if load.space == "buffer")
                 if isinstance(op, Attention) and op.partials is not None:
-                    split_kv = unmerged.pop(op.partials, None)
-                    if not split_kv or _past(split_kv) != _past(op):
+                    split_kv, skips = unmerged.pop(op.partials, (None, ()))
+                    if not split_kv or (_past(split_kv), skips) != (_past(op), phase.skips):
                         message = f"No split-KV op like {op.label} writes {op.partials} earlier in its stage."
                         yield Problem("scans", message)
-            unmerged |= {op.output: op for op in phase.ops if isinstance(op, SplitKV)}
-        yield from (Problem("scans", f"No attention merges the partials of {op.label}.") for op in unmerged.values())
+            unmerged |= {op.output: (op, phase.skips) for op in phase.ops if isinstance(op, SplitKV)}
+        yield from (Problem("scans", f"No attention merges the partials of {op.label}.") for op, _ in unmerged.values())
     for op in (op for _, op in schedule.ops() if isinstance(op, SplitKV)):
         above, step, most = op.split.above, op.split.step, op.split.most
         if op.output not in stamped or uses[op.output] != 2:
@@ -36,12 +36,12 @@ def split_kvs(schedule: Schedule) -> Iterator[Problem]:
         if not cuts or op.step_rows != schedule.batch:
             message = f"{op.label} must serve the batch, in at most 1024 splits, in steps of {block.KV_ROWS} positions."
             yield Problem("scans", message)
-        if not 1 <= op.bundle <= schedule.batch:
-            yield Problem("scans", f"{op.label} must bundle 1 to {schedule.batch} rows, not {op.bundle}.")
+        if not 1 <= op.bundle <= (most_rows := 1 if block.is_wide(op.shape) else schedule.batch):
+            yield Problem("scans", f"{op.label} must bundle 1 to {most_rows} rows, not {op.bundle}.")
     for name in {buffer.name for buffer in schedule.arena.buffers if buffer.stamped} - schedule.split_kvs().keys():
         yield Problem("scans", f"{name} is stamped, as only a split-KV op's output may be.")
 
 
 def _past(op: Attention | SplitKV) -> tuple:
     """What decides which keys and values an op attends to."""
-    return op.shape, op.windows, op.cache
+    return op.shape, op.windows, op.cache, op.layers

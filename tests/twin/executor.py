@@ -75,6 +75,14 @@ def encode(description):
     return struct.pack("10Q48x", description.address, description.item_bytes, *sides, *strides, *box)
 
 
+def states_of(caches):
+    """A state of no positions may hold anything."""
+    for own in caches:
+        if own.recurrent and not own.tokens:
+            own.recurrent.words.fill_(torch.nan)
+    return [cache.recurrent.words for cache in caches if cache.recurrent]
+
+
 class TwinExecutor(KernelExecutor):
     """`edit` may change the source first. Each launch takes the next seed."""
 
@@ -100,9 +108,9 @@ class TwinExecutor(KernelExecutor):
         for positions in unwritten:
             positions.fill_(torch.nan)
         own = [self.arena, self.addresses, self.maps, flight.shared, flight.words]
-        own += [self.cache_maps(cache) for cache in caches] + [flight.timeline] * self.records_timeline
+        own += [self.cache_maps(cache) for cache in caches if cache.caches] + [flight.timeline] * self.records_timeline
         self.seed += 1
-        tensors = own + self.inputs + [cache.storage for cache in caches]
+        tensors = own + self.inputs + [cache.storage for cache in caches] + states_of(caches)
         run(self.library, launch, self.schedule.sms, block.shared_bytes(self.schedule), tensors, self.seed)
         flight.running = Ended()
 
@@ -132,6 +140,7 @@ class TwinSpeculator(KernelSpeculator):
             if own.states is not None:
                 own.states[len(own.tokens) :] = torch.nan
             tensors += [program.arena, program.addresses, program.maps, program.cache_maps(own), own.storage]
+            tensors += states_of([own])
             tensors += self.inputs[program]
         self.seed += 1
         tensors = [tensor for tensor in tensors if tensor is not None]

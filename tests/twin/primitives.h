@@ -57,6 +57,10 @@ inline u32 load_acquire(const u32* p) { return load_relaxed(p); }
 inline void store_relaxed(u32* p, u32 word) { twin::store(p, word, 4); }
 inline void store_relaxed(u16* p, u16 half) { twin::store(p, half, 2); }
 inline void store_relaxed(u64* p, u64 word) { twin::store(p, word, 8); }
+inline void store_relaxed4(u32* p, const u32* words) {
+  twin::check_global(p, 16, 16);
+  for (int j = 0; j < 4; j++) store_relaxed(p + j, words[j]);
+}
 inline void increment_relaxed(u32* p) { twin::check_global(p, 4, 4), twin::later(twin::latency(), [p] { ++*p; }); }
 inline void increment_release(u32* p) { twin::land_all(twin::sm()), increment_relaxed(p); }
 inline void store_to_host(u32* p, u32 word) { twin::store(p, word, 4); }

@@ -10,7 +10,8 @@ from megac.models.live.adapters import Slots
 from megac.models.live.values import Values
 
 BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {"forward"}
-_NOT_READ = ("config", "generation_config", "peft_config", "name_or_path", "gradient_checkpointing")
+_NOT_READ: tuple[str, ...] = ("config", "generation_config", "peft_config", "name_or_path", "gradient_checkpointing")
+_NOT_READ += ("rope_deltas",)  # what a model that sees notes of each call's images, for the position ids of the next
 
 
 class Snapshot:

@@ -7,6 +7,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -14,7 +15,7 @@ from transformers import (
 )
 
 from megac.errors import InputError
-from megac.models.load.configs import check_config, not_causal, read_config, read_generation_config
+from megac.models.load.configs import check_config, has_vision, not_causal, read_config, read_generation_config
 from megac.models.load.failures import LOADING, loading
 from megac.models.load.plain import plain_model
 from megac.models.load.saved_adapter import Adapter, find_adapter
@@ -103,5 +104,14 @@ def _from_config(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrai
         config = copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
         vars(config).pop(_BESIDE, None)
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype or torch.float32)
-    return model.eval().requires_grad_(False)
+        auto = AutoModelForImageTextToText if has_vision(config) else AutoModelForCausalLM
+        model = auto.from_config(config, dtype=dtype or config.dtype or config.get_text_config().dtype or torch.float32)
+    return with_experts_by_rows(model.eval().requires_grad_(False))
+
+
+def with_experts_by_rows(model: PreTrainedModel) -> PreTrainedModel:
+    """Experts of [in, out] become transposed views of [out, in], which the kernel reads with no second copy."""
+    for module in (module for module in model.modules() if getattr(module, "is_transposed", False)):
+        for parameter in (parameter for parameter in module.parameters(recurse=False) if parameter.dim() == 3):
+            parameter.data = parameter.data.mT.contiguous().mT
+    return model

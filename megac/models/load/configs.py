@@ -3,7 +3,13 @@
 import os
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.configuration_utils import get_configuration_file
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
@@ -51,10 +57,16 @@ def read_config(source: Source) -> PreTrainedConfig:
     older = {"quant_method": "compressed-tensors"} | older if isinstance(older, dict) else None
     if settings := getattr(config, "quantization_config", None) or nested or older:
         config.quantization_config = settings
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    kinds = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_vision(config) else MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in kinds:
         raise not_causal(f"{source} ({config.model_type})")
-    check_config(config, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], str(source))
+    check_config(config, kinds[type(config)], str(source))
     return config
+
+
+def has_vision(config: PreTrainedConfig) -> bool:
+    """Such a model is loaded with its vision tower, so that it can take images."""
+    return "vision_config" in config.sub_configs and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def read_generation_config(source: Source) -> GenerationConfig:
@@ -90,7 +102,7 @@ def check_config(config: PreTrainedConfig, kind: type, name: str) -> None:
     generates = any(a == kind.__name__ or a.endswith(("CausalLM", "LMHeadModel", "Generation")) for a in saved_as)
     if getattr(config, "is_encoder_decoder", False) or encoder or not generates:
         raise not_causal(f"{name} ({saved_as[0]})")
-    check_sizes({field: getattr(config, field, None) for field in _SIZES}, name)
+    check_sizes({field: getattr(config.get_text_config(decoder=True), field, None) for field in _SIZES}, name)
     if settings := getattr(config, "quantization_config", None):
         schemes.check_settings(settings, name)
 

@@ -56,7 +56,7 @@ class Checkpoint:
             self.adapter.load_into(model)
         if self.quantize:
             return quantised_model(model, self.graph, self.quantize, None, device)
-        return model if self.settings else placed(model, device, None, None)
+        return model if self.settings else load.with_experts_by_rows(placed(model, device, None, None))
 
 
 def placed(

@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from megac.errors import InputError
-from megac.ir.graph import Format, Graph, MatVec, Source, Top
+from megac.ir.graph import Format, Graph, MatVec, Rows, Source, Top
 from megac.models.live.twin import twin
 from megac.quantise import rounding
 from megac.quantise.coded import Coded, Use
@@ -26,9 +26,10 @@ def uses(graph: Graph) -> dict[str, Use]:
     for operation in (node.operation for node in graph.nodes):
         if isinstance(operation, MatVec):
             copy = graph.copies.get(operation.weight)
-            found.setdefault(_source(graph, operation), set()).add(Use(bool(copy and copy.transposed), operation.stack))
-        elif isinstance(operation, Source):
-            found.setdefault(operation.name, set()).add(None)
+            use = None if copy and copy.part else Use(bool(copy and copy.transposed), operation.stack)
+            found.setdefault(_source(graph, operation), set()).add(use)
+        elif isinstance(operation, Source | Rows):
+            found.setdefault(operation.name if isinstance(operation, Source) else operation.weight, set()).add(None)
     return {name: use for name, (use, *others) in found.items() if use and not others}
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import PreTrainedModel
 
 from megac.collector import no_collection
 from megac.errors import UnsupportedModelError
-from megac.ir.graph import ITEM_BYTES, DType, Graph, Heads, MatVec, Node, Parameter, Source
+from megac.ir.graph import ITEM_BYTES, DType, Graph, MatVec, Node, Parameter, Rows, Source
 from megac.models.live.adapters import named_scales
 from megac.models.live.patches import has_users_code
+from megac.models.trace.cache_layers import CacheLayers, cache_layers, cache_windows
 from megac.models.trace.capture import Capture, capture
 from megac.models.trace.derived import Derived
 from megac.models.trace.sequence_axis import MANY, check_tokenwise
@@ -29,7 +29,7 @@ class Traced:
     tables: Tables
     derived: Derived
     sources: dict[str, Parameter]  # the model's own tensors that the graph, the tables and the derived ones depend on
-    cache_layers: list[int]  # for each attention, its layer in a transformers cache
+    cache_layers: CacheLayers
     stateful: str | None  # a user's module that keeps state, so that the graph holds for one token only
     mixes_rows: bool  # whether a user's code makes one row of a batch depend on another
 
@@ -54,13 +54,19 @@ def trace(model: PreTrainedModel, exported: tuple[int, ...] = ()) -> Traced:
     return traced
 
 
-def _trace(model: PreTrainedModel, start: int, exported: tuple[int, ...]) -> Traced:
-    windows, captured = _cache_windows(model), capture(model, 1, start, exported=exported)
+@no_collection()
+def trace_embedded(model: PreTrainedModel, exported: tuple[int, ...]) -> Traced:
+    """The forward that takes `inputs_embeds`, which may do other things than look them up."""
+    return _trace(model, 0, exported, embedded=True)
+
+
+def _trace(model: PreTrainedModel, start: int, exported: tuple[int, ...], embedded: bool = False) -> Traced:
+    windows, captured = cache_windows(model), capture(model, 1, start, 1, exported, embedded)
     translator = Translator(captured, dict(model.named_parameters(remove_duplicate=False)) | named_scales(model))
     nodes, tables, derived = translator.run(), translator.tables, translator.derived
     tensors, copies = translator.matrices.tensors, translator.matrices.copies
-    check_tokenwise(captured, capture(model, MANY, start, exported=exported))
-    layers = _cache_layers(model, nodes, captured, windows)
+    check_tokenwise(captured, capture(model, MANY, start, 1, exported, embedded))
+    layers = cache_layers(model, nodes, captured, windows)
     used = _weights(nodes)
     names = [copies[name][0].tensor if name in copies else name for name in [*used, *tables.lookups.values()]]
     known = {name: _parameter(name, tensors[name]) for name in [*names, *derived.parameters()]}
@@ -69,10 +75,13 @@ def _trace(model: PreTrainedModel, start: int, exported: tuple[int, ...]) -> Tra
     parameters = {name: made.get(name) or known[name] for name in used}
     originals = {name: copy for name, (copy, _) in copies.items()}
     graph = Graph(nodes, parameters, tables.widths, originals, tuple(translator.exports))
-    sources = {name: parameter for name, parameter in known.items() if name not in derived.names.values()}
-    return Traced(
-        graph, tables, derived, sources, layers, captured.stateful, _mixes_rows(model, captured, start, exported)
-    )
+    sources = {
+        name: parameter
+        for name, parameter in known.items()
+        if name not in {*derived.names.values(), *derived.constants}
+    }
+    mixes_rows = not embedded and _mixes_rows(model, captured, start, exported)
+    return Traced(graph, tables, derived, sources, layers, captured.stateful, mixes_rows)
 
 
 def _mixes_rows(model: PreTrainedModel, captured: Capture, start: int, exported: tuple[int, ...]) -> bool:
@@ -84,41 +93,11 @@ def _mixes_rows(model: PreTrainedModel, captured: Capture, start: int, exported:
     return False
 
 
-def _cache_layers(model: PreTrainedModel, nodes: tuple[Node, ...], captured: Capture, windows: list[int]) -> list[int]:
-    """The config may count layers that have been removed from the model. Each that is left must attend once."""
-    traced = [node.operation.window for node in nodes if isinstance(node.operation, Heads)]
-    if traced == windows:
-        return list(range(len(windows)))
-    layers = [layer for layer in captured.attending if isinstance(layer, int) and 0 <= layer < len(windows)]
-    live = {getattr(module, "layer_idx", None) for module in model.modules()} - {None}
-    if not layers or len(layers) != len(live) or set(layers) != live or [windows[k] for k in layers] != traced:
-        raise UnsupportedModelError(
-            f"{type(model).__name__} has cache layers with the windows {windows}, and its calls of transformers' "
-            f"attention hook have {traced}. Run this model with transformers instead."
-        )
-    return layers
-
-
-def _cache_windows(model: PreTrainedModel) -> list[int]:
-    """The window of each cache layer. A trace without a cache would hide any state but keys and values."""
-    try:
-        layers = DynamicCache(config=model.config).layers
-    except Exception as error:
-        raise UnsupportedModelError(f"transformers cannot make a KV cache for this model's config: {error}") from error
-    for place, layer in enumerate(layers):
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            raise UnsupportedModelError(
-                f"Layer {place} of {type(model).__name__} keeps state other than keys and values "
-                f"({type(layer).__name__}), which megac cannot lower. Run this model with transformers instead."
-            )
-    return [getattr(layer, "sliding_window", 0) for layer in layers]
-
-
 def _weights(nodes: tuple[Node, ...]) -> list[str]:
     found = []
     for node in nodes:
         match node.operation:
-            case MatVec(name) | Source("weight" | "embedding", name):
+            case MatVec(name) | Rows(name) | Source("weight" | "embedding", name):
                 found.append(name)
     return found
 

@@ -52,6 +52,14 @@ class Branches(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.__bool__ and (taken := self._follow(args[0])) is not None:
             return taken
+        if (
+            function is torch.nn.functional.linear
+            and args
+            and args[0].dim() > 2
+            and args[0].numel() == args[0].shape[-1]
+        ):
+            # A side of 1 may have any stride, and with some torch would not take this for a product with one matrix.
+            args = args[0].flatten().view(args[0].shape), *args[1:]
         chooses = function is torch.where and len(args) == 3 and not args[0].dim()  # by one condition for all tokens
         if chooses and (taken := self._follow(args[0])) is not None:
             return torch.where(torch.full((), taken, device="cpu"), *args[1:])

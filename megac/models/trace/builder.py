@@ -82,6 +82,16 @@ class Builder:
         """The node that holds the value's elements in row-major order."""
         return self._view(value.node, value.ids.flatten().numpy(), None)
 
+    def origin(self, value: Value) -> Value:
+        """The same elements in the earliest node that has them all, behind any views and concatenations."""
+        node, ids = self.nodes[value.node], value.ids.numpy()
+        match node.operation:
+            case View(index):
+                return self.origin(Value(self, node.args[0], torch.from_numpy(index.at(ids))))
+            case Join(index, bound) if len(sides := np.unique(index.at(ids) >= bound)) == 1:
+                return self.origin(Value(self, node.args[int(sides[0])], value.ids))
+        return value
+
     def apply(self, function: str, *args: Value | float) -> Value:
         values = [arg if isinstance(arg, Value) else self.constant(arg) for arg in args]
         ids = torch.broadcast_tensors(*(value.ids for value in values))

@@ -15,14 +15,16 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from megac.errors import MegacError, UnsupportedModelError
+from megac.ir.graph import GIVEN_EMBEDDINGS
 from megac.models.live.adapters import make_scales_parameters
 from megac.models.live.patches import remove_untraceable, traced_code
 from megac.models.live.state import attributes
 from megac.models.live.twin import twin, widened
 from megac.models.live.values import LIBRARIES, Values, home
-from megac.models.trace import hooks
+from megac.models.trace import hooks, stand_ins
 from megac.models.trace.branches import Branches
 from megac.models.trace.functional import make_functional
+from megac.models.trace.rules import op_name
 
 _TRACING = threading.Lock()  # torch's tracer keeps global state
 
@@ -36,8 +38,10 @@ class Capture:
     position: fx.Node
     parameters: dict[fx.Node, str]
     buffers: dict[fx.Node, torch.Tensor]
+    saved: set[fx.Node]  # those of the buffers that a checkpoint holds
     positions: int  # at which the model takes the branches that were traced
     attending: list[object]  # for each call of attention, the `layer_idx` of its module
+    recurring: list[object]  # the same for each convolution and recurrence
     stateful: str | None  # a user's module that changed itself, or what its forward reads, while it ran
 
 
@@ -84,11 +88,16 @@ def _users_state(shell: torch.nn.Module) -> dict[str, object]:
 
 
 def capture(
-    model: PreTrainedModel, tokens: int = 1, start: int = 0, rows: int = 1, exported: tuple[int, ...] = ()
+    model: PreTrainedModel,
+    tokens: int = 1,
+    start: int = 0,
+    rows: int = 1,
+    exported: tuple[int, ...] = (),
+    embedded: bool = False,
 ) -> Capture:
     """Trace an fp32 twin of the model, so that the graph is the reference's and holds no rounding.
 
-    A branch on the position goes the way that it does at `start`.
+    A branch on the position goes the way that it does at `start`. If `embedded`, the model gets `inputs_embeds`.
     """
     hooks.register()
     shell = twin(model, lambda p: widened(p.to("meta")), lambda b: widened(b).cpu())
@@ -99,6 +108,7 @@ def capture(
     make_scales_parameters(shell)
     if exported:
         hooks.export_hidden_states(shell, exported)
+    stand_ins.install(shell)
     paths, before = _ModulePaths(shell), _users_state(shell)
     parameters = dict(shell.named_parameters(remove_duplicate=False))
     buffers = dict(shell.named_buffers(remove_duplicate=False))
@@ -107,6 +117,9 @@ def capture(
 
     def step(token: torch.Tensor, position: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
         inputs = {"input_ids": token, "position_ids": position, "attention_mask": torch.ones_like(token)}
+        if embedded:
+            width = shell.get_input_embeddings().weight.shape[1]
+            inputs["inputs_embeds"] = hooks.states(inputs.pop("input_ids"), GIVEN_EMBEDDINGS, width)
         given = dict(zip(state, tensors, strict=True))
         options = {"use_cache": False, "return_dict": True}
         with branches:
@@ -131,14 +144,25 @@ def capture(
     make_functional(module.graph)
     token_node, position_node, *rest = module.graph.find_nodes(op="placeholder")
     names, modules = dict(zip(rest, state, strict=True)), dict(shell.named_modules())
-    attentions = module.graph.find_nodes(op="call_function", target=torch.ops.megac.attention.default)
+    saved = {
+        f"{path}.{name}".removeprefix(".")
+        for path, own in shell.named_modules(remove_duplicate=False)
+        for name in own._buffers.keys() - own._non_persistent_buffers_set
+    }
+
+    def layers(*ops: str) -> list[object]:
+        calls = (node for node in module.graph.nodes if getattr(node.target, "namespace", None) == "megac")
+        return [getattr(modules.get(node.meta["module"]), "layer_idx", None) for node in calls if op_name(node) in ops]
+
     return Capture(
         module,
         token_node,
         position_node,
         {node: name for node, name in names.items() if name in parameters},
         {node: buffers[name] for node, name in names.items() if name in buffers},
+        {node for node, name in names.items() if name in saved},
         positions,
-        [getattr(modules.get(node.meta["module"]), "layer_idx", None) for node in attentions],
+        layers("attention"),
+        layers("conv", "delta"),
         next((path for path, state in _users_state(shell).items() if state != before.get(path)), None),
     )

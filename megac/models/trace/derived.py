@@ -5,6 +5,7 @@ for each state of the weights, and the kernel reads the results as it reads any 
 """
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from megac.models.trace.replay import replay
 from megac.models.trace.rules import MAX_VECTOR, MOVEMENTS, RULES, TRANSPOSITIONS, op_name
 
 _MATRIX_PLACE = {"mm": 1, "addmm": 2, "experts": 1, "embedding": 0}  # among each op's arguments
+# Schedules were stored before these had rules. On parameters alone they are still derived, as those schedules expect.
+_LATER_RULES = {"expm1", "log1p", "gt", "lt", "where", "masked_fill", "logical_not", "max", "gather", "scatter"}
+_LATER_RULES |= {"copy", "slice_scatter", "select_scatter"}
 
 
 class Derived:
@@ -27,6 +31,9 @@ class Derived:
             if node in self.live and node not in folded:
                 self.live.update(node.all_input_nodes)
         used = [node for node in nodes if node in self.live and node in folded]
+        self.constants: dict[
+            str, torch.Tensor
+        ] = {}  # what the translator has worked out from buffers, or for each token
         self.names = {node: f"{node.meta['module']}.derived{k}" for k, node in enumerate(used)}
 
     def shapes(self) -> dict[str, torch.Tensor]:
@@ -53,7 +60,8 @@ class Derived:
             return weights[capture.parameters[node]].detach().float()
 
         results = ((name, replay(node, given, capture.module, device)) for node, name in self.names.items())
-        return {name: torch.empty(x.shape, dtype=torch.float32, device=device).copy_(x) for name, x in results}
+        found = chain(results, self.constants.items())
+        return {name: torch.empty(x.shape, dtype=torch.float32, device=device).copy_(x) for name, x in found}
 
 
 def followers(capture: Capture, *inputs: fx.Node) -> set[fx.Node]:
@@ -97,4 +105,4 @@ def _is_beyond(node: Any) -> bool:
     if name in ("mm", "addmm", "bmm"):
         return name == "bmm" or len(node.meta["val"]) > 1
     large = any(arg.meta["val"].numel() > MAX_VECTOR for arg in node.all_input_nodes if "val" in arg.meta)
-    return large or (name not in RULES and name not in MOVEMENTS)
+    return large or name in _LATER_RULES or (name not in RULES and name not in MOVEMENTS)

@@ -26,13 +26,20 @@ PROBED_POSITIONS = 1 << 21
 
 @torch.library.custom_op("megac::attention", mutates_args=())
 def attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int, softcap: float, causal: bool
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+    causal: bool,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     raise NotImplementedError("megac::attention exists only in traces")
 
 
 @attention.register_fake
-def _attention_shape(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: float) -> torch.Tensor:
+def _attention_shape(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> torch.Tensor:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
@@ -49,7 +56,7 @@ def _experts_shape(x: torch.Tensor, weight: torch.Tensor, chosen: torch.Tensor, 
 
 @torch.library.custom_op("megac::states", mutates_args=())
 def states(tokens: torch.Tensor, table: str, width: int) -> torch.Tensor:
-    """For each token, its row of one of the STATE_TABLES."""
+    """For each token, its row of one of the STATE_TABLES, or of GIVEN_EMBEDDINGS."""
     raise NotImplementedError("megac::states exists only in traces")
 
 
@@ -87,12 +94,13 @@ def _experts_hook(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     """The router's weights scale the second product's input, so that its sum over the experts needs no phase."""
-    if module.has_bias:
-        raise UnsupportedModelError(f"{type(module).__name__} has a bias for each expert, which megac cannot lower.")
-    first, activate = (module.gate_up_proj, module._apply_gate) if module.has_gate else (module.up_proj, module.act_fn)
-    hidden = activate(experts(hidden_states, first, top_k_index, module.is_transposed).flatten(0, 1))
-    scaled = hidden.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
-    return experts(scaled, module.down_proj, top_k_index, module.is_transposed)
+    first, activate = ("gate_up_proj", module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
+    hidden = experts(hidden_states, getattr(module, first), top_k_index, module.is_transposed)
+    hidden = hidden + getattr(module, f"{first}_bias")[top_k_index] if module.has_bias else hidden
+    scaled = activate(hidden.flatten(0, 1)).unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+    result = experts(scaled, module.down_proj, top_k_index, module.is_transposed)
+    biases = (module.down_proj_bias[top_k_index] * top_k_weights[..., None]).unbind(1) if module.has_bias else ()
+    return sum(biases, result)
 
 
 def _window(mask_function: Callable[..., torch.Tensor]) -> int:
@@ -131,6 +139,7 @@ def _attention_hook(
     attention_mask: torch.Tensor | None,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     name = type(module).__name__
@@ -142,7 +151,7 @@ def _attention_hook(
     if window == _ODD:
         raise UnsupportedModelError(f"{name} has a mask that is neither causal nor a causal sliding window.")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-    return attention(query, key, value, scale, window, float(softcap or 0), attention_mask.megac_causal), None  # type: ignore[union-attr]
+    return attention(query, key, value, scale, window, float(softcap or 0), attention_mask.megac_causal, s_aux), None  # type: ignore[union-attr]
 
 
 def register() -> None:

@@ -41,10 +41,20 @@ class Matrices:
         whole = self.builder.value(product, args, shape)
         return whole.moved(whole.ids[..., :rows])
 
+    def multiply_blocks(self, x: Value, name: str, first: int, stop: int, transposed: bool) -> Value:
+        """`x` is [blocks, in]. Each line takes rows `first` to `stop` of its own block of the parameter's rows."""
+        (blocks, columns), tensor = x.ids.shape, self.tensors[name]
+        if isinstance(tensor, Coded):
+            raise CannotLower("with a quantised matrix for its latent keys and values")
+        rows, wide = tensor.shape[1] if transposed else stop - first, self._whole(columns, name, block.ROW_ALIGNMENT)
+        copy = f"{name}[{first}:{stop} of {blocks} blocks]{'.T' * transposed}"
+        self.copies[copy] = Copy(name, transposed, (blocks, first, stop)), (blocks * rows, wide)
+        return self.builder.value(MatVec(copy, blocks=blocks), (self.builder.flat(x.padded(wide)),), (blocks, rows))
+
     def halves(self, whole: Value, parts: list[Value]) -> list[Value]:
         """Where the parts are the halves of a product's rows, as a fused gate and up are, make each a product."""
         node = self.builder.nodes[whole.node]
-        if not isinstance(node.operation, MatVec) or len(parts) != 2:
+        if not isinstance(node.operation, MatVec) or node.operation.blocks > 1 or len(parts) != 2:
             return parts
         count = self.builder.nodes[node.args[1]].size // 2 if node.operation.stack == "rows" else 1
         tensor = self.tensors.get(node.operation.weight)

@@ -8,7 +8,9 @@ import torch
 from torch import fx
 
 from megac.errors import UnsupportedModelError
-from megac.ir.graph import Heads
+from megac.ir import block
+from megac.ir.graph import Conv, Delta
+from megac.models.trace import routing
 from megac.models.trace.builder import CannotLower, Value
 
 MAX_VECTOR = 1 << 20  # elements of a parameter that the kernel uses other than as a matrix
@@ -47,6 +49,8 @@ def _divide(x: Value, y: Value | float, rounding_mode: str | None = None) -> Val
 
 
 def _convert(x: Value, dtype: torch.dtype | None = None, **_: Any) -> Value:
+    if dtype is torch.bool:
+        return routing.negation(routing.negation(x))
     if dtype not in (None, torch.float32):
         raise CannotLower(f"to convert an activation to {dtype}")
     return x
@@ -92,17 +96,26 @@ def _stack(values: list[Value], dim: int = 0) -> Value:
     return values[0].builder.concatenate([v.moved(v.ids.unsqueeze(dim)) for v in values], dim)
 
 
+def _slice_scatter(
+    x: Value, part: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Value:
+    first, stop, _ = slice(start, end).indices(x.ids.shape[dim])
+    if step != 1:
+        raise CannotLower("with a step")
+    before, _, after = map(x.moved, x.ids.tensor_split([first, stop], dim))
+    return x.builder.concatenate([before, part, after], dim)
+
+
+def _select_scatter(x: Value, part: Value, dim: int, index: int) -> Value:
+    first = index % x.ids.shape[dim]
+    return _slice_scatter(x, part.moved(part.ids.unsqueeze(dim)), dim, first, first + 1)
+
+
 def _softmax(x: Value, dim: int, half_to_float: bool) -> Value:
     powers = (x - x.builder.top(x, 1, dim)[0]).apply("exp")
     result = powers / _sum(powers, [dim], True)
     x.builder.softmaxes[result.node] = x.builder.flat(x)  # a top-k of it takes it in
     return result
-
-
-def _topk(x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
-    if not largest:
-        raise CannotLower("for the smallest values")
-    return x.builder.top(x, k, dim)
 
 
 def _batched_product(x: Value, y: Value) -> Value:
@@ -112,18 +125,20 @@ def _batched_product(x: Value, y: Value) -> Value:
     return _sum(x.moved(x.ids[:, :, None]) * y.moved(y.ids.mT[:, None]), [-1])
 
 
-def _attention(
-    query: Value, key: Value, value: Value, scale: float, window: int, softcap: float, causal: bool
-) -> Value:
-    (batch, heads, length, size), kv_heads = query.ids.shape, key.ids.shape[1]
-    if (batch, length) != (1, 1) or not key.ids.shape == value.ids.shape == (1, kv_heads, 1, size) or heads % kv_heads:
-        raise CannotLower("with queries, keys and values of unlike shapes")
-    wide = size + -size % 8
-    args = tuple(query.builder.flat(part.padded(wide)) for part in (query, key, value))
-    result = query.builder.value(
-        Heads(heads, kv_heads, wide, scale, window, softcap, wide - size, causal), args, (1, 1, heads, wide)
-    )
-    return result.moved(result.ids[..., :size])
+def _convolution(x: Value, taps: Value) -> Value:
+    if taps.ids.shape[1] > block.MAX_TAPS:
+        raise CannotLower(f"over more than {block.MAX_TAPS} positions")
+    return x.builder.value(Conv(taps.ids.shape[1]), tuple(map(x.builder.flat, (x, taps))), tuple(x.ids.shape))
+
+
+def _delta_rule(query: Value, key: Value, value: Value, decay: Value, rate: Value, corrects: bool) -> Value:
+    (groups, key_size), (heads, value_size) = key.ids.shape[2:], value.ids.shape[2:]
+    if key_size % 4 or key_size > block.MAX_KEY_SIZE:
+        raise CannotLower(f"with a state size that is not a multiple of 4 up to {block.MAX_KEY_SIZE}")
+    if query.ids.shape != key.ids.shape or heads % groups or not decay.ids.numel() == rate.ids.numel() == heads:
+        raise CannotLower("with something other than one decay and one rate for each head")
+    args = tuple(map(value.builder.flat, (query, key, value, decay, rate)))
+    return value.builder.value(Delta(heads, groups, key_size, value_size, corrects), args, tuple(value.ids.shape))
 
 
 def _primitive(function: str) -> Callable[..., Value]:
@@ -131,8 +146,15 @@ def _primitive(function: str) -> Callable[..., Value]:
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    **{name: _primitive(name) for name in ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf")},
-    **{name: _primitive(name) for name in ("mul", "maximum", "minimum")},
+    **{
+        name: _primitive(name)
+        for name in ("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "erf")
+    },
+    **{name: _primitive(name) for name in ("mul", "maximum", "minimum", "gt")},
+    "lt": lambda x, y: x.builder.apply("gt", y, x),
+    "where": routing.where,
+    "masked_fill": lambda x, mask, number: routing.where(mask, number, x),
+    "logical_not": routing.negation,
     "add": lambda x, y, alpha=1: x + (y if alpha == 1 else y * alpha),
     "sub": lambda x, y, alpha=1: x - (y if alpha == 1 else y * alpha),
     "rsub": lambda x, y, alpha=1: x * -alpha + y,
@@ -146,7 +168,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "gelu": _gelu,
     "softplus": _softplus,
     "_softmax": _softmax,
-    "topk": _topk,
+    "topk": routing.topk,
+    "max": routing.maximum,
+    "gather": routing.gather,
+    "scatter": routing.scatter,
     "bmm": _batched_product,
     "zeros_like": lambda x, **_: x.builder.constant(0, tuple(x.ids.shape)),
     "sum": _sum,
@@ -154,6 +179,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "native_layer_norm": _layer_norm,
     "cat": lambda values, dim=0: values[0].builder.concatenate(values, dim),
     "stack": _stack,
+    "slice_scatter": _slice_scatter,
+    "select_scatter": _select_scatter,
+    "copy": lambda x, source, *_: source.moved(source.ids.expand(x.ids.shape)),
     "_to_copy": _convert,
-    "attention": _attention,
+    "conv": _convolution,
+    "delta": _delta_rule,
 }

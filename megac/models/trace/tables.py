@@ -38,7 +38,7 @@ class Tables:
 
     def _name(self, node: fx.Node) -> str:
         name = self._names.setdefault(node, f"table{len(self._names)}")
-        self.widths[name] = node.meta["val"].numel()
+        self.widths[name] = node.meta["val"].numel() * (1 + node.meta["val"].is_complex())
         return name
 
     def lookup(self, node: fx.Node, parameter: str, rows: int) -> str:
@@ -53,7 +53,8 @@ class Tables:
 
     def evaluate(self, node: fx.Node, position: torch.Tensor) -> torch.Tensor:
         inputs = self._capture.buffers | {self._capture.position: position.view(1, 1)}
-        return replay(node, inputs.get, self._capture.module).flatten()
+        values = replay(node, inputs.get, self._capture.module)
+        return (torch.stack([values.real, values.imag], -1) if values.is_complex() else values).flatten()
 
     def compute(
         self, positions: int, weights: Mapping[str, torch.Tensor], device: torch.device

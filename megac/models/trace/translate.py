@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,15 +10,22 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_map_only
 
-from megac.ir.graph import Node, Source
+from megac.ir.graph import Node, Rows, Source
+from megac.models.trace import routing
+from megac.models.trace.attention import attention
 from megac.models.trace.builder import Builder, CannotLower, Value
 from megac.models.trace.capture import Capture
 from megac.models.trace.derived import Derived, followers
 from megac.models.trace.matrices import Matrices
+from megac.models.trace.replay import replay
 from megac.models.trace.rules import MAX_VECTOR, MOVEMENTS, RULES, TRANSPOSITIONS, op_name, refusal
 from megac.models.trace.tables import Tables
 
-_TOKEN = object()
+_TOKEN, _OF_TOKEN = object(), object()  # the token's id, and a function of it alone
+
+# What a model that sees does to the ids, to keep the placeholders of images out of its embedding. All are elementwise.
+_ON_IDS = MOVEMENTS | {"eq", "ne", "ge", "gt", "le", "lt", "where", "masked_fill"}
+_ON_IDS |= {f"{kind}_{name}" for kind in ("bitwise", "logical") for name in ("and", "or", "not")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +37,20 @@ class _Parameter:
     view: torch.Tensor  # on the meta device
 
 
+@dataclass(frozen=True)
+class _Complex:
+    pairs: Value  # with one more side, of the real and the imaginary part
+
+
 class Translator:
     def __init__(self, capture: Capture, tensors: dict[str, torch.Tensor]) -> None:
         self.capture, self.tables, self.builder = capture, Tables(capture), Builder()
         self.derived = Derived(capture)
         self.exports: list[int] = []
+        self.kept: dict[fx.Node, str] = {}
         self.matrices = Matrices(self.builder, tensors | self.derived.shapes())
         self.positional, self.by_token = followers(capture, capture.position), followers(capture, capture.token)
+        self.saved = followers(capture, *capture.saved) - self.positional
         self.values: dict[fx.Node, Any] = {capture.token: _TOKEN}  # all that depends on the token or a parameter
         for node, name in (capture.parameters | self.derived.names).items():
             shape = node.meta["val"].shape
@@ -56,6 +71,19 @@ class Translator:
 
     def translate(self, node: fx.Node) -> Any:
         name, args = op_name(node), node.args
+        inputs = [self.values.get(arg) for arg in node.all_input_nodes if arg in self.values or arg in self.positional]
+        if name in _ON_IDS and all(x is _TOKEN or x is _OF_TOKEN for x in inputs):
+            return inputs[0] if name in MOVEMENTS else _OF_TOKEN
+        if name == "view_as_complex":
+            return _Complex(self.vector(args[0]))
+        if name == "view_as_real":
+            return self.complex(args[0])
+        if name == "mul" and node.meta["val"].is_complex():
+            return _Complex(_complex_product(*map(self.complex, args)))
+        if name == "index":
+            return self.index(*args)
+        if name == "bitwise_not" and node.meta["val"].dtype is torch.bool:
+            return routing.negation(self.vector(args[0]))
         if node.target is operator.getitem or name in MOVEMENTS:
             return self.move(node)
         if name == "embedding":
@@ -73,15 +101,14 @@ class Translator:
         if name == "addmm" and not node.kwargs:
             return self.multiply(*args[1:]) + self.vector(args[0])
         # A product of two activations is attention that bypasses the hook, and whose cache the trace would hide.
-        if name not in RULES or (name == "bmm" and self.by_token.issuperset(node.all_input_nodes)):
+        rule = partial(attention, self.matrices) if name == "attention" else RULES.get(name)
+        if not rule or (name == "bmm" and self.by_token.issuperset(node.all_input_nodes)):
             raise CannotLower
         args, kwargs = tree_map_only(fx.Node, self.vector, (tuple(args), dict(node.kwargs)))
-        return RULES[name](*args, **kwargs)
+        return rule(*args, **kwargs)
 
     def move(self, node: Any) -> Any:
         source = self.operand(node.args[0])
-        if source is _TOKEN:
-            return source
         if isinstance(source, list):
             return source[node.args[1]]
         if any(isinstance(arg, torch.dtype) for arg in node.args):
@@ -102,9 +129,58 @@ class Translator:
             return self.builder.value(
                 Source("table", self.tables.lookup(node, weight.name, weight.shape[0])), (), shape
             )
-        if self.values[index] is not _TOKEN or prod(shape) != weight.shape[1]:
+        if self.values[index] not in (_TOKEN, _OF_TOKEN) or prod(shape) != weight.shape[1]:
             raise CannotLower("for something other than the token's or the position's row")
+        if self.values[index] is _OF_TOKEN and not torch.equal(
+            rows := self.for_each_token(index), torch.arange(len(rows))
+        ):
+            if rows.min() < 0 or rows.max() >= weight.shape[0]:
+                raise CannotLower("for rows that its weight lacks")
+            number = self.builder.add(Source("embedding", self.keep(index, rows[:, None])), (), 1)
+            return self.builder.value(Rows(weight.name), (number,), shape)
         return self.builder.value(Source("embedding", weight.name), (), shape)
+
+    def for_each_token(self, node: fx.Node) -> torch.Tensor:
+        capture, (output,) = self.capture, self.capture.module.graph.find_nodes(op="output")
+
+        def one(token: torch.Tensor) -> torch.Tensor:
+            return replay(node, (capture.buffers | {capture.token: token.view(1, 1)}).get, capture.module).reshape(())
+
+        return torch.vmap(one)(torch.arange(output.all_input_nodes[0].meta["val"].numel()))
+
+    def keep(self, node: fx.Node, values: torch.Tensor) -> str:
+        """As a weight, which unlike a constant or a table may differ from layer to layer at no cost."""
+        name = self.kept.setdefault(node, f"{self.builder.module}.constant{len(self.kept)}")
+        self.derived.constants[name] = self.matrices.tensors[name] = values.to(torch.float32, copy=True)
+        return name
+
+    def index(self, source: Any, indices: Any) -> Value:
+        if len(indices) != 1:
+            raise CannotLower("along several sides")
+        weight, places = self.operand(source), self.vector(indices[0])
+        if source.meta["val"].dim() == 1:
+            return routing.gather(self.vector(source), 0, places)
+        if not isinstance(weight, _Parameter) or weight.view.shape != weight.shape or not weight.view.is_contiguous():
+            raise CannotLower("on something other than a parameter")
+        if indices[0].meta["val"].is_floating_point() or indices[0].meta["val"].dtype is torch.bool:
+            raise CannotLower("with a mask")
+        if routing.choices(places) > weight.shape[0]:
+            raise CannotLower("for rows that its weight lacks")
+        return self.builder.value(
+            Rows(weight.name), (self.builder.flat(places),), (*places.ids.shape, *weight.shape[1:])
+        )
+
+    def complex(self, node: Any) -> Value:
+        """As pairs."""
+        if isinstance(known := self.values.get(node), _Complex):
+            return known.pairs
+        if known is not None or not isinstance(node, fx.Node) or not node.meta["val"].is_complex():
+            raise CannotLower("on a complex number and a real one")
+        if op_name(node) in MOVEMENTS:
+            pairs = self.complex(node.args[0])
+            moved = (node.target(ids.contiguous(), *node.args[1:], **node.kwargs) for ids in pairs.ids.unbind(-1))  # type: ignore[operator]
+            return pairs.moved(torch.stack(list(moved), -1))
+        return self.builder.value(Source("table", self.tables.name(node)), (), (*node.meta["val"].shape, 2))
 
     def multiply(self, left: Any, right: Any) -> Value:
         weight, x = self.operand(right), self.vector(left)
@@ -128,6 +204,8 @@ class Translator:
         shape = tuple(node.meta["val"].shape)
         if node not in self.positional:
             numbers = self.tables.evaluate(node, torch.tensor(0)).float()
+            if node in self.saved:
+                return self.builder.value(Source("weight", self.keep(node, numbers)), (), shape)
             if len(numbers.unique()) <= 1:
                 return self.builder.constant(numbers[:1].sum().item(), shape)
         return self.builder.value(Source("table", self.tables.name(node)), (), shape)
@@ -137,8 +215,13 @@ class Translator:
         if isinstance(operand, Value):
             return operand
         if not isinstance(operand, _Parameter):
-            raise CannotLower("on the token id")
+            raise CannotLower("on complex numbers" if isinstance(operand, _Complex) else "on the token id")
         if operand.view.numel() > MAX_VECTOR:
             raise CannotLower(f"on the whole of {operand.name}")
         whole = self.builder.value(Source("weight", operand.name), (), tuple(operand.shape))
         return whole.moved(whole.ids.as_strided(operand.view.shape, operand.view.stride()))
+
+
+def _complex_product(x: Value, y: Value) -> Value:
+    (a, b), (c, d) = (map(pairs.moved, pairs.ids.unbind(-1)) for pairs in (x, y))
+    return RULES["stack"]([a * c - b * d, a * d + b * c], -1)

@@ -26,6 +26,7 @@ from megac.runtime.memory import room_for
 from megac.runtime.prefill.frame import MOST_SEGMENTS, Frame, Step, workspace_bytes
 from megac.runtime.prefill.plan import Plan
 from megac.runtime.weights import Tensors
+from megac.schedule.plan import cache_dtype
 
 BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)  # tokens
 MOST_BYTES = 160 << 20  # of the activations that the graphs share; a bucket that needs more has no graphs
@@ -47,12 +48,16 @@ class Form(NamedTuple):
 class Prefill:
     def __init__(self, ops: list[Work], graph: Graph, schedule: Schedule, backend: Backend) -> None:
         self._ops, self._graph, self._schedule, self._backend = ops, graph, schedule, backend
-        self._cached: torch.dtype = getattr(torch, next((cache.dtype for cache in schedule.caches), "float32"))
+        self._cached: torch.dtype = getattr(torch, cache_dtype(graph, schedule.precision))
         self.narrow = schedule.precision == "fast" and backend.device.type == "cuda"
         self._seen: set[Form] = set()
         self._recorded: dict[Form, tuple[Frame, list[Callable[[], object]]]] = {}
         self._memory: tuple[torch.Tensor, torch.Tensor] | None = None  # their workspace and scratch
         self._can_record = True
+
+    def with_ops(self, ops: list[Work], graph: Graph) -> "Prefill":
+        """For another forward of the same model."""
+        return Prefill(ops, graph, self._schedule, self._backend)
 
     @cached_property
     def plan(self) -> Plan:
@@ -74,7 +79,7 @@ class Prefill:
     def only_replays(self, job: Job) -> bool:
         """Whether `run` would take no weight by its name, since the graphs have their addresses."""
         first, *others = self._chunks(job)
-        return not others and self._form(first) in self._recorded and not self.plan.has_experts
+        return not others and self._form(first) in self._recorded and not self.plan.names_weights
 
     def run(self, weights: Tensors, tables: Tensors, job: Job) -> list[Hidden]:
         """The caches must have room. Returns the state of each one's last token. A GPU may still be working on it."""
@@ -116,7 +121,7 @@ class Prefill:
         count = sum(len(tokens) for _, tokens in chunk)
         if (bucket := next((bucket for bucket in self.buckets if bucket >= count), None)) is None:
             return Form(count)
-        whole = bucket <= MOST_WHOLE and len(chunk) == 1 and not chunk[0][0].tokens
+        whole = bucket <= MOST_WHOLE and len(chunk) == 1 and not chunk[0][0].tokens and not self._schedule.recurrent
         return Form(bucket, whole and self._bytes(Form(bucket, True)) <= self._bytes(Form(self.buckets[-1])))
 
     def _bytes(self, form: Form) -> int:
@@ -135,6 +140,10 @@ class Prefill:
             frame.enter(weights, tables, chunk)
             for piece in pieces:
                 piece()
+            for segment in frame.segments:
+                if state := segment.cache.recurrent:
+                    state.length = segment.positions.stop
+                    state.keep(segment.snapshots)
             if frame.cache:
                 chunk[0][0].copy_from(frame.cache, len(chunk[0][1]))
             return {name: frame.used(value).to(torch.float32, copy=True) for name, value in self.plan.hidden.items()}

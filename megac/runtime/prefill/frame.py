@@ -1,7 +1,7 @@
 """The prefill's activations. Each has a fixed place in one workspace, so that a CUDA graph can hold its address."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import Literal
 
@@ -76,6 +76,12 @@ class Segment:
     cache: KVCache
     positions: slice
     lines: slice  # of the values
+    snapshots: dict[int, torch.Tensor] = field(default_factory=dict)  # of the recurrent state, for the pass to fill
+
+    def states(self) -> dict[int, torch.Tensor]:
+        """Those, and the state itself: each by the length that it stands for after the pass."""
+        assert self.cache.recurrent
+        return self.snapshots | {self.positions.stop: self.cache.recurrent.words}
 
 
 class Frame:
@@ -123,8 +129,10 @@ class Frame:
         tokens[: edges[-1]] = np.fromiter(chain.from_iterable(tokens for _, tokens in work), np.int64, edges[-1])
         for k, (cache, own) in enumerate(work):
             start, lines = len(cache.tokens), slice(*edges[k : k + 2])
-            positions[lines], last_lines[k] = np.arange(start, start + len(own)), lines.stop - 1
-            self.segments.append(Segment(cache, slice(start, start + len(own)), lines))
+            positions[lines], last_lines[k] = np.arange(start, start + len(own)) + cache.shift, lines.stop - 1
+            snapshots = cache.recurrent.wanted(start, start + len(own)) if cache.recurrent else {}
+            self.segments.append(Segment(cache, slice(start, start + len(own)), lines, snapshots))
+            cache.stands_at(None)
         self.numbers.copy_(staged(numbers, self.numbers.device), non_blocking=True)
         if self.cache:
             torch.ge(self._lines, edges[-1], out=self.padding)

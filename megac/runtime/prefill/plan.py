@@ -11,10 +11,25 @@ from megac.ir import block
 from megac.ir.expr import Const, Dot, Expr, Load, loads, rewrite
 from megac.ir.graph import STATE_TABLES, Graph
 from megac.ir.index import IDENTITY, Index
-from megac.ir.ops import Attention, Map, Product, Route, Work, buffers_read, operands, unhandled
+from megac.ir.ops import (
+    Attention,
+    Convolution,
+    Map,
+    Product,
+    Recurrence,
+    Recurrent,
+    Route,
+    Work,
+    buffers_read,
+    formulas,
+    operands,
+    unhandled,
+)
 from megac.runtime.backend import Backend, Evaluate
+from megac.runtime.formula import Formula
 from megac.runtime.prefill import steps
 from megac.runtime.prefill.frame import Frame, Reach, Step, Value, place
+from megac.validator.form import domain
 
 _Source = tuple[str, str]  # a load's space and name; "dot" is the space of a product's own results
 
@@ -22,7 +37,8 @@ _Source = tuple[str, str]  # a load's space and name; "dot" is the space of a pr
 class Plan:
     """`ops` are fused and not rolled, and end with the head. With `narrow`, work is done in the weights' dtype.
 
-    After the last attention or export only each segment's last token goes on, as far as `hidden`: what the head reads.
+    After the last attention, recurrent op or export only each segment's last token goes on, as far as
+    `hidden`: what the head reads.
     """
 
     def __init__(self, ops: list[Work], graph: Graph, backend: Backend, narrow: bool, cached: torch.dtype) -> None:
@@ -37,10 +53,13 @@ class Plan:
         self._last, self._layer = False, 0
         self.steps: list[Step] = []
         self.scratch_bytes = 0
-        self.has_experts = any(isinstance(op, Product) and op.experts for op in ops)
+        # Whether a step that no graph holds takes a weight by its name.
+        self.names_weights = any(getattr(op, field, None) for op in ops for field in ("experts", "sink", "weights"))
 
         self._gather(ops)
-        tail = 1 + max((k for k, op in enumerate(ops) if isinstance(op, Attention) or _exports(op)), default=-1)
+        tail = 1 + max(
+            (k for k, op in enumerate(ops) if isinstance(op, Attention | Recurrent) or _exports(op)), default=-1
+        )
         for k, op in enumerate(ops):
             if k == tail:
                 self._keep_last_tokens(ops[tail:])
@@ -88,9 +107,20 @@ class Plan:
                 return self._attention(op)
             case Route():
                 chosen = self._new(2 * op.count, torch.float32)
-                scores = self._formula(op.score, op.size, torch.float32)
-                self._add(partial(steps.route, op), [scores], [chosen], "anything")
+                parts = [self._formula(expr, op.size, torch.float32) for expr in formulas(op).values()]
+                self._add(partial(steps.route, op), parts, [chosen], "anything")
                 return chosen
+            case Convolution():
+                x, output = self._formula(op.input, op.channels, torch.float32), self._new(op.channels, torch.float32)
+                taps = Formula(op.weights, 0, op.channels * op.taps, device=self._backend.device)
+                self._add(partial(steps.convolve, op, taps), [x], [output], "anything")
+                return output
+            case Recurrence():
+                parts = [self._formula(expr, domain(op, name), torch.float32) for name, expr in formulas(op).items()]
+                self._add(
+                    partial(steps.recur, op), parts, [output := self._new(parts[2].width, torch.float32)], "anything"
+                )
+                return output
             case Map():
                 terms = self._formula(op.term, op.size * op.width, torch.float32)
                 if op.width == 1:
@@ -102,8 +132,8 @@ class Plan:
 
     def _product(self, op: Product) -> Value:
         dtype = self._dtype_for(op.matrices[0])
-        if (key := (op.input, op.columns, dtype)) not in self._inputs:
-            self._inputs[key] = self._formula(op.input, op.columns, dtype, op.columns)
+        if (key := (op.input, op.columns * op.blocks, dtype)) not in self._inputs:
+            self._inputs[key] = self._formula(op.input, op.columns * op.blocks, dtype, op.columns)
         summed = op.experts and op.experts.axis == "columns"
         dots = [self._new(op.rows, torch.float32 if summed else dtype) for _ in op.matrices]
         if op.experts:
@@ -123,12 +153,14 @@ class Plan:
         shape, self._layer = op.shape, self._layer + 1
         dtype = self._cached if self._narrow else torch.float32
         width = shape.kv_heads * shape.head_size
-        fresh = self._new(2 * width, self._cached)
-        for side, expr in enumerate((op.key, op.value)):
+        sides = (op.key,) if shape.latent else (op.key, op.value)
+        fresh = self._new(len(sides) * width, self._cached)
+        for side, expr in enumerate(sides):
             self._fill(expr, width, 0, fresh, slice(side * width, (side + 1) * width))
         queries = self._formula(op.query, shape.heads * shape.head_size, dtype)
         result = self._new(queries.width, dtype)
-        self._add(partial(steps.append_and_attend, shape, self._layer - 1), [queries, fresh], [result], "caches")
+        sinks = Formula(op.sink, 0, shape.heads, device=self._backend.device) if op.sink else None
+        self._add(partial(steps.append_and_attend, shape, self._layer - 1, sinks), [queries, fresh], [result], "caches")
         return result
 
     def _formula(self, expr: Expr, size: int, dtype: torch.dtype, columns: int = 0) -> Value:

@@ -3,11 +3,14 @@
 import torch
 
 from megac.ir.graph import Heads
-from megac.ir.ops import Product, Route
+from megac.ir.ops import Convolution, Product, Recurrence, Route
 from megac.quantise.coded import Coded
-from megac.runtime import attend, experts
+from megac.runtime import attend, experts, recurrent
 from megac.runtime.backend import Backend
+from megac.runtime.formula import Formula, Operands
 from megac.runtime.prefill.frame import Frame, Value
+
+_MOST_CHUNKED = 32 * recurrent.CHUNK  # positions at a time, which bounds the memory of the chunked form
 
 
 def take_positions(table: str, frame: Frame, output: Value) -> None:
@@ -36,11 +39,16 @@ def multiply(op: Product, backend: Backend, frame: Frame, x: Value, *dots: Value
                 matrix = backend.dense(matrix, frame.scratch.view(x.dtype))
             elif matrix.dtype != x.dtype:
                 matrix = frame.scratch.view(x.dtype)[: matrix.numel()].view(matrix.shape).copy_(matrix)
-        torch.mm(frame[x], matrix[first : first + op.rows].T, out=frame[output])
+        if op.blocks == 1:
+            torch.mm(frame[x], matrix[first : first + op.rows].T, out=frame[output])
+        else:
+            inputs, outputs = (frame[value].unflatten(1, (op.blocks, -1)).transpose(0, 1) for value in (x, output))
+            torch.bmm(inputs, matrix[first : first + op.rows].unflatten(0, (op.blocks, -1)).mT, out=outputs)
 
 
-def route(op: Route, frame: Frame, scores: Value, output: Value) -> None:
-    frame.used(output).copy_(experts.choose(op, frame.used(scores)))
+def route(op: Route, frame: Frame, *values: Value) -> None:
+    *parts, output = map(frame.used, values)
+    output.copy_(experts.choose(op, *parts))
 
 
 def multiply_experts(op: Product, backend: Backend, frame: Frame, x: Value, route: Value, *dots: Value) -> None:
@@ -61,13 +69,44 @@ def export(start: int, frame: Frame, value: Value) -> None:
         segment.cache.states[segment.positions, start : start + value.width] = frame[value][segment.lines]
 
 
-def append_and_attend(shape: Heads, layer: int, frame: Frame, queries: Value, fresh: Value, output: Value) -> None:
-    """`fresh` holds each token's keys and then its values."""
+def _of_weights(formula: Formula, frame: Frame) -> torch.Tensor:
+    return formula(Operands(lambda _, name: frame.weights[name].reshape(1, -1)))[0]
+
+
+def convolve(op: Convolution, taps: Formula, frame: Frame, x: Value, output: Value) -> None:
+    weights, (offset,) = _of_weights(taps, frame).view(op.channels, op.taps), op.offsets
+    for segment in frame.segments:
+        states, start = segment.states(), segment.positions.start
+        before = recurrent.last_inputs(op, states[segment.positions.stop][offset:], start, op.taps)
+        window = torch.cat([before, frame[x][segment.lines]])
+        recurrent.convolve(window, weights, frame[output][segment.lines])
+        for length, words in states.items():
+            recurrent.keep_inputs(op, words[offset:], length, window[length - start :][: op.taps])
+
+
+def recur(op: Recurrence, frame: Frame, *values: Value) -> None:
+    (offset,) = op.offsets
+    for segment in frame.segments:
+        states, start = segment.states(), segment.positions.start
+        matrices = recurrent.matrices_at(op, states[segment.positions.stop][offset:], start)
+        for *operands, output in zip(*(frame[x][segment.lines].split(_MOST_CHUNKED) for x in values), strict=True):
+            output[:], at_edges = recurrent.in_chunks(op.shape, matrices, *operands)
+            for length in (length for length in states if start < length <= start + len(output)):
+                edge = at_edges[-(-(length - start) // recurrent.CHUNK)]
+                recurrent.keep_matrices(op, states[length][offset:], length, edge)
+            start, matrices = start + len(output), at_edges[-1]
+
+
+def append_and_attend(
+    shape: Heads, layer: int, sink: Formula | None, frame: Frame, queries: Value, fresh: Value, output: Value
+) -> None:
+    """`fresh` holds each token's keys and then, unless they are latent, its values."""
     if frame.cache:
         frame[fresh].masked_fill_(frame.padding, 0)  # a masked weight of 0 would keep a NaN
-    sides = frame[fresh].view(frame.count, 2, shape.kv_heads, -1).permute(1, 2, 0, 3)
-    heads = frame[queries].view(frame.count, shape.heads, -1)
+    sides = frame[fresh].view(frame.count, -1, shape.kv_heads, shape.head_size).permute(1, 2, 0, 3)
+    heads, sinks = frame[queries].view(frame.count, shape.heads, -1), _of_weights(sink, frame) if sink else None
     for segment in frame.attended():
         cache = segment.cache.layers[layer]
         cache[:, :, segment.positions] = sides[:, :, segment.lines]
-        frame[output][segment.lines] = attend.attend(heads[segment.lines], cache, segment.positions.start, shape)
+        start = segment.positions.start
+        frame[output][segment.lines] = attend.attend(heads[segment.lines], cache, start, shape, sinks)

@@ -11,7 +11,7 @@ from megac.codegen.arguments import Launch, Moment, SamplingArgument, SequenceAr
 from megac.ir import cost
 from megac.ir.schedule import Schedule
 from megac.ir.speculation import Program, Speculation
-from megac.runtime.launch import Encode, Mailbox, ProgramMemory, address
+from megac.runtime.launch import Encode, Mailbox, ProgramMemory, address, state_address
 from megac.runtime.memory import room_for, upload
 from megac.runtime.request import Sampling
 from megac.runtime.speculation import DraftRequest, NewToken, check_request
@@ -38,7 +38,7 @@ class SpeculationFlight(Mailbox):
             if program in request.keep_logits:
                 self.kept[program] = self.words.new_empty(steps, own.batch, own.vocabulary(), dtype=torch.float32)
             if timeline:
-                self.timelines[program] = self.words.new_zeros(steps, cost.phase_count(own), own.sms, len(Moment))
+                self.timelines[program] = self.words.new_zeros(steps, cost.turn_count(own), own.sms, len(Moment))
 
     def argument(self, programs: list[ProgramMemory]) -> SpeculationLaunch:
         request, member, text = self.request, self.request.member, self.words.data_ptr() + 4 * _HALT_WORDS
@@ -64,11 +64,13 @@ class SpeculationFlight(Mailbox):
             )
             launch.sequences[0] = SequenceArgument(
                 cache=cache.storage.data_ptr(),
+                state=state_address(cache),
                 maps=program.cache_maps(cache).data_ptr(),
                 marks=address(member.marks),
                 stops=text + 4 * self.text_words,
                 stop_count=len(self.stops),
                 capacity=cache.capacity,
+                shift=cache.shift,
                 start=len(request.text) - (self.speculation.method.reach if drafts else 1),
                 sampling=SamplingArgument(**vars(member.sampling or Sampling())),
             )

@@ -57,7 +57,11 @@ struct Role {
   DEVICE int lone_position() const { return SPECULATES ? shared.rows[0].position : launch.sequences[0].start + step; }
   DEVICE Row row(int k) const { return BATCH == 1 ? Row{shared.rows[0].token, lone_position(), 0, 0, 1} : shared.rows[k]; }
   DEVICE const Sequence& sequence(int k) const { return launch.sequences[SPECULATES ? 0 : row(k).sequence]; }
+  DEVICE int table_row(int k) const { return greater(row(k).position + sequence(k).shift, 0); }
   DEVICE bool ends_run(int k) const { return row(k).first + row(k).count == k + 1; }
+
+  // A sequence that has ended still has a row, which must leave its recurrent state as it is.
+  DEVICE bool advances(int k) const { return row(k).count && (BATCH == 1 || SPECULATES || !shared.ended[row(k).sequence]); }
 
   // Which of the launch's new tokens a row chooses, if it does. When speculating, every live row does.
   DEVICE int choice(int k) const { return SPECULATES ? row(k).position - launch.sequences[0].start : step - launch.given_steps; }
@@ -111,6 +115,7 @@ struct Count {
 struct Consumer : Role {
   const int own_warp = warp_index();
   int thread, warp, lane;
+  int first_column = 0;  // of the input of a product's block
   bool stopped = false;
 
   DEVICE Consumer(Shared& shared, const Launch& launch) : Role(shared, launch) {}

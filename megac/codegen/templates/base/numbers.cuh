@@ -52,10 +52,15 @@ DEVICE float f_mul(float a, float b) { return a * b; }
 DEVICE float f_div(float a, float b) { return divide(a, b); }
 DEVICE float f_maximum(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE float f_minimum(float a, float b) { return a < b || a != a ? a : b; }
+DEVICE float f_gt(float a, float b) { return a > b; }
+DEVICE float f_eq(float a, float b) { return a == b; }
+DEVICE float f_where(float condition, float a, float b) { return condition != 0 ? a : b; }
 DEVICE float f_neg(float a) { return -a; }
 DEVICE float f_abs(float a) { return fabsf(a); }
 DEVICE float f_exp(float a) { return expf(a); }
 DEVICE float f_log(float a) { return logf(a); }
+DEVICE float f_expm1(float a) { return expm1f(a); }
+DEVICE float f_log1p(float a) { return log1pf(a); }
 DEVICE float f_sqrt(float a) { return square_root(a); }
 DEVICE float f_rsqrt(float a) { return inverse_root(a); }
 DEVICE float f_tanh(float a) { return tanhf(a); }

@@ -41,6 +41,12 @@ template <class T, int N, bool RUN> struct States {
   DEVICE float operator[](int j) const { return RUN ? T::at(raw, j) : T::widen(raw[j]); }
 };
 
+// Stands for a formula that an op may leave out.
+struct NoFormula {
+  static constexpr bool GIVEN = false;
+  DEVICE void prefetch(const Consumer&, At) {}
+};
+
 // `each` calls its argument with every formula of the thread, and its place. A whole warp calls these.
 
 // Fetches the formulas' words again until all carry this round's tag.

@@ -92,6 +92,9 @@ DEVICE void store_relaxed(u16* p, u16 half) {
 DEVICE void store_relaxed(u64* p, u64 word) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(p), "l"(word) : "memory");
 }
+DEVICE void store_relaxed4(u32* p, const u32* words) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(p), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
 // An `add` would first be summed over the warp. No counter reaches the limit at which these wrap.
 DEVICE void increment_relaxed(u32* p) { asm volatile("red.relaxed.gpu.global.inc.u32 [%0], 0x7fffffff;" ::"l"(p) : "memory"); }
 DEVICE void increment_release(u32* p) { asm volatile("red.release.gpu.global.inc.u32 [%0], 0x7fffffff;" ::"l"(p) : "memory"); }

@@ -202,6 +202,16 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   }
 }
 
+// A product with blocks takes them one by one. This is where the piece of a task that starts at `row` ends.
+template <class Op> DEVICE int block_end(int row, int stop) { return lesser(stop, (row / Op::BLOCK_ROWS + 1) * Op::BLOCK_ROWS); }
+
+template <class Op> DEVICE void blocks(Producer& p, int start, int stop) {
+#pragma unroll 1
+  for (int row = start; row < stop; row = block_end<Op>(row, stop)) product<Op>(p, row, block_end<Op>(row, stop));
+}
+
+template <class Op> DEVICE void convolution(Producer&, int, int) {}
+template <class Op> DEVICE void recurrence(Producer&, int, int) {}
 template <class Op> DEVICE void map(Producer&, int, int) {}
 template <class Op> DEVICE void route(Producer&, int, int) {}
 template <class Op> DEVICE void sample(Producer&, int, int) {}

@@ -5,11 +5,12 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
   typedef Heads<Op, BATCH, 1> H;
   typedef typename Op::Cached T;
   static constexpr int SIZE = H::SIZE, DIMS = H::DIMS, HELD = H::HELD;
-  static constexpr int MOST_WORDS = Op::BUNDLE == 1 ? 17 : 32;  // of partials, that a thread can hold without spilling
+  static constexpr int MOST_WORDS = Op::WIDE ? 45 : Op::BUNDLE == 1 ? 17 : 32;  // of partials, that a thread can hold without spilling
   static constexpr bool ALWAYS_SPLIT = Op::SPLITS > 0 && Op::SPLIT_ABOVE == 0;
   using H::at, H::c, H::each, H::first_row, H::has_dim, H::out, H::room, H::sum, H::top;
 
   const Past<Op> past;
+  typename Op::Sink sinks[HELD];
 
   DEVICE Attender(Consumer& c, int first, int count) : H(c, c.own_row(), 1, first, count), past(c, c.own_row()) {}
 
@@ -23,8 +24,9 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
     const Sequence& own = c.sequence(first_row);
     const u64 head_items = (u64)own.capacity * SIZE;
     auto* to = (typename T::Bits*)(own.cache + (u64)own.capacity * Op::CACHE_OFFSET);
-    to += (2 * c.layer * Op::KV_HEADS + H::first / Past<Op>::GROUP) * head_items + (past.stop + past.earlier) * SIZE + H::dim(d);
-    store_relaxed(to, key), store_relaxed(to + Op::KV_HEADS * head_items, value);
+    to += (Past<Op>::SIDES * Op::layer(c) * Op::KV_HEADS + H::first / Past<Op>::GROUP) * head_items + (past.stop + past.earlier) * SIZE + H::dim(d);
+    store_relaxed(to, key);
+    if constexpr (!Op::LATENT) store_relaxed(to + Op::KV_HEADS * head_items, value);
   }
 
   // Starts the softmax with this position. Each head's threads compute the key and the value for themselves.
@@ -39,6 +41,7 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
       });
     };
     each_formula([&](auto& formula, At at, int, int) { formula.prefetch(c, at); });
+    each([&](int h, int d) { if (d == 0) sinks[h].prefetch(c, At{0, H::first + H::head(h)}); });
     if (waits) Op::wait(c);
     gather(c, [&](auto action) { each_formula([&](auto& formula, At at, int, int) { action(formula, at); }); });
     c.mark(FED);
@@ -56,7 +59,7 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
     each([&](int h, int d) {
       const float query = queries[h][d].value(at(h, d).i, 0, totals[h], nullptr);
       const auto key = T::narrow(keys[d].value(kv(d).i, 0, totals[HELD], nullptr));
-      const auto value = T::narrow(values[d].value(kv(d).i, 0, totals[HELD + 1], nullptr));
+      const auto value = Op::LATENT ? key : T::narrow(values[d].value(kv(d).i, 0, totals[HELD + 1], nullptr));
       H::stage(h, d, query);
       dots[h] += has_dim(d) ? query * T::widen(key) : 0, out[h][d] = T::widen(value);
       if (h == 0) append(d, key, value);
@@ -144,7 +147,7 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
     if constexpr (BATCH > 1 && !Op::CAUSAL)
       if (c.row(first_row).count > 1) take_earlier_rows(c.row(first_row).count - 1);
     if constexpr (Op::SPLITS > 0) {
-      constexpr int MOST = Op::SPLITS * Op::BUNDLE, N = divide_up(MOST, divide_up(MOST, greater(1, MOST_WORDS / (HELD * DIMS))));
+      constexpr int MOST = Op::SPLITS * Op::BUNDLE, N = divide_up(MOST, divide_up(MOST, greater(1, lesser(32, MOST_WORDS / (HELD * DIMS)))));
 #pragma unroll 1
       for (int first = 0; first < past.splits; first += N) merge_partials<N>(first);
     }
@@ -161,6 +164,8 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
       if (span.blocks()) H::sweep(row, span);
     }
     if (last && Op::EARLY && slots >= Op::EARLY) Op::signal(c);  // a sweep has synced
+    if constexpr (Op::Sink::GIVEN)
+      each([&](int h, int d) { if (d == 0) sum[h] += softmax_weight(sinks[h].value(H::first + H::head(h), 0, nullptr, nullptr), top[h]); });
     each([&](int h, int d) {
       if (H::holds(h, d)) c.publish(Op::output(at(h, d)), divide(out[h][d], sum[h]), Op::tag(c));
     });

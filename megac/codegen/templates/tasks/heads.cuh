@@ -87,8 +87,8 @@ template <class Op, int TEAMS, int ROWS> struct Heads {
     for (int h = 0; h < HELD; h++) {
       const auto each_result = [&](auto action) {
 #pragma unroll
-        for (int n = 0; n < WARPS; n++)
-          if (in_use(h) && n << bits < WARPS) action(ROWS == 1 ? room.results[n][head(h)] : room.results[(n << bits) + query(h) / 8][query(h) % 8]);
+        for (int n = 0; n < (Op::WIDE ? 1 : WARPS); n++)
+          if (in_use(h) && n << bits < WARPS) action(ROWS == 1 ? room.results.of[n][head(h)] : room.results.of[(n << bits) + query(h) / 8][query(h) % 8]);
       };
       float new_top = top[h];
       each_result([&](const float* result) { new_top = fmaxf(new_top, result[SIZE]); });

@@ -2,6 +2,7 @@
 //
 // Positions go in blocks of KV_ROWS, counted back from the last, so that no copy touches one that is not yet
 // written. A tile of blocks takes two slots: its keys, then its values, each as [block][strip][position][piece ^ position].
+// A wide head's keys take several slots, and so do its values. In latent attention the keys serve as the values.
 
 struct Span {
   int first, stop;
@@ -12,7 +13,7 @@ struct Span {
 
 template <class Op> struct Past {
   static constexpr int STRIP = STRIP_BYTES / sizeof(typename Op::Cached::Bits), STRIPS = divide_up(Op::HEAD_SIZE, STRIP);
-  static constexpr int BOX_BYTES = KV_ROWS * STRIP_BYTES, TILE = SLOT_BYTES / BOX_BYTES / STRIPS;
+  static constexpr int BOX_BYTES = KV_ROWS * STRIP_BYTES, SLOT_BOXES = SLOT_BYTES / BOX_BYTES, TILE = Op::TILE, SIDES = Op::LATENT ? 1 : 2;
   static constexpr int GROUP = Op::HEADS / Op::KV_HEADS;
 
   // All rows of a run read the cache below `stop`, the run's first position. A run is cut into bundles: this row's has
@@ -60,13 +61,26 @@ template <class Op> DEVICE void copy_past(Producer& p, int row, int head, Span s
   typedef Past<Op> Cut;
   if (!span.blocks()) return;
   const Source<STRIP_BYTES / Cut::STRIP, 3> cache(p.sequence(row).maps + Op::CACHE);
-  const int keys = 2 * p.layer * Op::KV_HEADS + head / Cut::GROUP;
+  const int keys = Cut::SIDES * Op::layer(p) * Op::KV_HEADS + head / Cut::GROUP;
   p.await_last_step();
 #pragma unroll 1
   for (int first = 0; first < span.blocks(); first += Cut::TILE) {
     const int blocks = lesser(Cut::TILE, span.blocks() - first), strips = blocks * Cut::STRIPS * KV_ROWS / UNIT_ROWS;
 #pragma unroll 1
-    for (int side = 0; side < 2; side++) {
+    for (int slot = 0, slots = divide_up(blocks * Cut::STRIPS, Cut::SLOT_BOXES); Op::WIDE && slot < Cut::SIDES * slots; slot++) {
+      const int side = slot >= slots, from = (slot - side * slots) * Cut::SLOT_BOXES, boxes = lesser(Cut::SLOT_BOXES, blocks * Cut::STRIPS - from);
+      if (!p.claim_slot(2 * WARPS * IN_FLIGHT - boxes * KV_ROWS / UNIT_ROWS)) return;
+      u64* full = &p.shared.full[p.cursor.slot];
+      begin_copies(full, boxes * Cut::BOX_BYTES);
+#pragma unroll 1
+      for (int box = from; box < from + boxes; box++) {
+        u8* to = p.shared.ring[p.cursor.slot] + (box - from) * Cut::BOX_BYTES;
+        cache.template copy<KV_ROWS>(to, box % Cut::STRIPS * Cut::STRIP, span.start(first + box / Cut::STRIPS), keys + side * Op::KV_HEADS, full, policy);
+      }
+      p.leave_slot(boxes * KV_ROWS / UNIT_ROWS);
+    }
+#pragma unroll 1
+    for (int side = 0; !Op::WIDE && side < 2; side++) {
       if (!p.claim_slot(2 * WARPS * IN_FLIGHT - strips)) return;
       u64* full = &p.shared.full[p.cursor.slot];
       begin_copies(full, blocks * Cut::STRIPS * Cut::BOX_BYTES);

@@ -100,3 +100,18 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
   if constexpr (Op::PICKS) publish_pick<Op>(c, finisher.pick);
   if (!signalled) Op::signal(c);
 }
+
+template <class Op> struct Unsignalled : Op {
+  static constexpr int EARLY = 0;
+  static DEVICE void signal(Consumer&) {}
+};
+
+// Each block of rows multiplies a part of the input of its own, as each head does in latent attention.
+template <class Op> DEVICE void blocks(Consumer& c, int start, int stop) {
+#pragma unroll 1
+  for (int row = start; row < stop; row = block_end<Op>(row, stop)) {
+    c.first_column = row / Op::BLOCK_ROWS * Op::COLUMNS;
+    product<Unsignalled<Op>>(c, row, block_end<Op>(row, stop));
+  }
+  Op::signal(c);
+}

@@ -1,14 +1,22 @@
-// The largest of a router's scores, and their places. Warp r serves row r of the step, and holds its scores in registers.
+// The largest of a router's scores, or other values at their places; and those places.
+// Warp r serves row r of the step, and holds its scores in registers.
 
 template <class Op> DEVICE void route(Consumer& c, int, int) {
   constexpr int N = divide_up(Op::SIZE, 32);
   const auto place = [&](int n) { return At{c.warp % BATCH, lesser(32 * n + c.lane, Op::SIZE - 1)}; };
   typename Op::Score scores[N];
+  typename Op::Value values[N];
 #pragma unroll
-  for (int n = 0; n < N; n++) scores[n].prefetch(c, place(n));
+  for (int n = 0; n < N; n++) scores[n].prefetch(c, place(n)), values[n].prefetch(c, place(n));
   Op::wait(c);
   if (c.warp < BATCH) {
-    gather(c, scores, place);
+    gather(c, [&](auto action) {
+#pragma unroll
+      for (int n = 0; n < N; n++) {
+        action(scores[n], place(n));
+        if constexpr (Op::Value::GIVEN) action(values[n], place(n));
+      }
+    });
     u32 ordinals[N], best = 0;
 #pragma unroll
     for (int n = 0; n < N; n++) {
@@ -31,8 +39,15 @@ template <class Op> DEVICE void route(Consumer& c, int, int) {
       for (int n = 0; n < N; n++) ordinals[n] = pick.id == 32 * n + c.lane ? 0 : ordinals[n];
       if (c.lane == k) own = pick;
     }
+    float value = Op::SOFTMAX ? divide(expf(logit_of(own.ordinal) - top), total) : logit_of(own.ordinal);
+    if constexpr (Op::Value::GIVEN) {
+#pragma unroll
+      for (int n = 0; n < N; n++) {
+        const float offered = shuffle(values[n].value(place(n).i, 0, nullptr, nullptr), own.id % 32);
+        value = own.id / 32 == n ? offered : value;
+      }
+    }
     if (c.lane < Op::COUNT) {
-      const float value = Op::SOFTMAX ? divide(expf(logit_of(own.ordinal) - top), total) : logit_of(own.ordinal);
       c.publish(Op::output(At{c.warp, Op::COUNT + c.lane}), own.id, Op::tag(c));
       c.publish(Op::output(At{c.warp, c.lane}), value, Op::tag(c));
     }

@@ -15,7 +15,7 @@ template <class Op> struct Stager {
     return c.shared.staging + (part * BATCH + row) * (ITEM * Op::CHUNK + 16) + ITEM * column;
   }
   DEVICE bool inside(int n) const { return Op::COLUMNS % Op::CHUNK == 0 || chunk + n * CHUNK_STEP + own < Op::COLUMNS; }
-  DEVICE int column(int n) const { return inside(n) ? chunk + n * CHUNK_STEP + own : Op::COLUMNS - 4; }
+  DEVICE int column(int n) const { return (Op::BLOCK_ROWS ? c.first_column : 0) + (inside(n) ? chunk + n * CHUNK_STEP + own : Op::COLUMNS - 4); }
 
   // `ready` runs between the loads that need no wait and those that do.
   template <class Ready> DEVICE Stager(Consumer& c, int chunk, Ready ready) : c(c), chunk(chunk) {

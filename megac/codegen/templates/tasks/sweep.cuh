@@ -3,6 +3,9 @@
 // The queries are TOGETHER heads for each of up to ROWS rows, and a warp takes eight: a query tile. The warps of a query
 // tile take the blocks in turn, and each keeps a running softmax. Scores have the queries as lines, and so leave each
 // lane with just the weights that it needs as the second factor of the transposed values.
+//
+// A wide head's values do not fit one warp's registers. There every warp takes every block, and an eighth of the
+// dimensions. The warps add up their shares of the scores in shared memory, and so all keep the same softmax.
 
 constexpr float LOWEST = -3.4028234663852886e38f;  // a top that any score replaces, and that makes no NaN
 
@@ -34,7 +37,10 @@ template <class T, int N> DEVICE void split_pair(u32 (&parts)[N], float low, flo
 template <class Op, int ROWS> struct SweepArrays {
   static constexpr int SIZE = Op::HEAD_SIZE, STEPS = divide_up(SIZE, 16), QUERIES = ROWS * Op::TOGETHER;
   typedef u16 Queries[Factors<typename Op::Cached>::PARTS][QUERIES][16 * STEPS + 8];
-  typedef float Results[WARPS][lesser(QUERIES, 8)][SIZE + 4];  // the weighted values, the top score, the sum of the weights
+  union Results {
+    float of[Op::WIDE ? 1 : WARPS][lesser(QUERIES, 8)][SIZE + 4];  // the weighted values, the top score, the sum of the weights
+    Quad shares[Op::WIDE ? Op::TILE * WARPS * 32 : 1];  // of a tile's scores, by block, warp and lane
+  };
 };
 
 // All that attention keeps there: TEAMS sets of queries, each for ROWS rows.
@@ -58,7 +64,7 @@ template <class Op, int ROWS> struct Sweep {
   typedef Factors<typename Op::Cached> F;
   typedef typename F::T T;
   typedef SweepArrays<Op, ROWS> Room;
-  static constexpr int SIZE = Op::HEAD_SIZE, STEPS = Room::STEPS, MOST_TILES = power_of_two_above(divide_up(Room::QUERIES, 8));
+  static constexpr int SIZE = Op::HEAD_SIZE, STEPS = divide_up(Room::STEPS, Op::WIDE ? WARPS : 1), MOST_TILES = power_of_two_above(divide_up(Room::QUERIES, 8));
   static constexpr int SHARE = divide_up(Cut::TILE * MOST_TILES, WARPS);  // the most blocks that a warp takes from one slot
   static constexpr float LIFT = T::NARROW_RANGE ? 16384 : 1;  // keeps small weights within fp16's range
 
@@ -74,9 +80,15 @@ template <class Op, int ROWS> struct Sweep {
 
   DEVICE Sweep(Consumer& c, const typename Room::Queries& queries, int rows) : c(c), queries(queries), rows(rows) {}
 
+  // A warp's n-th step of 16 dimensions.
+  DEVICE int own_step(int n) const { return Op::WIDE ? c.warp + n * WARPS : n; }
+  DEVICE bool has_step(int n) const { return !Op::WIDE || (n + 1) * WARPS <= Room::STEPS || own_step(n) < Room::STEPS; }
+
   // The four 8 by 8 squares of a block's 16 dimensions: (early, low), (early, high), (late, low), (late, high).
   template <bool TRANSPOSED> DEVICE void load(u32 (&squares)[4][F::CACHED_PARTS], int block, int step) const {
-    const u8* from = c.shared.ring[c.cursor.slot] + (block * Cut::STRIPS + 16 * step / Cut::STRIP) * Cut::BOX_BYTES;
+    const u32 box = block * Cut::STRIPS + 16 * step / Cut::STRIP;
+    const u8* from = Op::WIDE ? c.shared.ring[c.cursor.ahead(box / Cut::SLOT_BOXES).slot] + box % Cut::SLOT_BOXES * Cut::BOX_BYTES
+                              : c.shared.ring[c.cursor.slot] + box * Cut::BOX_BYTES;
     const auto at = [&](int position, int dim) {
       const int byte = (16 * step % Cut::STRIP + dim) * (STRIP_BYTES / Cut::STRIP);
       return from + position * STRIP_BYTES + (byte ^ position % 8 * 16);
@@ -94,11 +106,13 @@ template <class Op, int ROWS> struct Sweep {
   }
 
   // Lines 0 to 7 of the first factor are one part of the queries, and lines 8 to 15 the next part.
-  // The lane gets positions 2 * quarter and the next, of the early half and of the late one.
+  // The lane gets positions 2 * quarter and the next, of the early half and of the late one. A wide head's are not scaled yet.
   DEVICE void score(float (&scores)[4], int block) const {
     float dots[2][2][4] = {};  // two sums each, for a shorter chain
 #pragma unroll
-    for (int step = 0; step < STEPS; step++) {
+    for (int n = 0; n < STEPS; n++) {
+      if (!has_step(n)) continue;
+      const int step = own_step(n);
       u32 keys[4][F::CACHED_PARTS];
       load<false>(keys, block, step);
 #pragma unroll
@@ -109,13 +123,14 @@ template <class Op, int ROWS> struct Sweep {
         if (part + 1 == F::PARTS) q[1] = q[3] = 0;
 #pragma unroll
         for (int k = 0; k < 2 * lesser(F::CACHED_PARTS, F::PARTS - part); k++)
-          T::mma(dots[k % 2][step % 2], q[0], q[1], q[2], q[3], keys[k % 2 * 2][k / 2], keys[k % 2 * 2 + 1][k / 2]);
+          T::mma(dots[k % 2][n % 2], q[0], q[1], q[2], q[3], keys[k % 2 * 2][k / 2], keys[k % 2 * 2 + 1][k / 2]);
       }
     }
 #pragma unroll
     for (int k = 0; k < 4; k++) {
       const auto& half = dots[k / 2];
-      scores[k] = scaled_score<Op>((half[0][k % 2] + half[1][k % 2]) + (half[0][k % 2 + 2] + half[1][k % 2 + 2]));
+      const float dot = (half[0][k % 2] + half[1][k % 2]) + (half[0][k % 2 + 2] + half[1][k % 2 + 2]);
+      scores[k] = Op::WIDE ? dot : scaled_score<Op>(dot);
     }
   }
 
@@ -144,8 +159,9 @@ template <class Op, int ROWS> struct Sweep {
     }
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
+      if (!has_step(step)) continue;
       u32 v[4][F::CACHED_PARTS];
-      load<true>(v, block, step);
+      load<true>(v, block, own_step(step));
 #pragma unroll
       for (int k = F::CACHED_PARTS - 1; k >= 0; k--) {
 #pragma unroll
@@ -155,12 +171,47 @@ template <class Op, int ROWS> struct Sweep {
     }
   }
 
+  DEVICE void take_wide_tile(Span span, int first, Quad* shares) {
+    const int blocks = lesser(Cut::TILE, span.blocks() - first), slots = divide_up(blocks * Cut::STRIPS, Cut::SLOT_BOXES);
+    float weights[Cut::TILE][4] = {};
+    const auto each_block = [&](auto action) {
+#pragma unroll
+      for (int block = 0; block < Cut::TILE; block++)
+        if (block < blocks) action(weights[block], block);
+    };
+    c.await_slots(slots);
+    each_block([&](auto& scores, int block) {
+      score(scores, block);
+      shares[block * CONSUMERS + c.thread] = {{to_bits(scores[0]), to_bits(scores[1]), to_bits(scores[2]), to_bits(scores[3])}};
+    });
+    if constexpr (!Op::LATENT) c.free_slots(slots);
+    c.sync();
+    each_block([&](auto& scores, int block) {
+      Quad own[WARPS];
+#pragma unroll
+      for (int w = 0; w < WARPS; w++) own[w] = shares[block * CONSUMERS + 32 * w + c.lane];
+#pragma unroll
+      for (int k = 0; k < 4; k++) scores[k] = scaled_score<Op>(tree_sum<WARPS>([&](int w) { return from_bits(own[w].word[k]); }));
+    });
+    c.sync();
+    if constexpr (!Op::LATENT) c.await_slots(slots);
+    each_block([&](auto& scores, int block) {
+      const int skipped = span.first - span.start(first + block);
+      weigh(scores, skipped), add_values(scores, block, skipped);
+    });
+    c.free_slots(slots);
+  }
+
   // Ends with a sync, after which `results` hold every warp's share. Row n attends to nothing before `window_start + n`.
   DEVICE void run(Span span, int window_start, typename Room::Results& results) {
     const int sharers = WARPS >> bits, oldest = ROWS == 1 ? span.first : greater(span.first, window_start + (first_query + line) / Op::TOGETHER);
     const bool has_queries = MOST_TILES == 1 || first_query < rows * Op::TOGETHER;
 #pragma unroll 1
     for (int first = 0; first < span.blocks(); first += Cut::TILE) {
+      if constexpr (Op::WIDE) {
+        take_wide_tile(span, first, results.shares);
+        continue;
+      }
       float weights[SHARE][4] = {};
       const auto each_block = [&](auto action) {
 #pragma unroll
@@ -182,12 +233,13 @@ template <class Op, int ROWS> struct Sweep {
     }
     sum = lane_sum<1, 4>(sum);
     if constexpr (ROWS > 1) c.sync();  // the results take the place of the queries
+    auto& own = results.of[Op::WIDE ? 0 : c.warp];
 #pragma unroll
     for (int k = 0; k < 4 * STEPS; k++) {
-      const int query = 2 * quarter + k % 2, dims = k / 2 * 8;
-      if (query < Room::QUERIES && dims < SIZE) results[c.warp][query][dims + line] = out[k / 4][k % 4] * (1 / LIFT);
+      const int query = 2 * quarter + k % 2, dims = 16 * own_step(k / 4) + k / 2 % 2 * 8;
+      if (query < Room::QUERIES && dims < SIZE) own[query][dims + line] = out[k / 4][k % 4] * (1 / LIFT);
     }
-    if (quarter == 0 && line < Room::QUERIES) results[c.warp][line][SIZE] = top, results[c.warp][line][SIZE + 1] = sum;
+    if (quarter == 0 && line < Room::QUERIES && (!Op::WIDE || c.warp == 0)) own[line][SIZE] = top, own[line][SIZE + 1] = sum;
     c.sync();
   }
 };
