@@ -128,7 +128,15 @@ NEWER_CASES = RECURRENT_CASES | {
     "sinks": (
         "gpt_oss",
         torch.bfloat16,
-        dict(num_key_value_heads=2, head_dim=16, sliding_window=5, num_local_experts=6, num_experts_per_tok=3),
+        dict(
+            num_key_value_heads=2,
+            head_dim=16,
+            sliding_window=5,
+            num_local_experts=6,
+            num_experts_per_tok=3,
+            intermediate_size=704,
+            initializer_range=0.1,
+        ),
     ),
     "wide-shared": (
         "gemma4_text",

@@ -8,6 +8,8 @@ from megac.ir.graph import Parameter
 from megac.ir.ops import Product
 from megac.ir.schedule import Schedule, Weight
 
+_LEAST_BOX = 4  # strips. With fewer in a copy, the producer cannot issue them as fast as memory serves them.
+
 
 class Layout:
     """Addresses are those of the vector weights, pass by pass, then of the scales, then of the tables."""
@@ -28,9 +30,21 @@ class Layout:
 
 
 def box_strips(shape: tuple[int, ...], item_bytes: int) -> int:
-    """How many strips of a matrix one copy takes. With experts, no copy may reach past a row's end."""
+    """How many strips of a matrix one copy takes. With experts, it divides a slot's, so that none straddles two."""
     strips, ragged = divmod(shape[-1] * item_bytes, block.STRIP_BYTES)
-    return 1 if ragged else gcd(block.WARPS, strips) if len(shape) == 3 else min(block.WARPS, strips)
+    if ragged or len(shape) < 3:
+        return 1 if ragged else min(block.WARPS, strips)
+    if (
+        whole := gcd(block.WARPS, strips)
+    ) >= _LEAST_BOX or item_bytes == 1:  # codes have scales, which cannot be padded
+        return whole
+    return next((box for box in (block.WARPS, _LEAST_BOX) if -strips % box <= strips / block.WARPS), whole)
+
+
+def padded_columns(weight: Weight) -> int:
+    """Of an expert, as the kernel takes it. Where a box reaches past a row's end it gets zeros, and reads nothing."""
+    box = box_strips(weight.shape, weight.column_bytes)
+    return weight.shape[-1] + -weight.shape[-1] % (box * block.STRIP_BYTES // weight.column_bytes) * (box > 1)
 
 
 def held_tiles(schedule: Schedule, op: Product, rows: int, weight: Weight) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median_high
 
 from megac.codegen.formula import Formula, Formulas, literal
-from megac.codegen.layout import Layout, box_strips, held_tiles, weight_type
+from megac.codegen.layout import Layout, box_strips, held_tiles, padded_columns, weight_type
 from megac.codegen.tally import Tally, by_pass, stepping
 from megac.ir import block
 from megac.ir.expr import Total, totals
@@ -99,6 +99,7 @@ class OpCoder:
         rows = [t.stop - t.start for t in phase.tasks if phase.ops[t.op] is op and t.stop > t.start]
         constants = {
             "COLUMNS": op.columns,
+            "PADDING": 0,
             "BLOCK_ROWS": op.rows // op.blocks if op.blocks > 1 else 0,
             "BOX": box_strips(weight.shape, weight.column_bytes),
             "USUAL_ROWS": median_high(rows),
@@ -122,7 +123,12 @@ class OpCoder:
             slots = (self.layout.vector_slots[op.matrices[k]] for k in (0, -1))
             constants |= dict(zip(("FIRST_SCALES", "LAST_SCALES"), slots, strict=True))
         if op.experts:
-            constants |= dict(zip(("CHOSEN_ROWS", "CHOSEN_COLUMNS"), op.expert_shape(), strict=True)) | {
+            (own_rows, own_columns), padded = op.expert_shape(), padded_columns(weight)
+            constants |= {
+                "COLUMNS": op.columns // own_columns * padded,
+                "PADDING": padded - own_columns,
+                "CHOSEN_ROWS": own_rows,
+                "CHOSEN_COLUMNS": padded,
                 "EXPERTS": weight.shape[0],
                 "EXPERT_ROWS": weight.shape[1],
                 "ROUTE_TAGGED": str(self.formulas.buffers[op.experts.route].tagged).lower(),

@@ -37,7 +37,16 @@ def drafter_for(chosen: Chosen, model: PreTrainedModel, engine: Engine) -> Draft
 
 def _engines(engine: Engine) -> Engines:
     make = engine.drafter_engine
-    return Engines(lambda model: make(trace(model)))
+
+    def build(model: PreTrainedModel) -> Engine:
+        if (traced := trace(model)).cache_layers.recurrents:
+            raise UnsupportedModelError(
+                f"The drafter {type(model).__name__} has recurrent layers, whose state cannot go back over several "
+                'drafts. Take drafter="mtp" or "ngram", or a drafter with attention alone.'
+            )
+        return make(traced)
+
+    return Engines(build)
 
 
 def _models(*compiled: tuple[PreTrainedModel, Engines]) -> Models:

@@ -71,6 +71,7 @@ def fuse(graph: Graph, sms: int, decoding: bool = True) -> list[list[Op]]:
 def _ops(graph: Graph, decoding: bool) -> list[Work]:
     """The ops that the logits need. Where index maps compose to no short one, each gets a phase of its own."""
     depths, forced = node_depths(graph), set(graph.exports) and set(graph.exports) - stored_nodes(graph, set()).keys()
+    forced |= _rotated_beside_latents(graph) if decoding else set()
     while True:
         stored, ops = stored_nodes(graph, forced), []
         needed = {f"node{root}" for root in (*graph.exports, len(graph.nodes) - 1)}
@@ -87,6 +88,14 @@ def _ops(graph: Graph, decoding: bool) -> list[Work]:
                 needed.update(buffers_read(ops[-1]))
         else:
             return _with_offsets(ops[::-1])
+
+
+def _rotated_beside_latents(graph: Graph) -> set[int]:
+    """The short end of each absorbed query. Inlined, its RoPE would load operands for all the elements of the head."""
+    nodes = graph.nodes
+    queries = (nodes[node.args[0]] for node in nodes if isinstance(node.operation, Heads) and node.operation.latent)
+    ends = (nodes[query.args[1]] for query in queries if isinstance(query.operation, Join))
+    return {end.args[0] for end in ends if isinstance(end.operation, View)}
 
 
 def _with_offsets(ops: list[Work]) -> list[Work]:
@@ -126,7 +135,7 @@ class _Inliner:
     decoding: bool
     moves: set[int] = field(default_factory=set)  # the views and joins that were inlined
 
-    # While an input that may have totals is built: its depth, and the elements that its totals run over.
+    # While an input that may have totals is built: its depth, and the elements that those run over, or 0.
     # The op computes maps of that depth again, and does not wait for them. Those of depth 0 start the loop.
     depth: int = 0
     span: int = 0
@@ -153,7 +162,7 @@ class _Inliner:
                 return Convolution(node.module, self.whole(node.args[0]), weights, node.size, taps, output, ())
             case Delta() as rule:
                 query, key = (self.input(arg, rule.key_size) for arg in node.args[:2])
-                value, decay, rate = map(self.whole, node.args[2:])
+                value, decay, rate = (self.input(arg, 0) for arg in node.args[2:])
                 return Recurrence(node.module, query, key, value, decay, rate, rule, output, ())
             case Top(count, softmax):
                 size, (score, *values) = self.graph.nodes[node.args[0]].size, map(self.whole, node.args)
@@ -168,7 +177,7 @@ class _Inliner:
         matrices = [dot.operation for dot in dots if isinstance(dot.operation, MatVec)]
         vector, *route = dots[0].args
         blocks, result = matrices[0].blocks, self.whole(self.root)
-        x = self.input(vector, nodes[vector].size) if blocks == 1 else self.whole(vector)
+        x = self.input(vector, nodes[vector].size) if blocks == 1 else self.input(vector, 0)
         if self.decoding:
             x, result = _scale_after(x, result)
         axis, firsts = matrices[0].stack, tuple(matrix.first_row for matrix in matrices)

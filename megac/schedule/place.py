@@ -76,7 +76,7 @@ class Placer:
     def _grain(self, op: Op) -> int:
         """The least work that is worth an SM."""
         if isinstance(op, Product) and op.blocks > 1:  # a task takes its blocks in turn, so it had better lie in one
-            rows, most = op.rows // op.blocks, max(1, self.sms // op.blocks)
+            rows, most = op.rows // op.blocks, max(1, self.sms * 7 // 8 // op.blocks)  # the rest are for other ops
             return rows // max(n for n in range(1, most + 1) if n == 1 or rows % (n * block.UNIT_ROWS) == 0)
         if isinstance(op, Product):
             unit = self.unit_rows[op.matrices[0]]

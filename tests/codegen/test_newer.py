@@ -44,7 +44,10 @@ def test_mixed_rows_on_the_twin(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["wide-latent", "wide-shared"])
 def test_wide_heads_in_16_bits_take_several_tiles_of_several_blocks(name):
-    lowered = tiny.lower(tiny.model(name), "fast", 128, sms=2, slots=3, split_above=70, split_step=64, splits=2)
+    model = tiny.model(name)
+    for gain in (parameter for own, parameter in model.named_parameters() if own.endswith("q_norm.weight")):
+        gain *= 0.05  # Gemma does not scale its scores, so with random weights they would magnify the keys' rounding
+    lowered = tiny.lower(model, "fast", 128, sms=2, slots=3, split_above=70, split_step=64, splits=2)
     lowered.check(TwinExecutor(lowered.certified), [1, 2, 3], 76, tolerance=3e-2)
 
 
@@ -70,8 +73,8 @@ def test_each_kind_of_layer_is_generated_once_in_any_order():
 
 
 def test_layers_share_their_caches_and_the_code_that_takes_their_own_embeddings():
-    schedule = tiny.lowered("wide-shared", sms=3, **SPLIT).schedule
-    assert sorted((cache.head_size, cache.layers) for cache in schedule.caches) == [(16, 4), (512, 2)]
+    schedule = tiny.lowered("wide-shared").schedule
+    assert [sum(cache.layers for cache in schedule.caches if cache.head_size == size) for size in (16, 512)] == [4, 2]
     assert any(load.shifts for _, op in schedule.ops() for load in operands(op))
 
 

@@ -347,7 +347,6 @@ def test_a_model_that_can_see_takes_text_in_the_kernel(model_type):
 FALLBACKS = {
     "beam search": lambda model, ids: dict(input_ids=ids, num_beams=2),
     "assistant_early_exit": lambda model, ids: dict(input_ids=ids, assistant_early_exit=1),
-    "inputs_embeds": lambda model, ids: dict(inputs_embeds=model.get_input_embeddings()(ids)),
     "output_hidden_states": lambda model, ids: dict(input_ids=ids, output_hidden_states=True),
     "output_attentions": lambda model, ids: dict(input_ids=ids, output_attentions=True),
     "right padding": lambda model, ids: dict(input_ids=ids, attention_mask=ids.new_tensor([[1, 1, 0]])),

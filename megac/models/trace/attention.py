@@ -41,7 +41,7 @@ def attention(
         if value_size > size:
             raise CannotLower("with values that are wider than the keys")
         return _heads(replace(shape, value_padding=size - value_size), query, key, value, sinks)
-    own, rest = (query.moved(ids) for ids in query.ids[0, :, 0].split([latent.size, size - latent.size], 1))
+    own, rest = (builder.origin(query.moved(ids)) for ids in query.ids[0, :, 0].tensor_split([latent.size], 1))
     query = builder.concatenate([matrices.multiply_blocks(own, latent.matrix, 0, latent.size, True), rest], 1)
     key, shape = builder.concatenate([latent.vector, latent.shared], 0), replace(shape, kv_heads=1)
     zeros = builder.constant(0, tuple(latent.vector.ids.shape))

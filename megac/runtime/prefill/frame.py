@@ -130,6 +130,7 @@ class Frame:
         for k, (cache, own) in enumerate(work):
             start, lines = len(cache.tokens), slice(*edges[k : k + 2])
             positions[lines], last_lines[k] = np.arange(start, start + len(own)) + cache.shift, lines.stop - 1
+            cache.snapshot()
             snapshots = cache.recurrent.wanted(start, start + len(own)) if cache.recurrent else {}
             self.segments.append(Segment(cache, slice(start, start + len(own)), lines, snapshots))
             cache.stands_at(None)

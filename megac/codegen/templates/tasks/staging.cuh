@@ -14,8 +14,17 @@ template <class Op> struct Stager {
   static DEVICE u8* staged(const Consumer& c, int part, int row, int column) {
     return c.shared.staging + (part * BATCH + row) * (ITEM * Op::CHUNK + 16) + ITEM * column;
   }
-  DEVICE bool inside(int n) const { return Op::COLUMNS % Op::CHUNK == 0 || chunk + n * CHUNK_STEP + own < Op::COLUMNS; }
-  DEVICE int column(int n) const { return (Op::BLOCK_ROWS ? c.first_column : 0) + (inside(n) ? chunk + n * CHUNK_STEP + own : Op::COLUMNS - 4); }
+  // Each expert's columns may end in PADDING, which the input lacks.
+  DEVICE bool inside(int n) const {
+    const int place = chunk + n * CHUNK_STEP + own;
+    if constexpr (Op::PADDING > 0) return place < Op::COLUMNS && (u32)place % Op::CHOSEN_COLUMNS < Op::CHOSEN_COLUMNS - Op::PADDING;
+    return Op::COLUMNS % Op::CHUNK == 0 || place < Op::COLUMNS;
+  }
+  DEVICE int column(int n) const {
+    const int place = chunk + n * CHUNK_STEP + own;
+    if constexpr (Op::PADDING > 0) return inside(n) ? place - (u32)place / Op::CHOSEN_COLUMNS * Op::PADDING : 0;
+    return (Op::BLOCK_ROWS ? c.first_column : 0) + (inside(n) ? place : Op::COLUMNS - 4);
+  }
 
   // `ready` runs between the loads that need no wait and those that do.
   template <class Ready> DEVICE Stager(Consumer& c, int chunk, Ready ready) : c(c), chunk(chunk) {
