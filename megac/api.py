@@ -74,8 +74,9 @@ def compile(
         quantize: "int8" or "int4" quantises the matrices, tensor by tensor on their way to the device.
         frozen: Your word that no weight will be changed in place. A call then takes no checksum of the weights, which
             costs one read of them. A weight that is replaced by another tensor is still seen.
-        drafter: Makes every call speculate, which changes its speed and not its tokens. It is "ngram"; or a hub id,
-            folder or loaded model of EAGLE-3, of DFlash, or of a small causal model with the same vocabulary.
+        drafter: Makes every call speculate, which changes its speed and not its tokens. It is "ngram"; "mtp", for
+            the prediction layer in the model's own checkpoint; or a hub id, folder or loaded model of EAGLE-3, of
+            DFlash, or of a small causal model with the same vocabulary.
         revision: The branch, tag or commit of a hub id. This and the next four are as in `from_pretrained`.
         token: The hub's access token. By default the one that `hf auth login` stored.
         subfolder: The folder within the repository, or within `model`, that holds the files.
@@ -89,11 +90,12 @@ def compile(
         raise InputError(f"frozen must be True or False, not {frozen!r}.")
     build = partial(_engine, precision=asked or "fast", max_context=context, given=given, frozen=frozen)
     quantize = options.parse_quantize(quantize)
-    hub = dict(
+    hub: dict[str, Any] = dict(
         revision=revision, token=token, subfolder=subfolder, cache_dir=cache_dir, local_files_only=local_files_only
     )
     # A drafter that is fetched by name takes the hub options too, but for the model's own revision and subfolder.
-    own = {"revision", "subfolder"} if isinstance(drafter, str | os.PathLike) and drafter != "ngram" else set(hub)
+    fetched = isinstance(drafter, str | os.PathLike) and drafter not in ("ngram", "mtp")
+    own = {"revision", "subfolder"} if fetched else set() if drafter == "mtp" else set(hub)
     shared = {option: value for option, value in hub.items() if option not in own}
     source = locate(model, hub if isinstance(model, str | os.PathLike | load.Source) else {o: hub[o] for o in own})
 
@@ -101,7 +103,10 @@ def compile(
         if drafter is None:
             return build
         with _room_for_weights(where, None):
-            chosen = choose(drafter, config, where, shared)
+            files = source or (
+                load.Source(config.name_or_path, **hub) if drafter == "mtp" and config.name_or_path else None
+            )
+            chosen = choose(drafter, config, where, shared, files)
         if given and exported_for(chosen):
             raise InputError(
                 "A stored schedule keeps no hidden states, which this drafter reads. Leave `schedule` out."

@@ -21,7 +21,7 @@ Device = Annotated[str | None, Option(help="cuda, cuda:N or cpu. By default the 
 DType = Annotated[str | None, Option(help="bfloat16, float16 or float32. By default the checkpoint's.")]
 Quantize = Annotated[str | None, Option(help="int8 or int4: quantise the matrices as they load.")]
 Schedule = Annotated[Path | None, Option(help="A schedule.json, or its folder, to run in place of a fresh schedule.")]
-Drafter = Annotated[str | None, Option(help="Speculate with ngram, or with a drafter's hub id or folder.")]
+Drafter = Annotated[str | None, Option(help="Speculate with ngram, with mtp, or with a drafter's hub id or folder.")]
 RandomWeights = Annotated[bool, Option("--random-weights", help="Use seeded random weights: only the config is read.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 AlwaysJson = Annotated[bool, Option("--json", hidden=True)]  # scripts pass it to every command

@@ -90,6 +90,25 @@ def test_torch_is_asked_once_for_each_dtype_and_its_switch_is_followed(monkeypat
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("start", [0, 77])
+@pytest.mark.parametrize(
+    ("shape", "has_sinks"),
+    [
+        (Heads(4, 2, 64, 0.125, 50, 0.0), False),
+        (Heads(4, 2, 64, 0.125, 50, 0.0), True),
+        (Heads(4, 2, 64, 0.125, 0, 0.0), True),
+        (Heads(4, 2, 512, 0.04, 0, 0.0), False),
+        (Heads(4, 1, 576, 0.04, 0, 0.0, latent=512), False),
+    ],
+)
+def test_torchs_kernels_for_windows_sinks_and_wide_heads_agree_with_plain_attention(start, shape, has_sinks):
+    query, cache = inputs(start, 200, torch.bfloat16, "cuda", shape)
+    cache, sinks = cache[: 1 if shape.latent else 2], torch.arange(4.0, device="cuda") + 2 if has_sinks else None
+    fused, plain = (attend(query.to(dtype), cache, start, shape, sinks) for dtype in (query.dtype, torch.float32))
+    torch.testing.assert_close(fused.float(), plain, atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("start", "size", "dtype"), [(0, 64, torch.bfloat16), (77, 256, torch.float16)])
 def test_the_gpu_gives_the_same_result_without_the_kernel(start, size, dtype, monkeypatch):
     shape = Heads(4, 2, size, SHAPE.scale, 0, 0.0)

@@ -1,4 +1,4 @@
-"""The `drafter` that a user names: "ngram", or a hub id, folder or loaded model, which its config tells apart."""
+"""The `drafter` that a user names: "ngram", "mtp", or a hub id, folder or loaded model that its config tells apart."""
 
 import os
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from transformers.utils import CONFIG_NAME
 from megac.errors import InputError
 from megac.models import load
 from megac.models.drafters import layout_of
+from megac.models.drafters.mtp import Mtp
 from megac.models.drafters.published import Published, Tensors
 from megac.models.live import adapters
 from megac.models.load import prepare
@@ -37,15 +38,19 @@ class RandomWeights:
 Chosen: TypeAlias = Literal["ngram"] | PreTrainedModel | Trained
 
 
-def choose(drafter: object, target: PreTrainedConfig, device: torch.device, hub: dict[str, Any]) -> Chosen:
-    """`hub` has the options for a hub id."""
+def choose(drafter: object, target: PreTrainedConfig, device: torch.device, hub: dict[str, Any], origin: Source | None = None) -> Chosen:
+    """`hub` has the options for a hub id. `origin` is where the target's files are, if it has any."""
+    if isinstance(drafter, RandomWeights) and drafter.source.name == "mtp":
+        return Trained(Mtp(target.name_or_path, {}, target), None)
+    if isinstance(drafter, str) and drafter == "mtp":
+        return _own_layer(target, origin)
     if isinstance(drafter, str) and drafter == "ngram":
         return "ngram"
     if isinstance(drafter, torch.nn.Module):
         return _loaded(adapters.unwrapped(drafter), target, device)
     if not isinstance(drafter, RandomWeights | str | os.PathLike):
         raise InputError(
-            f'drafter must be "ngram", a hub id, a folder or a loaded model, not {type(drafter).__name__}.'
+            f'drafter must be "ngram", "mtp", a hub id, a folder or a loaded model, not {type(drafter).__name__}.'
         )
     random = isinstance(drafter, RandomWeights)
     source = drafter.source if isinstance(drafter, RandomWeights) else Source(drafter, **hub)
@@ -59,6 +64,15 @@ def choose(drafter: object, target: PreTrainedConfig, device: torch.device, hub:
     if random:
         return load.load_random(config, None, device)
     return prepare.Checkpoint(source, None, None).load(device)
+
+
+def _own_layer(target: PreTrainedConfig, origin: Source | None) -> Trained:
+    if origin is None:
+        raise InputError('drafter="mtp" is read from the checkpoint, and this model has none. Load it from its files.')
+    base, _ = load.find(origin)
+    published = Mtp(str(base), {}, target)
+    with loading(base, "weights"):
+        return Trained(published, published.checked(read_tensors(base, target)))
 
 
 def _loaded(model: Any, target: PreTrainedConfig, device: torch.device) -> Chosen:

@@ -13,7 +13,17 @@ from megac.models.load.source import Source
 def plain_model(
     shell: PreTrainedModel, config: PreTrainedConfig, source: Source, dtype: torch.dtype | None
 ) -> PreTrainedModel:
-    tensors = read_tensors(source, config)
+    return model_of(shell, config, source, dtype, read_tensors(source, config))
+
+
+def model_of(
+    shell: PreTrainedModel,
+    config: PreTrainedConfig,
+    source: Source,
+    dtype: torch.dtype | None,
+    tensors: dict[str, torch.Tensor],
+) -> PreTrainedModel:
+    """`tensors` are by their names in a checkpoint."""
     layout = Layout(shell, tensors, source)
     targets = {key: target for target, keys in layout.converted.items() for key in keys}
     # A packed checkpoint also lacks weights, and the scales are the better explanation.

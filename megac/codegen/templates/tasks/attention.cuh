@@ -5,7 +5,7 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
   typedef Heads<Op, BATCH, 1> H;
   typedef typename Op::Cached T;
   static constexpr int SIZE = H::SIZE, DIMS = H::DIMS, HELD = H::HELD;
-  static constexpr int MOST_WORDS = Op::WIDE ? 45 : Op::BUNDLE == 1 ? 17 : 32;  // of partials, that a thread can hold without spilling
+  static constexpr int MOST_WORDS = Op::WIDE ? 27 : Op::BUNDLE == 1 ? 17 : 32;  // of partials, that a thread can hold without spilling
   static constexpr bool ALWAYS_SPLIT = Op::SPLITS > 0 && Op::SPLIT_ABOVE == 0;
   using H::at, H::c, H::each, H::first_row, H::has_dim, H::out, H::room, H::sum, H::top;
 
