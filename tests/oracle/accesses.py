@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megac.ir.expr import Load, Total
-from megac.ir.ops import Attention, Choose, Map, Product, Route, Sample, SplitKV
+from megac.ir.expr import Load, Lookup, Total, rewrite
+from megac.ir.ops import Attention, Choose, Convolution, Map, Product, Recurrence, Route, Sample, SplitKV, formulas
 from tests.oracle.failure import require
 
-ROUND_DOTS, CHUNK_STEP, MAX_CHUNK, LANES, MAX_TOGETHER = 128, 1024, 16384, 32, 8
+ROUND_DOTS, CHUNK_STEP, MAX_CHUNK, LANES, MAX_TOGETHER, TILE_COLUMNS = 128, 1024, 16384, 32, 8, 64
 
 
 class Kernel(NamedTuple):
@@ -74,11 +74,12 @@ class Accesses:
     def load(self, op, loads, places, overwritten=None):
         """`overwritten(words)` says, for each place, whether the task's own store to the word can come first."""
         for load in loads if len(places) else ():
-            words = load.index.at(places)
+            words = np.add.outer(np.array(load.shifts or [0]), load.index.at(places))  # in any pass
             require(words.min() >= 0, "bounds", f"{op.label} loads before the start of {load.name}")
             if load.space != "buffer":
-                key = load.space, load.name
-                self.fixed[key] = max(self.fixed.get(key, 0), int(words.max()))
+                key, by_row = (load.space, load.name), _find(Lookup, *formulas(op).values())
+                further = max((((x.rows - 1) * x.width) for x in by_row if x.args[0] == load), default=0)
+                self.fixed[key] = max(self.fixed.get(key, 0), int(words.max()) + further)
                 continue
             self.reads[load.name] = self.reads.get(load.name, 0) | _bits(words)
             if overwritten and load.name == _filled(op):
@@ -109,6 +110,10 @@ def extent(op):
         return op.step_rows
     if isinstance(op, Route):
         return 1
+    if isinstance(op, Recurrence):
+        return op.shape.heads * len(range(0, op.shape.value_size, TILE_COLUMNS))
+    if isinstance(op, Convolution):
+        return op.channels
     return op.rows if isinstance(op, Product) else op.size if isinstance(op, Map) else 0
 
 
@@ -133,6 +138,57 @@ def _remembered(op, key, derive):
 def accesses(op, task, kernel):
     require(task.start >= 0, "bounds", f"a task of {op.label} starts at {task.start}")
     return _remembered(op, (task.sm, task.start, task.stop, kernel), lambda: _DERIVE[type(op)](op, task, kernel))
+
+
+def in_pass(op, layer):
+    """The op with the slices that one pass takes."""
+
+    def leaf(expr):
+        if not getattr(expr, "shifts", None):
+            return expr
+        require(layer < len(expr.shifts), "undefined", f"a pass of {op.label} has no slice")
+        return replace(expr, shifts=(expr.shifts[layer],))
+
+    def derive():
+        changes = {name: rewrite(expr, leaf) for name, expr in formulas(op).items()}
+        return replace(op, **changes) if any(load.shifts for load in _find(Load, *changes.values())) else op
+
+    return _remembered(op, ("pass", layer), derive)
+
+
+def _convolution(op, task, kernel):
+    require(op.taps > 1, "undefined", f"{op.label} has no past")
+    found = Accesses(waits=task.start < task.stop, writes={op.output: span(task.start, task.stop)})
+    places = np.arange(task.start, task.stop)
+    found.load(op, _find(Load, op.input), places, lambda w: (task.start <= w) & (w < task.stop) & (w != places))
+    found.load(op, _find(Load, op.weights), np.arange(task.start * op.taps, task.stop * op.taps))
+    return found
+
+
+def tiles(op, task):
+    """Each one's head, and its range among all the values."""
+    size, starts = op.shape.value_size, range(0, op.shape.value_size, TILE_COLUMNS)
+    for head, k in (divmod(tile, len(starts)) for tile in range(task.start, task.stop)):
+        yield head, head * size + starts[k], head * size + min(size, starts[k] + TILE_COLUMNS)
+
+
+def _recurrence(op, task, kernel):
+    """A tile reads all its operands before it stores, and the tiles go one after another."""
+    shape, found = op.shape, Accesses(waits=task.start < task.stop, writes={op.output: 0})
+    require(shape.key_size % 4 == 0, "bounds", f"{op.label} makes misaligned loads of its state")
+    require(shape.heads >= shape.groups, "undefined", f"{op.label} has groups of no heads")
+    for head, first, stop in tiles(op, task):
+        stored = found.writes[op.output]
+
+        def overwritten(words, stored=stored):
+            return np.array([stored >> int(word) & 1 for word in words.flat], bool)
+
+        key = head // (shape.heads // shape.groups) * shape.key_size
+        found.load(op, _find(Load, op.query, op.key), np.arange(key, key + shape.key_size), overwritten)
+        found.load(op, _find(Load, op.value), np.arange(first, stop), overwritten)
+        found.load(op, _find(Load, op.decay, op.rate), np.array([head]), overwritten)
+        found.writes[op.output] |= span(first, stop)
+    return found
 
 
 def _map(op, task, kernel):
@@ -166,6 +222,9 @@ def _product(op, task, kernel):
         found.writes[op.ordinals] = found.writes.get(op.ordinals, 0) | span(start, stop)
         found.gives.setdefault(op.ordinals, "ordinal")
     rows, columns = np.arange(start, stop), np.arange(op.columns if stages else 0)
+    if op.blocks > 1:  # it stages the input of each of its blocks in turn
+        columns = np.add.outer(np.unique(rows // (op.rows // op.blocks)) * op.columns, columns).flatten()
+        found.waits, chunked, round_rows = start < stop, True, min(round_rows, op.rows // op.blocks)
 
     def before_round_of(row):
         return lambda words: (start <= words) & (words < row - (row - start) % round_rows)
@@ -191,6 +250,7 @@ def _attention(op, task, kernel):
 
         found.load(op, _find(Load, op.query), np.arange(first * size, stop * size), overwritten)
         found.load(op, _find(Load, op.key, op.value), np.arange(size) + first // group * size, overwritten)
+        found.load(op, _find(Load, *filter(None, [op.sink])), np.arange(first, stop), overwritten)
         found.past |= 1 << first // group
         found.appends |= (first % group == 0) << first // group
     if op.partials is not None:
@@ -262,7 +322,7 @@ def _route(op, task, kernel):
     values = span(0, min(op.count, LANES))
     numbers = values << max(op.count, 0)
     found = Accesses(writes={op.output: values | numbers}, numbers=numbers)
-    found.load(op, _find(Load, op.score), np.arange(op.size))
+    found.load(op, _find(Load, op.score, *filter(None, [op.value])), np.arange(op.size))
     return found
 
 
@@ -286,6 +346,8 @@ _DERIVE = {
     Product: _product,
     Attention: _attention,
     SplitKV: _split_kv,
+    Convolution: _convolution,
+    Recurrence: _recurrence,
     Route: _route,
     Sample: _sample,
     Choose: _choose,

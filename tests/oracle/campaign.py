@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megac.ir import serial
+from megac.ir.ops import Convolution, Recurrence
 from megac.validator.certify import validate
-from tests.oracle.edit import quantised, routed
+from tests.oracle.edit import ops_of, quantised, routed
 from tests.oracle.explore import Effort, Verdict, judge
 from tests.oracle.failure import FORM, ORDER
 from tests.oracle.graphs import random_graph
@@ -33,6 +34,8 @@ FEATURES = {
     "Several rows": lambda schedule: schedule.batch > 1,
     "Bundles": lambda schedule: any(op.bundle > 1 for op in schedule.split_kvs().values()),
     "Quantised": quantised,
+    "Recurrent": lambda schedule: ops_of(schedule, Convolution | Recurrence),
+    "Skips": lambda schedule: any(phase.skips for phase in schedule.phases()),
 }
 
 

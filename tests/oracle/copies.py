@@ -25,7 +25,20 @@ def scale_bytes(weight):
 def past_slots(cache, positions):
     """The ring slots that one read of so many positions takes: each tile's keys, and then its values."""
     strips = -(-cache.head_size // _strip(cache))
+    if cache.sides == 1 or cache.head_size > 256:  # a tile's boxes fill one slot after another
+        tile, blocks = _wide_tile(strips), -(-positions // KV_ROWS)
+        return cache.sides * sum(-(-min(tile, blocks - first) * strips // WARPS) for first in range(0, blocks, tile))
     return 2 * len(range(0, positions, max(1, SLOT_BYTES // (KV_ROWS * STRIP_BYTES * strips)) * KV_ROWS))
+
+
+def _wide_tile(strips):
+    return max(1, min(4, 3 * WARPS // strips))
+
+
+def wide_slots(op, schedule):
+    """Those that a whole tile of a wide head's keys takes."""
+    strips = max((-(-op.shape.head_size // _strip(cache)) for cache in schedule.caches), default=1)
+    return -(-_wide_tile(strips) * strips // WARPS)
 
 
 def check_cache(op, cache):

@@ -3,10 +3,23 @@
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from megac.ir.block import recurrent_words
 from megac.ir.expr import Apply, Const, Dot, Load, Total
-from megac.ir.graph import Heads
+from megac.ir.graph import Delta, Heads
 from megac.ir.index import IDENTITY, Index
-from megac.ir.ops import Attention, Choose, Experts, Map, Product, Route, Sample, Split, SplitKV
+from megac.ir.ops import (
+    Attention,
+    Choose,
+    Convolution,
+    Experts,
+    Map,
+    Product,
+    Recurrence,
+    Route,
+    Sample,
+    Split,
+    SplitKV,
+)
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Phase, Ring, Schedule, Signal, Stage, Task, Wait, Weight
 from megac.ir.target import Target
 from tests.oracle.accesses import Kernel, accesses, extent, kernel_of, splits_of
@@ -14,6 +27,7 @@ from tests.oracle.edit import (
     FORMATS,
     declared,
     guarded,
+    ops_of,
     routed,
     silenced,
     with_arena,
@@ -24,7 +38,7 @@ from tests.oracle.edit import (
 
 WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 64, 32
 EXPERTS, CHOSEN, MIXED, STRIP = 4, 2, 16, 32  # a route fills a buffer, and each expert gives 8 rows or one strip
-BATCHES, LATE_SHARE = (1, 1, 1, 2, 4, 8), 0.08
+BATCHES, LATE_SHARE, SKIPPING_SHARE, RECURRENT_SHARE = (1, 1, 1, 2, 4, 8), 0.08, 0.4, 0.08
 TARGET = Target("small", 90, 8, 232448)
 _INDICES = (
     *[IDENTITY] * 4,
@@ -103,7 +117,19 @@ def assemble(sms, stages, tagged, batch=1):
     attending = [(repeat, op.shape.kv_heads) for repeat, op in ops if isinstance(op, Attention)]
     caches = tuple(Cache("kv", repeat, heads, CONTEXT, 8, "float32") for repeat, heads in attending)
     arena = Arena(words, words, (), buffers)
-    return Schedule(TARGET, sms, "exact", CONTEXT, Ring(4, 2, CHUNK), arena, weights, (), caches, stages, batch)
+    return _with_state(
+        Schedule(TARGET, sms, "exact", CONTEXT, Ring(4, 2, CHUNK), arena, weights, (), caches, stages, batch)
+    )
+
+
+def _with_state(schedule):
+    """Each pass of each recurrent op that runs gets the next words."""
+    stages, end = [stage for stage in schedule.stages for _ in stage.phases], 0
+    for place, op in ops_of(schedule, Convolution | Recurrence):
+        runs = [layer not in schedule.phases()[place].skips for layer in range(stages[place].repeat)]
+        *offsets, end = accumulate((recurrent_words(op) * own for own in runs), initial=end)
+        schedule = with_op(schedule, place, op, offsets=tuple(offsets))
+    return replace(schedule, recurrent=end)
 
 
 def quantise_experts(schedule, form):
@@ -145,7 +171,7 @@ def connect(schedule, rng, style, fenced, shared):
     for k, task, _, counter in everything:
         waits, lead = (tuple(Wait(*link) for link in found[k, task.sm].items()) for found in (links, leads))
         tasks[k].append(replace(task, waits=waits, lead=lead, signal=Signal(counter, counter in released)))
-    schedule = with_phases(schedule, [Phase(p.ops, tuple(own)) for p, own in zip(phases, tasks, strict=True)])
+    schedule = with_phases(schedule, [replace(p, tasks=tuple(own)) for p, own in zip(phases, tasks, strict=True)])
     names, first = dict.fromkeys(counter for *_, counter in everything), schedule.arena.words
     counters, words = tuple(Counter(name, first + LINE * k) for k, name in enumerate(names)), first + LINE * len(names)
     return with_arena(schedule, counters=counters, words=words, cleared=words)
@@ -176,6 +202,9 @@ def random_graph(rng):
     tail = ending(sms, written[-1], draws)
     if not split_kvs and rng.random() < 0.1:
         tail.insert(rng.randrange(2), _random_attention(rng, sms, rng.choice(written), rng.sample(range(sms), 2)))
+    if passes > 1 and not split_kvs and rng.random() < SKIPPING_SHARE:
+        skips = (tuple(sorted(rng.sample(range(passes), rng.randrange(passes)))) for _ in body)
+        body[before_loop:] = [replace(own, skips=next(skips)) for own in body[before_loop:]]
     stages = [(1, body[:before_loop]), (passes, body[before_loop:]), (1, tail)]
     tagged = {name for name in names if rng.random() < 0.7} if rng.random() < 0.6 else set()
     style, always = rng.choice(("conflicts", "conflicts", "previous", "previous", "random")), rng.random() < 0.4
@@ -276,6 +305,9 @@ def _random_map(rng, output, written):
     for name in sources:
         index = _WRAPPED if width > 1 else IDENTITY if name == output and rng.random() < 0.95 else rng.choice(_INDICES)
         term = Apply("add", (term, Load("buffer", name, index)))
+    if width == 1 and output not in sources and rng.random() < RECURRENT_SHARE:
+        rule = Recurrence(f"to_{output}", *[term] * 5, Delta(2, 1, WORDS, WORDS // 2, True), output, ())
+        return rng.choice((rule, Convolution(f"to_{output}", term, Const(1.0), WORDS, 2, output, ())))
     size = WORDS // 2 if output in written and rng.random() < 0.1 else WORDS
     return Map(f"to_{output}", term, size, width, output)
 

@@ -5,8 +5,9 @@ from math import prod
 
 from megac.ir.ops import Attention, Choose, Product, Route, Sample, SplitKV
 from tests.oracle.accesses import CHUNK_STEP, accesses, extent, kernel_of, span, staged_columns, stride
-from tests.oracle.copies import SLOT_BYTES, WARPS, check_cache, check_copies, scale_bytes
+from tests.oracle.copies import SLOT_BYTES, WARPS, check_cache, check_copies, scale_bytes, wide_slots
 from tests.oracle.failure import require
+from tests.oracle.recurrent import check_state
 
 DOTS_BYTES, SAMPLER_BYTES = 4096, 13312
 
@@ -27,6 +28,7 @@ def launch(schedule):
             _check_cover(phase, phases[-1])
     _check_arena(schedule, phases, buffers)
     _check_stop(schedule, phases)
+    check_state(schedule, phases)
     return phases
 
 
@@ -46,7 +48,9 @@ def _check_block(schedule, kernel):
             split = schedule.precision == "exact" and op.matrices[0] not in wide
             staging = max(staging, batch * columns * (6 if split else 4))
         elif isinstance(op, Attention | SplitKV):
-            staging = max(staging, 4 * WARPS * op.together * op.shape.head_size)
+            shared = op.shape.latent or op.shape.head_size > 256  # by the warps, which take several slots at once
+            require(ring.slots >= wide_slots(op, schedule) * bool(shared), "ring", f"{op.label} awaits too many slots")
+            staging = max(staging, 4 * (1 if shared else WARPS) * op.together * op.shape.head_size)
     slot = SLOT_BYTES + 16 + max(map(scale_bytes, schedule.weights), default=0)
     needed = ring.slots * slot + staging + batch * DOTS_BYTES + 16 * len(schedule.phases())
     require(needed <= target.shared_bytes, "resources", f"a block needs over {needed} bytes of shared memory")
@@ -97,8 +101,11 @@ def _check_fixed(schedule, passes, task, op, found, weights):
         require(cache, "undefined", f"there is no cache {op.cache}")
         require(not 0 < len(op.windows) < passes, "undefined", f"a pass of {op.label} has no window")
         require(schedule.max_context <= cache.positions, "bounds", f"{op.label} appends past the last position")
-        used = passes * op.shape.kv_heads * op.shape.head_size
-        fits = used <= cache.layers * cache.heads * cache.head_size and found.past >> op.shape.kv_heads == 0
+        require(not 0 < len(op.layers) < passes, "undefined", f"a pass of {op.label} has no layer")
+        layers, sides = op.layers or range(passes), 1 if op.shape.latent else 2
+        used = (max(layers, default=0) + 1) * sides * op.shape.kv_heads * op.shape.head_size
+        fits = min(layers, default=0) >= 0 and used <= cache.layers * cache.sides * cache.heads * cache.head_size
+        fits &= found.past >> op.shape.kv_heads == 0
         require(fits, "bounds", f"{op.label} reaches outside {cache.name}")
         check_cache(op, cache)
 
@@ -136,5 +143,6 @@ def _check_arena(schedule, phases, buffers):
 
 def _check_stop(schedule, phases):
     last = {t.sm: (k, op.picks) for k, phase in enumerate(phases) for t, op, _ in phase if isinstance(op, Choose)}
+    require(not any(schedule.phases()[k].skips for k, _ in last.values()), "never-stops", "the choice is skipped")
     require(len(last) == schedule.sms, "never-stops", "an SM never chooses, so it runs on after the others stop")
     require(len(set(last.values())) == 1, "never-stops", "the SMs make different choices, and may not stop together")

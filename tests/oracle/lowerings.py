@@ -14,7 +14,7 @@ from megac.schedule.plan import plan
 from tests import tiny
 from tests.oracle.edit import FORMATS
 
-MODELS = tiny.CASES | tiny.BATCH_CASES
+MODELS = tiny.CASES | tiny.BATCH_CASES | tiny.NEWER_CASES
 MIXTURES = tuple(name for name, (*_, changes) in MODELS.items() if "num_experts" in changes)
 SMALL_SMS = (2, 3, 4, 5, 6)
 PLAIN = Variant()
@@ -40,6 +40,7 @@ BUNDLES = ((2, 2), (4, 1), (4, 3), (4, 4), (8, 8))
 @cache
 def _traced(name, layers, quantize):
     model_type, dtype, changes = MODELS[name]
+    layers = None if name in tiny.NEWER_CASES else layers  # their kinds of layer come in a given order
     model = tiny.build(model_type, dtype, **changes | ({"num_hidden_layers": layers} if layers else {}))
     return trace(placed(model, torch.device("cpu"), None, quantize)).graph
 

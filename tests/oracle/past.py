@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megac.ir.ops import Attention, SplitKV
-from tests.oracle.accesses import Accesses, head_groups, partial_words, split_reads
+from tests.oracle.accesses import Accesses, accesses, head_groups, in_pass, partial_words, split_reads
 from tests.oracle.copies import KV_ROWS, past_slots
-from tests.oracle.rows import bundles, window_in
+from tests.oracle.rows import bundles, layer_in, window_in
 
 
 class Turn(NamedTuple):
@@ -19,13 +19,17 @@ class Turn(NamedTuple):
 
 
 def turn(task, op, found, kernel, caches, layer, runs):
+    if (sliced := in_pass(op, layer)) is not op:
+        op, found = sliced, accesses(sliced, task, kernel)
     if not isinstance(op, Attention | SplitKV):
         return Turn(found)
     (split, size), window = kernel.split_of(op), window_in(op, layer)
     pasts = []
     for bundle in bundles(runs, size):
         count, shape = bundle.splits(window, split), (op.shape.heads, op.shape.kv_heads, op.shape.head_size)
-        pasts.append((bundle, count, (op.cache, layer, bundle, bundle.length(window), count, size, shape)))
+        pasts.append(
+            (bundle, count, (op.cache, layer_in(op, layer), bundle, bundle.length(window), count, size, shape))
+        )
     return (_attention if isinstance(op, Attention) else _split_kv)(task, op, found, kernel, caches, window, pasts)
 
 

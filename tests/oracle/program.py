@@ -24,7 +24,7 @@ from tests.oracle.copies import experts_held, slots_filled
 from tests.oracle.failure import require
 from tests.oracle.launch import launch
 from tests.oracle.past import turn
-from tests.oracle.rows import launches
+from tests.oracle.rows import launches, layer_in
 
 TAGGED_STEPS, PLAIN_STEPS = 5, 3  # a two-bit tag that is written once a step wraps in the fifth
 CACHE_STEPS = 4  # to append, copy, rewrite and copy again
@@ -139,9 +139,14 @@ class _Unroller:
         self.tagged = {buffer.name for buffer in schedule.arena.buffers if buffer.tagged}
         self.order, first = [], 0
         for stage in schedule.stages:
-            self.order += [(first + k, layer) for layer in range(stage.repeat) for k in range(len(stage.phases))]
+            self.order += [
+                (first + k, layer)
+                for layer in range(stage.repeat)
+                for k, p in enumerate(stage.phases)
+                if layer not in p.skips
+            ]
             first += len(stage.phases)
-        self.layers = max(stage.repeat for stage in schedule.stages)
+        self.layers = max(*(stage.repeat for stage in schedule.stages), 1, *(cache.layers for cache in schedule.caches))
         # Only the positions that the launch appends at can go wrong, so only those have bits.
         places = sorted({(run.sequence, run.position + k) for runs in steps for run in runs for k in range(run.rows)})
         self.places = {place: number for number, place in enumerate(places)}
@@ -236,7 +241,7 @@ class _Unroller:
         for heads, sequence, first, stop in spans:
             for (owner, position), number in self.places.items():
                 if owner == sequence and first <= position < stop:
-                    words |= heads << (number * self.layers + layer) * op.shape.kv_heads
+                    words |= heads << (number * self.layers + layer_in(op, layer)) * op.shape.kv_heads
         return words
 
     def _copy_early(self, turns, step, runs):
@@ -394,7 +399,7 @@ def _signals(task, op):
     """When a task signals, or None if it never does. Only products and attention heed `early`."""
     if not task.signal:
         return None
-    if not (task.signal.early and isinstance(op, Product | Attention)):
+    if not (task.signal.early and isinstance(op, Product | Attention)) or getattr(op, "blocks", 1) > 1:
         return "last"
     if task.start >= task.stop:  # an early signal lies inside the loop over the range
         return "last" if isinstance(op, Product) and task.start == task.stop else None

@@ -50,6 +50,11 @@ def window_in(op, layer):
     return op.windows[layer] if op.windows else op.shape.window
 
 
+def layer_in(op, layer):
+    """Of its cache."""
+    return op.layers[layer] if op.layers else layer
+
+
 def launches(schedule, kernel, steps, seed):
     """Launches of at least `steps` steps. Only attention and split-KV ops depend on the rows."""
     batch, context = schedule.batch, schedule.max_context

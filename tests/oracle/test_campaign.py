@@ -32,7 +32,7 @@ def test_the_validator_accepts_nothing_unsafe():
     assert {o.verdict.kind for o in split_kvs} >= {"stale-read", "lost-tag", "unwritten", "coverage", "deadlock"}
     assert sum(o.rule is None for o in split_kvs) >= 9
     assert {o.verdict.kind for o in outcomes} >= {"stale-cache", "lost-cache", "miscoded"}
-    for feature in ("Several rows", "Bundles", "Quantised"):
+    for feature in ("Several rows", "Bundles", "Quantised", "Recurrent", "Skips"):
         assert sum(o.rule is None for o in outcomes if feature in o.features) >= 5, feature
 
 
@@ -48,7 +48,17 @@ def drawn(seed):
 
 @pytest.mark.parametrize(
     "rule",
-    ["read-after-write", "write-after-read", "deadlock", "route-lead", "experts", "scans", "cache-rewrite", "packing"],
+    [
+        "read-after-write",
+        "write-after-read",
+        "deadlock",
+        "route-lead",
+        "experts",
+        "scans",
+        "cache-rewrite",
+        "packing",
+        "recurrent",
+    ],
 )
 def test_notices_a_validator_that_lacks_a_rule(rule):
     let_through = ((source, schedule) for source, schedule, rules in map(drawn, range(2000)) if rules == {rule})
