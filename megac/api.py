@@ -177,6 +177,7 @@ def _engine(
     target, exported = _target(device, given), exported_for(drafter)
     traced = trace(model, exported) if exported or not traced else traced
     if given:
+        traced = replace(traced, graph=stored.as_released(traced.graph, traced.derived.constants, given.schedule))
         stored.check_computes(given.schedule, traced.graph)
     max_context = options.fit_context(given.schedule.max_context if given else max_context, traced.tables.positions)
     if given:

@@ -176,6 +176,8 @@ def build(model_type, dtype=torch.bfloat16, **changes):
     for name, tensor in model.state_dict().items():
         if name.endswith(("_proj_bias", "correction_bias", "layer_scalar")):
             tensor += 0.2 * torch.randn_like(tensor)
+        elif name.endswith("q_norm.weight") and len(tensor) > 256:
+            tensor *= 0.1  # Gemma does not scale its scores, so with random weights they would magnify every rounding
         elif name.endswith("A_log"):  # else a state is forgotten within a position or two
             tensor.uniform_(-4, -1)
     return model.eval()

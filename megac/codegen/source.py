@@ -49,6 +49,7 @@ _HEADERS = (
     "tasks/product",
     "tasks/past",
     "tasks/sweep",
+    "tasks/wide_sweep",
     "tasks/heads",
     "tasks/split_kv",
     "tasks/attention",

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from megac.compiler.settings import Settings, check_settings
 from megac.errors import InputError
-from megac.ir.graph import ITEM_BYTES, Graph, Heads
+from megac.ir.graph import CONSTANT, ITEM_BYTES, Graph, Heads
 from megac.ir.target import TARGETS, Target
 
 FORMAT, VERSION = "megac-tuning", 1
@@ -78,7 +78,9 @@ def digest(text: str) -> str:
 def untuned(graph: Graph, target: Target, precision: str, batch: int, context: int, rounds: bool = False) -> Winner:
     """The defaults, as the winner of a study that has none yet. A study of `rounds` counts as another model's."""
     heads = [node.operation for node in graph.nodes if isinstance(node.operation, Heads)]
-    weights = sorted((name, known.shape, known.dtype) for name, known in graph.parameters.items())
+    weights = sorted(
+        (name, known.shape, known.dtype) for name, known in graph.parameters.items() if CONSTANT not in name
+    )
     # The digest names stored folders, so it lists its fields: one that a class gains later must not change it.
     formats = sorted((name, f.codes, f.group, f.zeros) for name, p in graph.parameters.items() if (f := p.format))
     model = digest(json.dumps([weights + formats, [(h.heads, h.kv_heads, h.head_size, h.window) for h in heads]]))

@@ -1,11 +1,13 @@
 """Check that a stored schedule belongs to the model, the device and the options at hand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from megac.compiler import fingerprint
 from megac.errors import InputError
-from megac.ir.graph import Graph, Parameter
+from megac.ir.graph import Constant, Graph, Parameter, Source
 from megac.ir.schedule import Schedule
 from megac.ir.target import Target
 from megac.schedule.knobs import Knobs, Variant
@@ -30,15 +32,21 @@ def planner(given: Certified, graph: Graph) -> Callable[[Variant, int], Certifie
         tagged=any(buffer.tagged for buffer in base.arena.buffers), sms=base.sms, in_flight=base.ring.in_flight
     )
 
-    skips = any(phase.skips for phase in base.phases())  # they change the order of the KV caches
-
     @cache
     def schedule_for(variant: Variant) -> Certified:
         if variant == Variant(base.batch, base.samples()):
             return given
-        return certify(plan(graph, base.target, base.precision, base.max_context, knobs, variant, skips))
+        return certify(plan(graph, base.target, base.precision, base.max_context, knobs, variant))
 
     return lambda variant, _: schedule_for(variant)
+
+
+def as_released(graph: Graph, constants: Mapping[str, Any], schedule: Schedule) -> Graph:
+    """Up to format version 3, a checkpoint's buffer of one number was a constant in a schedule, and no weight."""
+    named = {name for weight in schedule.weights for name in weight.tensors}
+    lone: dict[object, Constant]
+    lone = {Source("weight", n): Constant(float(x)) for n, x in constants.items() if x.numel() == 1 and n not in named}
+    return replace(graph, nodes=tuple(replace(n, operation=lone.get(n.operation, n.operation)) for n in graph.nodes))
 
 
 def check_computes(schedule: Schedule, graph: Graph) -> None:

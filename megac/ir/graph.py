@@ -15,6 +15,7 @@ Axis = Literal["rows", "columns"]
 States = Literal["target", "own"]
 STATE_TABLES: dict[str, States] = {"target states": "target", "own states": "own"}
 GIVEN_EMBEDDINGS = "given embeddings"  # the table in which a prefill finds a prompt's `inputs_embeds`
+CONSTANT = ":constant"  # in the name of a weight that a trace has worked out, from buffers or for each token
 ITEM_BYTES: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 # The elementwise primitives, with their arities. The tracer spells every other function in these.

@@ -85,9 +85,22 @@ def _ops(graph: Graph, decoding: bool) -> list[Work]:
                         raise _refusal(inliner.node.module, "takes elements in an irregular order") from None
                     forced |= inliner.moves
                     break
+                if (
+                    decoding
+                    and _is_interleaved(ops[-1])
+                    and (vector := graph.nodes[stored[root][0]].args[0]) not in forced
+                ):
+                    forced.add(vector)
+                    break
                 needed.update(buffers_read(ops[-1]))
         else:
             return _with_offsets(ops[::-1])
+
+
+def _is_interleaved(op: Work) -> bool:
+    """Whether it takes experts' gates and ups in turn. Every SM would load those word by word, so a map is quicker."""
+    strides = (load.index.terms for load in loads(op.input)) if isinstance(op, Product) and op.experts else ()
+    return any((1, 2) in terms for terms in strides)
 
 
 def _rotated_beside_latents(graph: Graph) -> set[int]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from megac.ir import block
 from megac.ir.graph import DType, Graph, MatVec
-from megac.ir.ops import Choose, Product, Recurrent, Sample, SplitKV
+from megac.ir.ops import Attention, Choose, Product, Recurrent, Sample, SplitKV
 from megac.ir.schedule import Precision, Ring, Schedule, Stage
 from megac.ir.speculation import CONTROL_BYTES
 from megac.ir.target import Target
@@ -26,16 +26,14 @@ def plan(
     max_context: int,
     knobs: Knobs | None = None,
     variant: Variant | None = None,
-    skips: bool = True,
 ) -> Schedule:
-    """Without `skips`, every phase runs in every pass, as in the schedules of format versions 1 to 3."""
     knobs, variant = knobs or Knobs(), variant or Variant()
     sms, cached = knobs.sms or target.sms, cache_dtype(graph, precision)
     phases, graph = head_alone(graph) if variant.head_alone else (fuse(graph, sms, knobs.fuse), graph)
     if variant.head_alone:  # a row's position is then its line of the tables
         max_context = max(max_context, variant.batch)
     (head,) = (op for op in phases[-2] if isinstance(op, Product))
-    program = roll(phases, graph, skips)
+    program = roll(phases, graph, _may_skip(phases))
     sampler = _add_sampler(program.stages[-1].phases, variant.batch) if variant.samples else None
 
     knobs = with_defaults(knobs, program, target, variant)
@@ -70,6 +68,13 @@ def plan(
         recurrent=sum(block.recurrent_words(op) for ops in phases for op in ops if isinstance(op, Recurrent)),
     )
     return memory.fit_ring(schedule, (CONTROL_BYTES + 15) * variant.speculates)
+
+
+def _may_skip(phases: Phases) -> bool:
+    """Skips reorder the KV caches, which a fresh schedule shares with a stored one. So they are only for the models
+    that no schedule of format versions 1 to 3 can be for."""
+    ops = (op for phase in phases for op in phase)
+    return any(isinstance(op, Recurrent) or (isinstance(op, Attention) and block.is_wide(op.shape)) for op in ops)
 
 
 def cache_dtype(graph: Graph, precision: Precision) -> DType:

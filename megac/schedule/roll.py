@@ -55,7 +55,7 @@ class Program:
     tables: tuple[Table, ...]
 
 
-def roll(phases: Phases, graph: Graph, skips: bool = True) -> Program:
+def roll(phases: Phases, graph: Graph, skips: bool = False) -> Program:
     """Take the loop that saves the most phases and whose passes can share buffers."""
     shapes: dict[object, int] = {}
     slices = _slices(phases) if skips else [set() for _ in phases]

@@ -36,7 +36,8 @@ def split_kvs(schedule: Schedule) -> Iterator[Problem]:
         if not cuts or op.step_rows != schedule.batch:
             message = f"{op.label} must serve the batch, in at most 1024 splits, in steps of {block.KV_ROWS} positions."
             yield Problem("scans", message)
-        if not 1 <= op.bundle <= (most_rows := 1 if block.is_wide(op.shape) else schedule.batch):
+        most_rows = 1 if block.is_wide(op.shape) else schedule.batch
+        if not 1 <= op.bundle <= most_rows:
             yield Problem("scans", f"{op.label} must bundle 1 to {most_rows} rows, not {op.bundle}.")
     for name in {buffer.name for buffer in schedule.arena.buffers if buffer.stamped} - schedule.split_kvs().keys():
         yield Problem("scans", f"{name} is stamped, as only a split-KV op's output may be.")

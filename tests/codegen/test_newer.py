@@ -44,10 +44,7 @@ def test_mixed_rows_on_the_twin(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["wide-latent", "wide-shared"])
 def test_wide_heads_in_16_bits_take_several_tiles_of_several_blocks(name):
-    model = tiny.model(name)
-    for gain in (parameter for own, parameter in model.named_parameters() if own.endswith("q_norm.weight")):
-        gain *= 0.05  # Gemma does not scale its scores, so with random weights they would magnify the keys' rounding
-    lowered = tiny.lower(model, "fast", 128, sms=2, slots=3, split_above=70, split_step=64, splits=2)
+    lowered = tiny.lower(tiny.model(name), "fast", 128, sms=2, slots=3, split_above=70, split_step=64, splits=2)
     lowered.check(TwinExecutor(lowered.certified), [1, 2, 3], 76, tolerance=3e-2)
 
 

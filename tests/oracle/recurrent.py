@@ -1,4 +1,4 @@
-"""The words of a sequence's recurrent state that each task touches, as convolution.cuh and recurrence.cuh address them."""
+"""The words of a recurrent state that each task touches, as convolution.cuh and recurrence.cuh address them."""
 
 from megac.ir.ops import Convolution, Recurrence
 from tests.oracle.accesses import TILE_COLUMNS, span, tiles

@@ -11,14 +11,15 @@ from pathlib import Path
 import pytest
 
 from megac import UnsafeScheduleError
-from megac.ir.expr import Apply, Const, Dot, Total
+from megac.ir.expr import Apply, Const, Dot, Load, Lookup, Total
 from megac.ir.graph import Format, Heads
 from megac.ir.index import Index
-from megac.ir.ops import Attention
+from megac.ir.ops import Attention, Convolution, Map, Product, Recurrence
 from megac.ir.schedule import Cache, Phase, Region, Signal, Task, Wait
 from megac.schedule.knobs import Variant
 from megac.validator import certify, races
 from tests import tiny
+from tests.oracle.edit import ops_of, with_op
 from tests.validator import test_speculation
 from tests.validator.build import edit, phase, schedule, tiles, work
 
@@ -50,6 +51,24 @@ def edited(name):
 
 
 experts, gemma = edited("experts"), edited("mixed-windows")
+
+
+def changed(name, kind, part="", also=lambda op: True, **changes):
+    """Builds a tiny model's schedule, in which the first op of a kind, or that part of it, has these fields."""
+
+    def make():
+        result = tiny.lowered(name, sms=9).schedule
+        place, op = next((place, op) for place, op in ops_of(result, kind) if also(op))
+        return with_op(result, place, op, **{part: replace(getattr(op, part), **changes)} if part else changes)
+
+    return make
+
+
+def with_skips(skips):
+    return edited("delta")("stages.1.phases.0.skips", skips)
+
+
+ROW = Load("weight", "weight0", Index())
 
 
 def split(*edits):
@@ -104,6 +123,21 @@ HANDED = relaxed(0, "a", signal="written"), relaxed(1, "b", ["a"], ["written"], 
 
 # (rule, part of the message, the schedule)
 CASES = [
+    ("limits", "with skips", edited("delta")("stages.1.repeat", 65)),
+    ("placement", "must skip only", with_skips((99,))),
+    ("placement", "must skip only", with_skips(tuple(range(7)))),
+    ("shapes", "has blocks", changed("wide-latent", Product, also=lambda op: op.blocks > 1, blocks=3)),
+    ("shapes", "sinks that are not weights", changed("sinks", Attention, sink=Load("table", "table0", Index()))),
+    ("shapes", "taps that are weights", changed("delta", Convolution, taps=9)),
+    ("shapes", "whole groups of heads", changed("delta", Recurrence, "shape", key_size=42)),
+    ("shapes", "has a total", changed("delta", Recurrence, rate=Total((Const(1.0),)))),
+    ("shapes", "looks up a row", changed("sinks", Map, term=Lookup(2, 2, (Const(1.0), Const(1.0))))),
+    ("bounds", "past its end", changed("sinks", Map, term=Lookup(257, 64, (ROW, Const(1.0))))),
+    ("bounds", "other layers", changed("delta", Attention, layers=(0, 1, 2, 3, 4, 5, 6))),
+    ("recurrent", "for each pass", changed("delta", Recurrence, offsets=(0,))),
+    ("recurrent", "overlap", changed("state-space", Recurrence, offsets=(0, 0))),
+    ("shifts", "must shift", changed("delta", Convolution, input=Load("buffer", "lm_head", Index(), (0, 1)))),
+    ("resources", "A wide head", edited("wide-latent")("ring.slots", 2, "ring.in_flight", 2)),
     ("scans", "No split-KV op like", split(SPLIT_KV + "ops.0.shape.window", 9)),
     ("scans", "No split-KV op like", split("stages.1.phases", lambda p: (p[0], p[2], p[1], *p[3:]))),
     ("scans", "No attention merges", split(MERGE + "ops.0.partials", None)),

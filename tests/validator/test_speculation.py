@@ -75,6 +75,7 @@ CASES = {
     "programs.*rows": together(PLAIN, "batch", 2),
     "programs.*same SMs": together(DRAFT, "sms", 2),
     "programs.*shared memory": together(DRAFT, "ring.slots", 16),
+    "programs.*recurrent state": together(DRAFT, "recurrent", 4),
     "programs.*later rows": together(VERIFY, *each_op(unmasked), kind="dflash"),
     "shared-cache.*plain": together(VERIFY, "caches.0.dtype", "float32"),
     "shared-cache.*follow": together(DRAFT, "states", 32),

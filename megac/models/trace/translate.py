@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_map_only
 
-from megac.ir.graph import Node, Rows, Source
+from megac.ir.graph import CONSTANT, Node, Rows, Source
 from megac.models.trace import routing
 from megac.models.trace.attention import attention
 from megac.models.trace.builder import Builder, CannotLower, Value
@@ -150,7 +150,7 @@ class Translator:
 
     def keep(self, node: fx.Node, values: torch.Tensor) -> str:
         """As a weight, which unlike a constant or a table may differ from layer to layer at no cost."""
-        name = self.kept.setdefault(node, f"{self.builder.module}.constant{len(self.kept)}")
+        name = self.kept.setdefault(node, f"{self.builder.module}{CONSTANT}{len(self.kept)}")
         self.derived.constants[name] = self.matrices.tensors[name] = values.to(torch.float32, copy=True)
         return name
 

@@ -51,10 +51,12 @@ class Plan:
         self._values: dict[_Source, Value] = {}
         self._inputs: dict[object, Value] = {}  # products with one input share it
         self._last, self._layer = False, 0
+        self._absorbed = _absorbed_matrices(ops)
         self.steps: list[Step] = []
         self.scratch_bytes = 0
         # Whether a step that no graph holds takes a weight by its name.
         self.names_weights = any(getattr(op, field, None) for op in ops for field in ("experts", "sink", "weights"))
+        self.names_weights |= bool(self._absorbed)
 
         self._gather(ops)
         tail = 1 + max(
@@ -101,6 +103,8 @@ class Plan:
 
     def _lower(self, op: Work) -> Value:
         match op:
+            case Product() if op.blocks > 1:
+                return self._absorbed_product(op)
             case Product():
                 return self._product(op)
             case Attention():
@@ -132,8 +136,8 @@ class Plan:
 
     def _product(self, op: Product) -> Value:
         dtype = self._dtype_for(op.matrices[0])
-        if (key := (op.input, op.columns * op.blocks, dtype)) not in self._inputs:
-            self._inputs[key] = self._formula(op.input, op.columns * op.blocks, dtype, op.columns)
+        if (key := (op.input, op.columns, dtype)) not in self._inputs:
+            self._inputs[key] = self._formula(op.input, op.columns, dtype, op.columns)
         summed = op.experts and op.experts.axis == "columns"
         dots = [self._new(op.rows, torch.float32 if summed else dtype) for _ in op.matrices]
         if op.experts:
@@ -149,6 +153,13 @@ class Plan:
         plain = isinstance(op.result, Dot)
         return self._formula(op.result, op.rows, dtype if plain else self._dtype_for(self._feeds[op.output]))
 
+    def _absorbed_product(self, op: Product) -> Value:
+        """For many tokens it is cheaper to expand the latents, so attention itself takes both of these matrices."""
+        if self._absorbed.keys() & buffers_read(op):
+            self._values["dot", "0"] = self._values["buffer", next(iter(loads(op.input))).name]
+            return self._formula(op.result, op.rows, self._dtype_for(self._feeds[op.output]))
+        return self._formula(op.input, op.columns * op.blocks, self._cached if self._narrow else torch.float32)
+
     def _attention(self, op: Attention) -> Value:
         shape, self._layer = op.shape, self._layer + 1
         dtype = self._cached if self._narrow else torch.float32
@@ -157,10 +168,21 @@ class Plan:
         fresh = self._new(len(sides) * width, self._cached)
         for side, expr in enumerate(sides):
             self._fill(expr, width, 0, fresh, slice(side * width, (side + 1) * width))
-        queries = self._formula(op.query, shape.heads * shape.head_size, dtype)
-        result = self._new(queries.width, dtype)
+        result = self._new(shape.heads * shape.head_size, dtype)
         sinks = Formula(op.sink, 0, shape.heads, device=self._backend.device) if op.sink else None
-        self._add(partial(steps.append_and_attend, shape, self._layer - 1, sinks), [queries, fresh], [result], "caches")
+        if not shape.latent:
+            queries = self._formula(op.query, result.width, dtype)
+            self._add(
+                partial(steps.append_and_attend, shape, self._layer - 1, sinks), [queries, fresh], [result], "caches"
+            )
+            return result
+        before, after = self._absorbed[op.output]
+        rest = rewrite(
+            op.query, lambda leaf: Const(0) if isinstance(leaf, Load) and leaf.name == before.output else leaf
+        )
+        reads = [self._values["buffer", before.output], self._formula(rest, result.width, dtype), fresh]
+        step = partial(steps.expand_and_attend, shape, self._layer - 1, sinks, before, after)
+        self._add(step, reads, [result := self._new(after.rows, dtype)], "caches")
         return result
 
     def _formula(self, expr: Expr, size: int, dtype: torch.dtype, columns: int = 0) -> Value:
@@ -189,6 +211,14 @@ class Plan:
             evaluate([frame.weights[x] if isinstance(x, str) else frame[x] for x in inputs], frame[output][:, part])
 
         self._add(run, [x for x in inputs if isinstance(x, Value)], [output])
+
+
+def _absorbed_matrices(ops: list[Work]) -> dict[str, tuple[Product, Product]]:
+    """By each latent attention's output: the products with blocks that make its query, and that take its result."""
+    blocks = [op for op in ops if isinstance(op, Product) and op.blocks > 1]
+    makers, takers = {op.output: op for op in blocks}, {name: op for op in blocks for name in buffers_read(op)}
+    latents = (op for op in ops if isinstance(op, Attention) and op.shape.latent)
+    return {op.output: (next(makers[n] for n in buffers_read(op) if n in makers), takers[op.output]) for op in latents}
 
 
 def _sources(ops: list[Work]) -> list[_Source]:

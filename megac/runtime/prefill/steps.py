@@ -1,6 +1,9 @@
 """What each kind of the prefill's steps does to a frame, apart from the formulas."""
 
+from collections.abc import Iterator
+
 import torch
+from torch.nn.functional import pad
 
 from megac.ir.graph import Heads
 from megac.ir.ops import Convolution, Product, Recurrence, Route
@@ -8,7 +11,7 @@ from megac.quantise.coded import Coded
 from megac.runtime import attend, experts, recurrent
 from megac.runtime.backend import Backend
 from megac.runtime.formula import Formula, Operands
-from megac.runtime.prefill.frame import Frame, Value
+from megac.runtime.prefill.frame import Frame, Segment, Value
 
 _MOST_CHUNKED = 32 * recurrent.CHUNK  # positions at a time, which bounds the memory of the chunked form
 
@@ -39,11 +42,7 @@ def multiply(op: Product, backend: Backend, frame: Frame, x: Value, *dots: Value
                 matrix = backend.dense(matrix, frame.scratch.view(x.dtype))
             elif matrix.dtype != x.dtype:
                 matrix = frame.scratch.view(x.dtype)[: matrix.numel()].view(matrix.shape).copy_(matrix)
-        if op.blocks == 1:
-            torch.mm(frame[x], matrix[first : first + op.rows].T, out=frame[output])
-        else:
-            inputs, outputs = (frame[value].unflatten(1, (op.blocks, -1)).transpose(0, 1) for value in (x, output))
-            torch.bmm(inputs, matrix[first : first + op.rows].unflatten(0, (op.blocks, -1)).mT, out=outputs)
+        torch.mm(frame[x], matrix[first : first + op.rows].T, out=frame[output])
 
 
 def route(op: Route, frame: Frame, *values: Value) -> None:
@@ -97,16 +96,40 @@ def recur(op: Recurrence, frame: Frame, *values: Value) -> None:
             start, matrices = start + len(output), at_edges[-1]
 
 
-def append_and_attend(
-    shape: Heads, layer: int, sink: Formula | None, frame: Frame, queries: Value, fresh: Value, output: Value
-) -> None:
-    """`fresh` holds each token's keys and then, unless they are latent, its values."""
+def _appended(shape: Heads, layer: int, frame: Frame, fresh: Value) -> Iterator[tuple[Segment, torch.Tensor]]:
+    """Each segment with its cache. `fresh` holds each token's keys and then, unless they are latent, its values."""
     if frame.cache:
         frame[fresh].masked_fill_(frame.padding, 0)  # a masked weight of 0 would keep a NaN
     sides = frame[fresh].view(frame.count, -1, shape.kv_heads, shape.head_size).permute(1, 2, 0, 3)
-    heads, sinks = frame[queries].view(frame.count, shape.heads, -1), _of_weights(sink, frame) if sink else None
     for segment in frame.attended():
         cache = segment.cache.layers[layer]
         cache[:, :, segment.positions] = sides[:, :, segment.lines]
-        start = segment.positions.start
-        frame[output][segment.lines] = attend.attend(heads[segment.lines], cache, start, shape, sinks)
+        yield segment, cache
+
+
+def append_and_attend(
+    shape: Heads, layer: int, sink: Formula | None, frame: Frame, queries: Value, fresh: Value, output: Value
+) -> None:
+    heads, sinks = frame[queries].view(frame.count, shape.heads, -1), _of_weights(sink, frame) if sink else None
+    for segment, cache in _appended(shape, layer, frame, fresh):
+        frame[output][segment.lines] = attend.attend(heads[segment.lines], cache, segment.positions.start, shape, sinks)
+
+
+def expand_and_attend(
+    shape: Heads, layer: int, sink: Formula | None, before: Product, after: Product, frame: Frame, *values: Value
+) -> None:
+    """Latent attention over the keys and values of each head. They take a third of the absorbed form's arithmetic."""
+    own, rest, output = (frame[values[k]].view(frame.count, shape.heads, -1) for k in (0, 1, 3))
+    shared, sinks = slice(shape.latent, shape.head_size - shape.padding), _of_weights(sink, frame) if sink else None
+    for_keys, for_values = (frame.weights[op.matrices[0]].unflatten(0, (shape.heads, -1)) for op in (before, after))
+    key_size, value_size = before.columns + shared.stop - shared.start, output.shape[2]
+    size = -(-max(key_size, value_size) // 8) * 8
+    queries = pad(torch.cat([own, rest[..., shared]], 2), (0, size - key_size))
+    for segment, cache in _appended(shape, layer, frame, values[2]):
+        past = cache[0, 0, : segment.positions.stop].to(own.dtype)
+        expanded, latents = past.new_zeros(2, shape.heads, len(past), size), past[:, : shape.latent]
+        expanded[0, ..., : before.columns] = latents @ for_keys.to(own.dtype)
+        expanded[0, ..., before.columns : key_size] = past[:, shared]
+        expanded[1, ..., :value_size] = latents @ for_values[..., : shape.latent].to(own.dtype).mT
+        result = attend.attend(queries[segment.lines], expanded, segment.positions.start, shape, sinks)
+        output[segment.lines] = result.view(len(result), shape.heads, size)[..., :value_size]

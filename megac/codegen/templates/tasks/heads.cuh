@@ -80,7 +80,8 @@ template <class Op, int TEAMS, int ROWS> struct Heads {
 
   // All threads sweep a team's span, and that team takes in the results of each query's warps.
   DEVICE void sweep(int whose, Span span, int window_start = 0) {
-    Sweep<Op, ROWS>(c, room.queries[whose], rows).run(span, window_start, room.results);
+    if constexpr (Op::WIDE) WideSweep<Op>(c, room.queries[whose]).run(span, room.results);
+    else Sweep<Op, ROWS>(c, room.queries[whose], rows).run(span, window_start, room.results);
     if (whose != team()) return;
     const int bits = Sweep<Op, ROWS>::tile_bits(rows);
 #pragma unroll
