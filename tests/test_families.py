@@ -9,7 +9,10 @@ import megac
 from megac.generation.adapter import engine_of
 from megac.ir import serial
 from megac.measure.verify import continuation, greedy, random_prompts, verify
+from megac.runtime.weights import copy_weights
 from tests import tiny
+from tests.marks import slow_but
+from tests.sweep import build as swept
 
 GQA = dict(num_key_value_heads=2)
 MIXED = dict(GQA, head_dim=16, sliding_window=7, layer_types=["sliding_attention", "full_attention"])
@@ -51,6 +54,10 @@ FAMILIES = {
     "olmoe": ("olmoe", dict(tiny.EXPERTS, norm_topk_prob=True)),
     "no multiples": ("llama", dict(GQA, hidden_size=52, head_dim=18, intermediate_size=77, vocab_size=203)),
 }
+NEWER = [
+    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "mamba2", "granitemoehybrid", "nemotron_h", "falcon_h1"),
+    *("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "glm4_moe", "gpt_oss", "gemma4"),
+]
 FAULTS = {
     "theta": ("qwen3", dict(GQA, rope_parameters=dict(rope_type="default", rope_theta=1e6))),
     "head_dim": ("mistral", dict(GQA, head_dim=32)),
@@ -83,6 +90,41 @@ def test_the_references_tokens(name, device):
     assert tokens == expected.sequences[0].tolist()
     last = greedy(compiled, [tokens[:-1]], 1, output_logits=True, return_dict_in_generate=True).logits[0]
     torch.testing.assert_close(last, expected.logits[-1], atol=1e-4 * float(last.max() - last.min()), rtol=0)
+
+
+@pytest.mark.parametrize("kind", slow_but(NEWER, "qwen3_next", "glm4_moe"))
+def test_a_newer_type_as_the_sweep_builds_it(kind, device):
+    compiled = megac.compile(swept.tiny_model(kind), precision="exact", device=device)
+    tokens = continuation(compiled, swept.PROMPT, 24)
+    reference = swept.reference(kind).to(device)
+    expected = greedy(reference, [swept.PROMPT], 24, output_logits=True, return_dict_in_generate=True)
+    assert tokens == expected.sequences[0].tolist() and megac.last_call(compiled).route == "kernel"
+    last = greedy(compiled, [tokens[:-1]], 1, output_logits=True, return_dict_in_generate=True).logits[0]
+    torch.testing.assert_close(last, expected.logits[-1], atol=1e-4 * float(last.max() - last.min()), rtol=0)
+
+
+@pytest.mark.parametrize("name", slow_but(tiny.NEWER_CASES, "sinks"))
+def test_newer_layers_take_quantised_weights(name, device):
+    compiled = megac.compile(tiny.model(name), precision="exact", quantize="int8", device=device)
+    assert verify(compiled, [random_prompts(compiled, [21])], 12).holds
+
+
+def test_experts_that_are_stored_transposed_take_their_memory_once(tmp_path):
+    tiny.model("sinks").save_pretrained(tmp_path)
+    compiled = megac.compile(tmp_path, device="cpu")
+    own = {parameter.untyped_storage().data_ptr() for parameter in compiled.parameters()}
+    graph = engine_of(compiled).traced.graph
+    copies = copy_weights(graph, dict(compiled.named_parameters()))
+    matrices = [copy for name, copy in copies.items() if "experts" in name and copy.dim() == 3]
+    assert len(matrices) == 4 and all(matrix.untyped_storage().data_ptr() in own for matrix in matrices)
+
+
+def test_a_buffer_of_the_checkpoint_is_followed_as_weights_are(device):
+    model = tiny.model("wide-shared").to(device)
+    compiled = megac.compile(model, precision="exact")
+    before = continuation(compiled, PROMPT, 8)
+    model.model.layers[-1].layer_scalar.neg_()
+    assert before != continuation(compiled, PROMPT, 8) == continuation(tiny.reference(model), PROMPT, 8)
 
 
 def test_the_last_row_of_an_odd_vocabulary_can_win(device):

@@ -19,17 +19,19 @@ class Memory:
     weights: int
     copies: int  # of matrices that the kernel cannot read where they lie, or that the schedule packs
     position: int  # of the KV cache, and of tables such as RoPE's
+    recurrent: int  # of one sequence's state. Snapshots are taken only if there is room for them.
 
     def positions(self, target: str) -> int:
         """How many fit beside the weights. The model fits if any do."""
-        return max(0, (MEMORY_BYTES[target] - RESERVE - self.weights - self.copies) // max(1, self.position))
+        room = MEMORY_BYTES[target] - RESERVE - self.weights - self.copies - self.recurrent
+        return max(0, room // max(1, self.position))
 
 
 def memory_of(checkpoint: Any, schedule: Schedule) -> Memory:
     packed = (len(set(w.tensors)) * prod(w.shape) * w.column_bytes for w in schedule.weights if w.packed)
     weights, copies = _sizes(checkpoint.shell, checkpoint.traced.graph)
     position = cost.cache_bytes(schedule, 1) + 4 * sum(checkpoint.traced.graph.tables.values())
-    return Memory(weights, copies + sum(packed), position)
+    return Memory(weights, copies + sum(packed), position, 4 * schedule.recurrent)
 
 
 def quantize_that_fits(checkpoint: Any, memory: Memory, target: str) -> str | None:

@@ -5,6 +5,9 @@ from functools import cache
 
 import pytest
 import torch
+import transformers as hf
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import megac
@@ -142,6 +145,27 @@ def test_a_checkpoint_loads_with_its_vision_tower(kind, tmp_path, device):
     model = megac.compile(tmp_path, precision="exact", device=device)
     assert type(model).__name__ == type(built(kind)).__name__
     assert_alike(model, sides(kind, device)[1], with_images(kind, device))
+
+
+def test_the_image_text_to_text_pipeline(device):
+    names = {IMAGE: "<image>", OPENS: "<opens>", CLOSES: "<closes>"}
+    words = Tokenizer(models.WordLevel({names.get(k, f"w{k}"): k for k in range(256)}, "w1"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = dict(image_token="<image>", boi_token="<opens>", eoi_token="<closes>")
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", extra_special_tokens=special)
+    pixels = hf.Gemma3ImageProcessorPil(size=dict(height=16, width=16))
+    processor = hf.Gemma3Processor(pixels, tokenizer, image_seq_length=4)
+    model, _ = sides("gemma3", device)
+    replies = [
+        hf.pipeline("image-text-to-text", model=side, processor=processor, device=device)(
+            images=Image.new("RGB", (20, 20), colour),
+            text="w3 <opens> w7 w8",
+            generate_kwargs=dict(max_new_tokens=8, do_sample=False),
+        )[0]["generated_text"]
+        for colour in ("white", "black")
+        for side in sides("gemma3", device)
+    ]
+    assert replies[0] == replies[1] != replies[2] == replies[3] and megac.last_call(model).route == "kernel"
 
 
 @pytest.mark.parametrize("name", slow_but(["llama", "mixed-windows", "gpt2", "delta"], "mixed-windows", "delta"))

@@ -20,6 +20,8 @@ if __name__ == "__main__":
         ("neox-serial", None, "exact", 1, {}),
         ("experts", None, "fast", 2, {}),
         ("shared-expert", "int4", "fast", 1, {}),
+        ("delta", None, "fast", 2, {}),
+        ("wide-latent", None, "fast", 1, {}),
     ):
         compiled = megac.compile(tiny.model(name, quantize), precision=precision, device="cuda", max_context=36)
         prompts = [[k] * 32 + [compiled.config.vocab_size - 1] for k in range(batch)]

@@ -37,7 +37,7 @@ def lower(model, **knobs):
 def soaked(name, llama):
     if name == "pythia-14m":
         return AutoModelForCausalLM.from_pretrained(real.PYTHIA).cuda()
-    return tiny.model(name).cuda() if name in tiny.CASES else llama
+    return tiny.model(name).cuda() if name in tiny.CASES | tiny.NEWER_CASES else llama
 
 
 def test_a_planted_deadlock_raises_and_the_process_goes_on():
@@ -95,7 +95,7 @@ def test_ctrl_c_stops_a_long_generation(llama, interruptible):
 
 @pytest.mark.alone
 @pytest.mark.parametrize(
-    ("name", "tokens"), [("pythia-14m", 1_000_000), ("llama-3.2-1b", 20_000), ("experts", 200_000)]
+    ("name", "tokens"), [("pythia-14m", 1_000_000), ("llama-3.2-1b", 20_000), ("experts", 200_000), ("delta", 200_000)]
 )
 def test_random_delays_change_no_bit(name, tokens, llama):
     model, split = soaked(name, llama), dict(split_above=150, split_step=32)  # so that the longer requests are split
@@ -124,11 +124,14 @@ def test_random_delays_change_no_bit(name, tokens, llama):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize(("name", "steps"), [("pythia-14m", 100_000), ("llama-3.2-1b", 4_000), ("experts", 20_000)])
+@pytest.mark.parametrize(
+    ("name", "steps"), [("pythia-14m", 100_000), ("llama-3.2-1b", 4_000), ("experts", 20_000), ("delta", 20_000)]
+)
 def test_random_delays_change_no_bit_of_mixed_rows(name, steps, llama):
     lowered, fenced = (lower(soaked(name, llama), variant=Variant(8), tagged=tagged) for tagged in (True, False))
     plain, delayed = edited.executor(lowered), edited.executor(lowered, edited.with_delays)
-    requests = [rows.mixed_steps(8, 1 + 7 * k // 3, 20 + 10 * k, seed=k) for k in range(4)]
+    recurrent = name in tiny.RECURRENT_CASES
+    requests = [rows.mixed_steps(8, 1 + 7 * k // 3, 20 + 10 * k, seed=k, within_run=recurrent) for k in range(4)]
     expected = [rows.launch(lowered, plain, given) for given in requests]
 
     def check(executor, k):

@@ -27,10 +27,18 @@ def op_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).split(".")[0]
 
 
+# What an op with no rule usually means, for a user who does not know ATen.
+_MEANINGS = {
+    **dict.fromkeys(("bmm", "baddbmm"), "It may compute attention itself, and not through transformers' interface. "),
+    "convolution": "megac takes convolutions only as the recurrent layers of transformers' cache have them. ",
+}
+
+
 def refusal(node: fx.Node, detail: str = "") -> UnsupportedModelError:
     op = f"{getattr(node.target, 'namespace', 'python')}.{op_name(node)} {detail}".strip()
     return UnsupportedModelError(
-        f"{node.meta['module']} uses {op}, which megac cannot lower. Run this model with transformers instead."
+        f"{node.meta['module']} uses {op}, which megac cannot lower. {_MEANINGS.get(op_name(node), '')}"
+        "Run this model with transformers instead."
     )
 
 
