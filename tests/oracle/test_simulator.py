@@ -68,7 +68,7 @@ from tests.oracle.scenarios import (
     wrapped,
 )
 
-SIMULATOR = ("failure", "accesses", "copies", "launch", "rows", "past", "program", "machine", "explore")
+SIMULATOR = ("failure", "accesses", "copies", "launch", "rows", "past", "recurrent", "program", "machine", "explore")
 INT8, INT4 = Format("int8", 0, False), Format("int4", 128, True)
 
 

@@ -49,8 +49,8 @@ def test_bytes_a_token():
 
 
 def test_a_head_that_the_kernel_cannot_take_is_refused():
-    with pytest.raises(UnsupportedModelError, match="self_attn has heads of size 264"):
-        tiny.lower(tiny.build("llama", num_key_value_heads=2, head_dim=264))
+    with pytest.raises(UnsupportedModelError, match="self_attn has heads of size 776"):
+        tiny.lower(tiny.build("llama", num_key_value_heads=2, head_dim=776))
 
 
 @pytest.mark.parametrize(("name", "phases"), [("head-norms", 5), ("mixed-windows", 5), ("experts", 7)])

@@ -130,7 +130,7 @@ def test_a_model_that_cannot_be_copied():
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
-        ("lfm2", dict(layer_types=["conv", "full_attention"], num_key_value_heads=2)),
+        ("mamba", {}),
         ("bloom", {}),
         ("mpt", {}),
     ],
