@@ -29,7 +29,7 @@ def op_name(node: fx.Node) -> str:
 
 # What an op with no rule usually means, for a user who does not know ATen.
 _MEANINGS = {
-    **dict.fromkeys(("bmm", "baddbmm"), "It may compute attention itself, and not through transformers' interface. "),
+    **dict.fromkeys(("bmm", "baddbmm"), "It multiplies activations, as Mamba-1 or a model's own attention code does. "),
     "convolution": "megac takes convolutions only as the recurrent layers of transformers' cache have them. ",
 }
 
