@@ -33,6 +33,7 @@ class _Compiled:
     """Comes before the model's own class."""
 
     _megac: Engines
+    _is_stateful = False  # or transformers would refuse drafts, which the kernel can take back from a recurrent state
 
     def __reduce_ex__(self: Any, protocol: object) -> tuple:
         """A copy, or an unpickled model, is compiled when it first generates."""
@@ -149,6 +150,10 @@ def _decode(model: Any, loop: Any, call: Call, arguments: dict[str, Any], for_lo
         or serve.prepare(model, uncompiled_model(model), now, call, arguments)
     )
     if isinstance(found, str):
+        if for_loop and _original_class(model)._is_stateful:
+            raise InputError(
+                f"megac's kernel cannot serve {found}, and transformers cannot draft for a recurrent model."
+            )
         fallback.hand_over(model, found, cache)
         # An assisted loop tests its criteria once for several tokens, so they cannot count those.
         timed = StoppingCriteriaList([*call.criteria, *[watch] * (not for_loop)])

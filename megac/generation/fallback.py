@@ -53,6 +53,8 @@ def hand_over(model: Any, reason: str, cache: Any = None) -> None:
     for layer in cache.layers if type(cache) is DynamicCache else ():
         if getattr(layer, "keys", None) is not None and layer.keys.dtype != dtype:
             layer.keys, layer.values, layer.dtype = layer.keys.to(dtype), layer.values.to(dtype), dtype
+        if inputs := getattr(layer, "conv_states", None):
+            layer.conv_states = {k: x if x is None else x.to(dtype) for k, x in inputs.items()}
 
 
 def reason_in_loop(model: Any, loop: Any) -> str | None:

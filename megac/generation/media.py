@@ -1,5 +1,6 @@
 """Prompts with images, video or sound. transformers runs all but their last token, and the kernel takes over."""
 
+import copy
 from typing import Any
 
 import torch
@@ -41,5 +42,7 @@ def run_prompt(model: Any, call: Call, arguments: dict[str, Any], exact: bool, c
         given["attention_mask"] = mask[:, :-1].to(call.input_ids)
     if exact and model.dtype != torch.float32:
         model, given = reference_of(model), tree_map_only(torch.Tensor, widened, given)
+    config = copy.copy(call.config)
+    config.prefill_chunk_size = None  # transformers gives the images to none of its chunks
     with true_fp32(model.device):
-        model._prefill(call.input_ids[:, :-1], call.config, given | {past.NAME: cache, "use_cache": True})
+        model._prefill(call.input_ids[:, :-1], config, given | {past.NAME: cache, "use_cache": True})

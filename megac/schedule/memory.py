@@ -111,4 +111,7 @@ def fit_ring(schedule: Schedule, reserved: int = 0) -> Schedule:
             ring = replace(schedule.ring, slots=slots, in_flight=min(slots, schedule.ring.in_flight), round_dots=dots)
             if block.shared_bytes(replace(schedule, ring=ring)) + reserved <= schedule.target.shared_bytes:
                 return replace(schedule, ring=ring)
-    raise UnsupportedModelError(f"This model's activations do not fit the shared memory of {schedule.target.name}.")
+    advice = ' They take less with precision="fast".' * (schedule.precision == "exact")
+    raise UnsupportedModelError(
+        f"This model's activations do not fit the shared memory of {schedule.target.name}.{advice}"
+    )

@@ -12,6 +12,7 @@ import megac
 from megac.codegen import nvrtc, prefill, source
 from megac.compiler import stored
 from megac.compiler.job import Job
+from megac.errors import UnsupportedModelError
 from megac.ir.target import MEMORY_BYTES, TARGETS
 from megac.measure.ceiling import read_source
 from megac.models import load
@@ -30,11 +31,13 @@ ONE_OF_EACH = {target.arch: target for target in TARGETS.values()}
 
 @cache
 def graph_of(shape, quantize=None):
-    """Two layers have all the ops of the whole."""
+    """The first layer of each kind, and two at least, have all the ops of the whole."""
     config = load.load_config(real.SHAPES / shape)
-    config.num_hidden_layers = 2
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[:2]
+    text = vars(config.get_text_config(decoder=True))
+    kinds = text.get("layer_types") or [None] * 2
+    count = text["num_hidden_layers"] = max(2, 1 + max(map(kinds.index, kinds)))
+    text |= {name: given[:count] for name, given in text.items() if name.endswith("layer_types") and given}
+    text |= {"num_kv_shared_layers": 0} if "num_kv_shared_layers" in text else {}
     shell = load.load_shell(config, None)
     graph = trace(shell).graph
     return trace(quantised_model(shell, graph, quantize, None, torch.device("cpu"))).graph if quantize else graph
@@ -56,17 +59,26 @@ def test_an_a100_holds_no_more_weights_than_its_registers_take():
 
 
 SHAPES = sorted(path.name for path in real.SHAPES.iterdir())
+WIDE = "deepseek-v2-lite", "glm-4.7-flash", "gemma-4-e4b", "gemma-4-26b-a4b"
 LIKE_LLAMA_8B = "llama-3.2-1b", "llama-3.2-3b", "mistral-7b-v0.3", "qwen2.5-0.5b", "qwen3-0.6b", "tinyllama-1.1b"
 
 
 @pytest.mark.parametrize("shape", [slow(shape) if shape in LIKE_LLAMA_8B else shape for shape in SHAPES])
 def test_every_shape_fits_99_kib_on_few_sms_or_many(shape):
-    for quantize, target, precision, variant in (
+    precision, rows = ("fast", 4) if shape in WIDE else ("exact", 8)
+    for quantize, target, own, variant in (
         (None, TARGETS["rtx-5090"], "fast", Variant(1, True)),
-        (None, replace(TARGETS["l4"], name="a slice", sms=7), "exact", Variant(8, True)),
-        ("int4", TARGETS["l4"], "exact", Variant(8)),
+        (None, replace(TARGETS["l4"], name="a slice", sms=7), precision, Variant(8, True)),
+        ("int4", TARGETS["l4"], precision, Variant(rows)),
     ):
-        assert Job(graph_of(shape, quantize), target, precision, 1 << 15, variant).planned({}).schedule.ring.slots >= 2
+        assert Job(graph_of(shape, quantize), target, own, 1 << 15, variant).planned({}).schedule.ring.slots >= 2
+
+
+def test_eight_exact_rows_of_a_wide_head_are_refused_in_99_kib():
+    job = Job(graph_of("deepseek-v2-lite"), TARGETS["l4"], "exact", 1 << 15)
+    assert job.planned({}).schedule.ring.slots >= 3
+    with pytest.raises(UnsupportedModelError, match=r"shared memory of l4\. .*precision="):
+        replace(job, variant=Variant(8)).planned({})
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import megac
 from megac.engine.drafter import LOOKUP, Drafting
 from megac.engine.sequence import Rules
 from megac.engine.session import open_session
+from megac.generation import past
 from megac.generation.adapter import engine_and_weights, engine_of
 from megac.generation.past import name_in_forward
 from megac.measure.verify import continuation, greedy, random_prompts, verify
@@ -17,6 +18,7 @@ from megac.runtime import snapshots
 from megac.runtime.cpu import CpuExecutor
 from tests import tiny
 from tests.marks import slow_but
+from tests.speculation.drafters import FIXED
 from tests.twin.executor import TwinBackend
 
 pytestmark = pytest.mark.filterwarnings("error::megac.FallbackWarning")
@@ -179,6 +181,25 @@ def test_dropped_drafts_leave_the_right_state(name, device):
 @pytest.mark.slow
 def test_dropped_drafts_on_the_twin(monkeypatch):
     check_drafts(on_twin("delta", monkeypatch, drafter="ngram"))
+
+
+def test_transformers_own_arguments_draft_for_a_recurrent_model(pair):
+    model, reference = pair("delta")
+    prompt = [list(range(256))]  # so that any token has a match
+    assert torch.equal(greedy(model, prompt, 8, prompt_lookup_num_tokens=3, **FIXED), greedy(reference, prompt, 8))
+    assert megac.last_call(model).drafted_tokens
+    with pytest.raises(megac.InputError, match="output_hidden_states, and transformers cannot draft"):
+        greedy(model, prompt, 8, prompt_lookup_num_tokens=3, output_hidden_states=True)
+
+
+@pytest.mark.parametrize("name", ["delta", "state-space"])
+def test_an_exact_cache_serves_a_call_that_is_handed_over(name, pair):
+    model, reference = pair(name)
+    first = greedy(model, [[1, 2, 3, 4, 5]], 3, return_dict_in_generate=True)
+    given = {past.name_in_forward(model): first.past_key_values, "output_hidden_states": True}
+    with pytest.warns(megac.FallbackWarning, match="output_hidden_states"):
+        tokens = greedy(model, first.sequences[:, -1:] if name == "state-space" else first.sequences, 1, **given)
+    assert tokens[0, -1] == greedy(reference, first.sequences, 1)[0, -1]
 
 
 def test_a_recurrent_drafter_is_refused():

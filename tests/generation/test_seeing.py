@@ -3,6 +3,7 @@
 import copy
 from functools import cache
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -126,6 +127,21 @@ def test_a_second_turn_on_a_passed_cache_keeps_the_positions_after_an_image(kind
         reference,
         dict(input_ids=ids, attention_mask=torch.ones_like(ids), past_key_values=first.past_key_values),
     )
+
+
+def test_a_chunked_prefill_keeps_the_image(device):
+    model, reference = sides("gemma3", device)
+    inputs = with_images("gemma3", device) | dict(max_new_tokens=8, do_sample=False)
+    assert torch.equal(model.generate(**inputs, prefill_chunk_size=4), reference.generate(**inputs))
+
+
+def test_an_adapter_that_was_trained_on_the_text_model_loads(tmp_path):
+    built("qwen3_5").save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["q_proj", "in_proj_qkv"], init_lora_weights=False)
+    trained = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype="float32"), config)
+    trained.save_pretrained(tmp_path / "adapter")
+    model = megac.compile(tmp_path / "adapter", dtype=torch.float32, device="cpu")
+    assert torch.equal(greedy(model, [[3, 4, 5]], 8), greedy(trained.base_model.model, [[3, 4, 5]], 8))
 
 
 def test_a_generated_placeholder_is_embedded_as_the_model_does(device):

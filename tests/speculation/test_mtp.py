@@ -85,8 +85,9 @@ def test_a_loaded_model_takes_the_layer_from_its_files(tmp_path):
     assert megac.last_call(compiled).drafted_tokens
 
 
-def test_a_checkpoint_without_the_layer_is_refused(tmp_path):
-    (model := tiny.model("delta")).save_pretrained(tmp_path)
+@pytest.mark.parametrize("name", ["delta", "state-space"])
+def test_a_checkpoint_without_the_layer_is_refused(name, tmp_path):
+    (model := tiny.model(name)).save_pretrained(tmp_path)
     with pytest.raises(megac.InputError, match="has no multi-token prediction layer"):
         megac.compile(tmp_path, drafter="mtp")
     with pytest.raises(megac.InputError, match="read from the checkpoint, and this model has none"):

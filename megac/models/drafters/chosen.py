@@ -11,7 +11,7 @@ from transformers.utils import CONFIG_NAME
 from megac.errors import InputError
 from megac.models import load
 from megac.models.drafters import layout_of
-from megac.models.drafters.mtp import Mtp
+from megac.models.drafters.mtp import Mtp, own_tensors
 from megac.models.drafters.published import Published, Tensors
 from megac.models.live import adapters
 from megac.models.load import prepare
@@ -38,7 +38,9 @@ class RandomWeights:
 Chosen: TypeAlias = Literal["ngram"] | PreTrainedModel | Trained
 
 
-def choose(drafter: object, target: PreTrainedConfig, device: torch.device, hub: dict[str, Any], origin: Source | None = None) -> Chosen:
+def choose(
+    drafter: object, target: PreTrainedConfig, device: torch.device, hub: dict[str, Any], origin: Source | None = None
+) -> Chosen:
     """`hub` has the options for a hub id. `origin` is where the target's files are, if it has any."""
     if isinstance(drafter, RandomWeights) and drafter.source.name == "mtp":
         return Trained(Mtp(target.name_or_path, {}, target), None)
@@ -70,9 +72,10 @@ def _own_layer(target: PreTrainedConfig, origin: Source | None) -> Trained:
     if origin is None:
         raise InputError('drafter="mtp" is read from the checkpoint, and this model has none. Load it from its files.')
     base, _ = load.find(origin)
-    published = Mtp(str(base), {}, target)
     with loading(base, "weights"):
-        return Trained(published, published.checked(read_tensors(base, target)))
+        tensors = own_tensors(read_tensors(base, target), target, str(base))
+        published = Mtp(str(base), {}, target)
+        return Trained(published, published.checked(tensors))
 
 
 def _loaded(model: Any, target: PreTrainedConfig, device: torch.device) -> Chosen:

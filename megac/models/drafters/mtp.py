@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from megac.errors import InputError
@@ -31,6 +31,23 @@ _NAMES = {
     r"(shared_head\.head|embed_tokens|layers\.[1-9]\d*)\.": None,  # copies of the model's own, and further layers
     r"(layers\.0\.)?": "model.layers.0.",
 }
+
+
+def own_tensors(tensors: Tensors, target: PreTrainedConfig, name: str) -> Tensors:
+    """Those of a checkpoint's that are the prediction layer's, by their names here."""
+    prefix = _PREFIX.format(count=target.get_text_config(decoder=True).num_hidden_layers)
+    own: dict[str, torch.Tensor] = {}
+    for key, tensor in tensors.items():
+        if start := re.match(prefix, key):
+            rest = key[start.end() :]
+            found, new = next((m, new) for pattern, new in _NAMES.items() if (m := re.match(pattern, rest)))
+            own |= {new + rest[found.end() :]: tensor} if new else {}
+    if "proj.weight" not in own:
+        raise InputError(
+            f'{name} has no multi-token prediction layer. Take drafter="ngram", or another drafter. '
+            "transformers' save_pretrained leaves that layer out."
+        )
+    return own
 
 
 class Mtp(Published):
@@ -56,26 +73,20 @@ class Mtp(Published):
         return nn.ModuleDict(norms | {"proj": nn.Linear(2 * size, size, bias=False), "model": model})
 
     def checked(self, tensors: Tensors) -> Tensors:
-        """`tensors` are all the checkpoint's. transformers puts the layer together as it does the model's own."""
-        own: dict[str, torch.Tensor] = {}
-        for key, tensor in tensors.items():
-            if start := re.match(_PREFIX.format(count=self.reads[0]), key):
-                rest = key[start.end() :]
-                found, name = next((m, name) for pattern, name in _NAMES.items() if (m := re.match(pattern, rest)))
-                own |= {name + rest[found.end() :]: tensor} if name else {}
-        if "proj.weight" not in own:
-            raise InputError(
-                f'{self.name} has no multi-token prediction layer. Take drafter="ngram", or another drafter. '
-                "transformers' save_pretrained leaves that layer out."
-            )
+        """transformers puts the layer together as it does the model's own."""
+        own = dict(tensors)
         layer = {name: own.pop(name) for name in list(own) if name.startswith("model.")}
-        unused = {name: torch.zeros(1, self.config.hidden_size) for name in ("model.embed_tokens.weight", "lm_head.weight")}
+        unused = {
+            name: torch.zeros(1, self.config.hidden_size) for name in ("model.embed_tokens.weight", "lm_head.weight")
+        }
         model = model_of(load.load_shell(self.config, None), self.config, Source(self.name), None, layer | unused)
         return self.matched(own | {n: t for n, t in model.state_dict().items() if n not in unused}, self.shapes)
 
     def build(self, tensors: Tensors | None, target: PreTrainedModel) -> Built:
         weights = self.filled(tensors, target)
-        weights.model.rotary_emb = type(weights.model.rotary_emb)(self.config).to(target.device)  # no file has its buffers
+        weights.model.rotary_emb = type(weights.model.rotary_emb)(self.config).to(
+            target.device
+        )  # no file has its buffers
         return Built(*(_Step(self, weights, target, table) for table in ("target states", "own states")))
 
 

@@ -46,7 +46,7 @@ class Adapter:
             if path is None:
                 self.source.check_reachable(ADAPTER_SAFE_WEIGHTS_NAME)
                 raise InputError(f"The adapter {self.source} has no {ADAPTER_SAFE_WEIGHTS_NAME}. Save it again.")
-            tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in read_shard(path).items()}
+            tensors = {_name_in(model, key): tensor for key, tensor in read_shard(path).items()}
             report = model.load_adapter(
                 peft_config=self._config(model), adapter_state_dict=dict(tensors), ignore_mismatched_sizes=True
             )
@@ -103,6 +103,15 @@ class Adapter:
             return "^(" + "|".join(map(re.escape, matched)) + ")"
 
         return spelled | {key: _first_wins(plain, held) for key, held in by_module.items()}
+
+
+def _name_in(model: PreTrainedModel, key: str) -> str:
+    """An adapter for a model that sees may have been trained on its text model alone."""
+    key = key.removeprefix("base_model.model.")
+    inner, _, rest = key.partition(".")
+    wrapper, first = getattr(model, inner, None), rest.partition(".")[0]
+    moved = hasattr(getattr(wrapper, "language_model", None), first) and not hasattr(wrapper, first)
+    return f"{inner}.language_model.{rest}" if moved else key
 
 
 def _first_wins(rename: Callable[[str], str], held: dict[str, Any]) -> dict[str, Any]:
