@@ -7,11 +7,12 @@ from typing import Any
 
 from megac.compiler import fingerprint
 from megac.errors import InputError
+from megac.ir.cost import cache_dtype
 from megac.ir.graph import Constant, Graph, Parameter, Source
 from megac.ir.schedule import Schedule
 from megac.ir.target import Target
 from megac.schedule.knobs import Knobs, Variant
-from megac.schedule.plan import cache_dtype, plan
+from megac.schedule.plan import plan
 from megac.validator.certify import Certified, certify
 
 

@@ -15,6 +15,7 @@ from megac.engine.pool import Pool
 from megac.engine.weights import Look, Weights
 from megac.errors import InputError, UnsafeScheduleError, UnsupportedModelError
 from megac.ir import block
+from megac.ir.cost import cache_dtype
 from megac.runtime import watchdog
 from megac.runtime.backend import Backend, Executor
 from megac.runtime.memory import room_for
@@ -23,7 +24,6 @@ from megac.runtime.speculation import Bindable, Pace, Speculator
 from megac.runtime.weights import Tensors
 from megac.schedule.head import prefill_ops
 from megac.schedule.knobs import Variant
-from megac.schedule.plan import cache_dtype
 from megac.validator.certify import Certified
 from megac.validator.speculation import CertifiedSpeculation
 

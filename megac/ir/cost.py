@@ -4,7 +4,7 @@ from itertools import accumulate
 from math import prod
 
 from megac.ir.expr import Load, lookups
-from megac.ir.graph import ITEM_BYTES
+from megac.ir.graph import ITEM_BYTES, DType, Graph, MatVec
 from megac.ir.ops import (
     Attention,
     Convolution,
@@ -17,7 +17,7 @@ from megac.ir.ops import (
     formulas,
     operands,
 )
-from megac.ir.schedule import Cache, Phase, Schedule, Weight, program_order
+from megac.ir.schedule import Cache, Phase, Precision, Schedule, Weight, program_order
 
 
 def matrix_bytes(weight: Weight, numbers: int) -> int:
@@ -78,6 +78,11 @@ def phase_bytes(schedule: Schedule, phase: Phase, layer: int, position: int) -> 
             if bool(split_kv and split_kv.split.count(past)) == (split_kv is op):
                 total += schedule.batch * past * position_bytes(caches[op.cache]) // caches[op.cache].layers
     return total
+
+
+def cache_dtype(graph: Graph, precision: Precision) -> DType:
+    head = next(node.operation for node in reversed(graph.nodes) if isinstance(node.operation, MatVec))
+    return "float32" if precision == "exact" else graph.parameters[head.weight].dtype
 
 
 def position_bytes(cache: Cache) -> int:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from megac.ir import block
-from megac.ir.graph import DType, Graph, MatVec
+from megac.ir.cost import cache_dtype
+from megac.ir.graph import Graph
 from megac.ir.ops import Attention, Choose, Product, Recurrent, Sample, SplitKV
 from megac.ir.schedule import Precision, Ring, Schedule, Stage
 from megac.ir.speculation import CONTROL_BYTES
@@ -75,11 +76,6 @@ def _may_skip(phases: Phases) -> bool:
     that no schedule of format versions 1 to 3 can be for."""
     ops = (op for phase in phases for op in phase)
     return any(isinstance(op, Recurrent) or (isinstance(op, Attention) and block.is_wide(op.shape)) for op in ops)
-
-
-def cache_dtype(graph: Graph, precision: Precision) -> DType:
-    head = next(node.operation for node in reversed(graph.nodes) if isinstance(node.operation, MatVec))
-    return "float32" if precision == "exact" else graph.parameters[head.weight].dtype
 
 
 def _add_sampler(ending: Phases, batch: int) -> Sample:

@@ -55,7 +55,7 @@ NONE = {"a length from numpy", "a static cache", "num_return_sequences", "sampli
 def test_the_loop_gets_what_transformers_would_give_it(models, taken, monkeypatch, case):
     calls = []
 
-    def decode(model, call, cache, engine, weights, prompt, drafting):
+    def decode(model, call, cache, engine, weights, prompt, drafting, run_prompt):
         assert weights() if callable(weights) else weights
         parts = call.input_ids, call.processors, call.criteria, call.config, prompt.mask, prompt.rows
         calls.append([*map(described, parts), call.input_ids.device, torch.is_grad_enabled()])

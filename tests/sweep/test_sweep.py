@@ -36,7 +36,9 @@ def test_a_match():
 def test_a_refusal():
     refusal = verdict("mamba")
     assert refusal.kind == REFUSED
-    assert report.short_reason(refusal.detail).startswith("A layer keeps state")
+    assert report.short_reason(refusal.detail).startswith(
+        "`mixer` uses aten.bmm. It multiplies activations, as Mamba-1"
+    )
 
 
 @pytest.mark.parametrize(

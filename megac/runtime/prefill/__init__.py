@@ -15,6 +15,7 @@ import torch
 
 from megac.errors import DeviceError
 from megac.ir import cost
+from megac.ir.cost import cache_dtype
 from megac.ir.graph import Graph
 from megac.ir.ops import Product, Work
 from megac.ir.schedule import Schedule
@@ -26,7 +27,6 @@ from megac.runtime.memory import room_for
 from megac.runtime.prefill.frame import MOST_SEGMENTS, Frame, Step, workspace_bytes
 from megac.runtime.prefill.plan import Plan
 from megac.runtime.weights import Tensors
-from megac.schedule.plan import cache_dtype
 
 BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)  # tokens
 MOST_BYTES = 160 << 20  # of the activations that the graphs share; a bucket that needs more has no graphs
