@@ -54,7 +54,7 @@ class Mtp(Published):
     method = Method.STATE_CHAIN
 
     def read_config(self) -> None:
-        """Of a model with one layer like the last, with full attention, and with a vocabulary of one that is not used."""
+        """Of a model with one layer like the last, with full attention, and with an unused vocabulary of one."""
         self.config = config = copy.deepcopy(self.target)
         self.reads = [config.num_hidden_layers]
         vars(config).pop("quantization_config", None)
