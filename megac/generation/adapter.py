@@ -87,6 +87,10 @@ class _Compiled:
         inherited: Any = super()
         return inherited.init_continuous_batching(*args, **kwargs)
 
+    def _supports_mm_encoder_outputs(self) -> bool:
+        """Or newer transformers would run the vision tower before the loop, in the model's dtype under "exact" too."""
+        return False
+
     def _get_deprecated_gen_repo(self: Any, generation_mode: Any, *others: Any, **named: Any) -> Any:
         """transformers fetches the loops that it no longer has, such as contrastive search, from the hub."""
         inherited: Any = super()
@@ -150,7 +154,7 @@ def _decode(model: Any, loop: Any, call: Call, arguments: dict[str, Any], for_lo
         or serve.prepare(model, uncompiled_model(model), now, call, arguments)
     )
     if isinstance(found, str):
-        if for_loop and _original_class(model)._is_stateful:
+        if for_loop and getattr(_original_class(model), "_is_stateful", False):
             raise InputError(
                 f"megac's kernel cannot serve {found}, and transformers cannot draft for a recurrent model."
             )

@@ -16,3 +16,13 @@ def _pair(name, precision, device):
 def pair(device):
     """Gives a compiled tiny model and its reference. They are shared, so a test must leave them as they are."""
     return lambda name="llama", precision="exact": _pair(name, precision, device)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """`make test-newest` runs these on a transformers with which megac refuses some models."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(megac.UnsupportedModelError):
+        if "only with transformers" in str(call.excinfo.value):
+            report.outcome, report.longrepr = "skipped", (*item.location[:2], str(call.excinfo.value))
+    return report

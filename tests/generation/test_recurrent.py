@@ -14,6 +14,7 @@ from megac.generation import past
 from megac.generation.adapter import engine_and_weights, engine_of
 from megac.generation.past import name_in_forward
 from megac.measure.verify import continuation, greedy, random_prompts, verify
+from megac.models.trace import cache_layers
 from megac.runtime import snapshots
 from megac.runtime.cpu import CpuExecutor
 from tests import tiny
@@ -212,3 +213,9 @@ def test_a_floor_on_the_time_step_holds_for_new_tokens_too():
     settings = dict(num_heads=4, head_dim=32, n_groups=1, state_size=16, time_step_limit=(0.5, 2.0))
     lowered = tiny.lower(tiny.build("mamba2", **settings), sms=2)
     lowered.check(CpuExecutor(lowered.certified), [1, 2, 3], 12)
+
+
+def test_another_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr(cache_layers.transformers, "__version__", "5.27.1")
+    with pytest.raises(megac.UnsupportedModelError, match=r"only with transformers 5\.17, and this is 5\.27\.1"):
+        megac.compile(tiny.model("short-conv"))
