@@ -22,7 +22,7 @@ def pair(device):
 def pytest_runtest_makereport(item, call):
     """`make test-newest` runs these on a transformers with which megac refuses some models."""
     report = yield
-    if call.excinfo and call.excinfo.errisinstance(megac.UnsupportedModelError):
-        if "only with transformers" in str(call.excinfo.value):
-            report.outcome, report.longrepr = "skipped", (*item.location[:2], str(call.excinfo.value))
+    error = call.excinfo and call.excinfo.value
+    if isinstance(error, megac.UnsupportedModelError) and "only with transformers" in str(error):
+        report.outcome, report.longrepr = "skipped", (*item.location[:2], str(error))
     return report

@@ -1,6 +1,7 @@
 """A recurrent state through conversations, forks, batches, passed caches, launches that run ahead, and drafts."""
 
 import copy
+from importlib import import_module
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ from megac.generation import past
 from megac.generation.adapter import engine_and_weights, engine_of
 from megac.generation.past import name_in_forward
 from megac.measure.verify import continuation, greedy, random_prompts, verify
-from megac.models.trace import cache_layers
 from megac.runtime import snapshots
 from megac.runtime.cpu import CpuExecutor
 from tests import tiny
@@ -216,6 +216,6 @@ def test_a_floor_on_the_time_step_holds_for_new_tokens_too():
 
 
 def test_another_transformers_is_refused(monkeypatch):
-    monkeypatch.setattr(cache_layers.transformers, "__version__", "5.27.1")
-    with pytest.raises(megac.UnsupportedModelError, match=r"only with transformers 5\.17, and this is 5\.27\.1"):
+    monkeypatch.setattr(import_module("megac.models.trace.cache_layers"), "_KNOWN_STATES", "4.0")
+    with pytest.raises(megac.UnsupportedModelError, match=r"only with transformers 4\.0, and this is 5\."):
         megac.compile(tiny.model("short-conv"))

@@ -39,7 +39,7 @@ def cache_windows(model: PreTrainedModel) -> dict[int, int]:
     if special and not transformers.__version__.startswith(f"{_KNOWN_STATES}."):
         raise UnsupportedModelError(
             f"{type(model).__name__} has recurrent layers or shared keys, which megac takes only with transformers "
-            f"{_KNOWN_STATES}, and this is {transformers.__version__}. Run `pip install 'transformers=={_KNOWN_STATES}.*'`."
+            f"{_KNOWN_STATES}, and this is {transformers.__version__}. Install that version."
         )
     for place, layer in enumerate(layers):
         if type(layer) not in {*_ATTENDING, cache_utils.LinearAttentionLayer}:
