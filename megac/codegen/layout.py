@@ -34,9 +34,8 @@ def box_strips(shape: tuple[int, ...], item_bytes: int) -> int:
     strips, ragged = divmod(shape[-1] * item_bytes, block.STRIP_BYTES)
     if ragged or len(shape) < 3:
         return 1 if ragged else min(block.WARPS, strips)
-    if (
-        whole := gcd(block.WARPS, strips)
-    ) >= _LEAST_BOX or item_bytes == 1:  # codes have scales, which cannot be padded
+    # Codes have scales, which cannot be padded.
+    if (whole := gcd(block.WARPS, strips)) >= _LEAST_BOX or item_bytes == 1:
         return whole
     return next((box for box in (block.WARPS, _LEAST_BOX) if -strips % box <= strips / block.WARPS), whole)
 

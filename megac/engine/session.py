@@ -259,9 +259,8 @@ class Session:
             torch.stack([state[name] for state in states if isinstance(state, dict)], out=table[: len(states)])
         engine.bind(executor, tables)
         members = [replace(s.member(engine.schedule.vocabulary(), self.device), cache=None) for s in sequences]
-        runs = [
-            Run(k, k, [max(sequence.tokens[-1], 0)]) for k, sequence in enumerate(sequences)
-        ]  # line k of the tables
+        # Position k is line k of the tables.
+        runs = [Run(k, k, [max(sequence.tokens[-1], 0)]) for k, sequence in enumerate(sequences)]
         return sequences, executor, Request(members, [runs])
 
     def _prefill(self, sequences: list[Sequence]) -> dict[Sequence, Hidden]:

@@ -122,9 +122,8 @@ def check_request(schedule: Schedule, request: Request) -> None:
             len({run.member for run in runs}) == len(runs) and 1 <= sum(len(r.tokens) for r in runs) <= schedule.batch
         )
         for run in runs:
-            lowest = (
-                ends[run.member] if step and schedule.batch == 1 else floors[run.member]
-            )  # a lone row never goes back
+            # A lone row never goes back.
+            lowest = ends[run.member] if step and schedule.batch == 1 else floors[run.member]
             fits &= run.member >= 0 and lowest <= run.position <= ends[run.member]
             fits &= run.position < run.end <= rooms[run.member] and all(0 <= token < size for token in run.tokens)
             ends[run.member], floors[run.member] = run.end, run.position if schedule.recurrent else 0

@@ -12,7 +12,7 @@ from megac.runtime.memory import room_for
 from megac.runtime.recurrent import CHUNK
 
 MOST_SNAPSHOTS = 8  # of one sequence
-MOST_BYTES = 1 << 30  # in those, unless they are only the last two
+MOST_BYTES = 1 << 30  # in those, but three may always be kept
 
 _LAST = 2  # snapshots, that are always kept
 _SPACING = 1024  # positions, at least, between the snapshots in the middle of a prompt
@@ -26,9 +26,8 @@ class RecurrentState:
     def __init__(self, words: int, device: torch.device) -> None:
         with room_for("a recurrent state", 4 * words, device, "Free some, or use a smaller batch."):
             self.words = torch.empty(words, dtype=torch.float32, device=device)
-        self.length: int | None = (
-            0  # that the words stand for; None from a launch's start until it is known to end well
-        )
+        # The length that the words stand for; None from a launch's start until it is known to end well.
+        self.length: int | None = 0
         self.snapshots: dict[int, torch.Tensor] = {}  # by length
         self.given = 0  # the length of a state that came from outside, which nothing can compute again
         self.fork = 0  # where the prompt left a kept one, as later prompts may too

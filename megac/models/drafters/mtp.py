@@ -84,9 +84,8 @@ class Mtp(Published):
 
     def build(self, tensors: Tensors | None, target: PreTrainedModel) -> Built:
         weights = self.filled(tensors, target)
-        weights.model.rotary_emb = type(weights.model.rotary_emb)(self.config).to(
-            target.device
-        )  # no file has its buffers
+        # No file has its buffers.
+        weights.model.rotary_emb = type(weights.model.rotary_emb)(self.config).to(target.device)
         return Built(*(_Step(self, weights, target, table) for table in ("target states", "own states")))
 
 

@@ -31,9 +31,8 @@ class Derived:
             if node in self.live and node not in folded:
                 self.live.update(node.all_input_nodes)
         used = [node for node in nodes if node in self.live and node in folded]
-        self.constants: dict[
-            str, torch.Tensor
-        ] = {}  # what the translator has worked out from buffers, or for each token
+        # What the translator has worked out from buffers, or for each token.
+        self.constants: dict[str, torch.Tensor] = {}
         self.names = {node: f"{node.meta['module']}.derived{k}" for k, node in enumerate(used)}
 
     def shapes(self) -> dict[str, torch.Tensor]:
