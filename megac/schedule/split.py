@@ -39,7 +39,7 @@ class Splitter:
         # A batch always splits, or one SM would read for each row in turn.
         above = _UNSPLIT_SLOTS * a_slot * alone if knobs.split_above is None else knobs.split_above
         merged = _MERGED_BYTES * shape.kv_heads // (8 * shape.head_size * sms)
-        together = _sharing(shape, knobs.together or (min(merged, block.MAX_TOGETHER) if alone else 1))
+        together = _sharing(shape, knobs.together or (min(merged, self._room_for(op)) if alone else 1))
         # The SMs that merge take no part if they are few: they prepare the current position meanwhile.
         mergers = shape.heads // together
         splitters = sms - mergers if alone and 4 * mergers <= sms else sms
@@ -50,7 +50,7 @@ class Splitter:
         if split.most * self.batch <= 1:
             return op, None
         group, partials = shape.heads // shape.kv_heads, f"{op.cache}:partials"
-        evenly = -(-group // -(-group // block.MAX_TOGETHER))
+        evenly = -(-group // -(-group // self._room_for(op)))
         # Queries beyond a warp's eight cost more than they save, up to several thousand positions.
         bundle = min(max(2, block.MAX_TOGETHER // group), _BUNDLED_NUMBERS // (group * max(32, shape.head_size)))
         bundle = 1 if block.is_wide(shape) else min(self.batch, knobs.bundle or max(1, bundle))
@@ -61,6 +61,12 @@ class Splitter:
         if not knobs.bundle and block.attention_bytes(split_kv, self.batch, self.dtype) > self.shared_bytes // 3:
             split_kv = replace(split_kv, bundle=1)  # the ring needs the room more
         return replace(op, partials=partials), split_kv
+
+    def _room_for(self, op: Attention) -> int:
+        """How many query heads can attend together, and leave half of the shared memory to the ring."""
+        counts = range(2, block.MAX_TOGETHER + 1)
+        needs = (block.attention_bytes(replace(op, together=n), 1, self.dtype) for n in counts)
+        return 1 + sum(need <= self.shared_bytes // 2 for need in needs)
 
 
 def _sharing(shape: Heads, most: int) -> int:
