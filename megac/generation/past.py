@@ -22,6 +22,7 @@ from megac.runtime.kv import UNKNOWN
 # Later releases of transformers call it `cache`, and still take the old name from users.
 NAME = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 NAMES = NAME, "past_key_values", "cache_params"  # the last is that of models without attention
+_COUNT = "cumulative_length_linear"  # of the positions in a recurrent layer, in later releases
 
 
 def cache_in(arguments: dict[str, Any]) -> Any:
@@ -35,11 +36,11 @@ def name_in_forward(model: torch.nn.Module) -> str:
 
 def counts_positions(cache: Any) -> bool:
     layers = getattr(cache, "layers", ())
-    return not layers or any(hasattr(layer, "keys") for layer in layers)
+    return not layers or any(hasattr(layer, "keys") or hasattr(layer, _COUNT) for layer in layers)
 
 
 def length_of(cache: Any) -> int:
-    """A cache of recurrent states alone has none. Any will do that leaves no tap before position 0."""
+    """A cache of recurrent states alone may have none. Any will do that leaves no tap before position 0."""
     if cache is None or counts_positions(cache):
         return 0 if cache is None else int(cache.get_seq_length())
     return block.MAX_TAPS * cache.has_previous_state()
@@ -128,6 +129,8 @@ def give(session: Session, prompt: Prompt, new: torch.Tensor, cache: Any) -> Non
         if isinstance(op, Convolution):
             inputs = [recurrent.last_inputs(op, words[offset:], length, op.taps).T for words, length in states]
             cache.update_conv_state(torch.stack(inputs).to(session.engine.dtype), number, conv_kernel_size=op.taps)
+            if hasattr(cache.layers[number], _COUNT):
+                getattr(cache.layers[number], _COUNT).fill_(mask.shape[1])
         else:
             matrices = [_as_stored(op, recurrent.matrices_at(op, words[offset:], length)) for words, length in states]
             cache.update_recurrent_state(torch.stack(matrices), number)

@@ -16,13 +16,3 @@ def _pair(name, precision, device):
 def pair(device):
     """Gives a compiled tiny model and its reference. They are shared, so a test must leave them as they are."""
     return lambda name="llama", precision="exact": _pair(name, precision, device)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """`make test-newest` runs these on a transformers with which megac refuses some models."""
-    report = yield
-    error = call.excinfo and call.excinfo.value
-    if isinstance(error, megac.UnsupportedModelError) and "only with transformers" in str(error):
-        report.outcome, report.longrepr = "skipped", (*item.location[:2], str(error))
-    return report

@@ -1,7 +1,6 @@
 """A recurrent state through conversations, forks, batches, passed caches, launches that run ahead, and drafts."""
 
 import copy
-from importlib import import_module
 
 import pytest
 import torch
@@ -106,7 +105,7 @@ def test_a_cache_goes_to_transformers_and_back(name, pair):
     for own, expected in zip(states_in(ours.past_key_values), states_in(theirs.past_key_values), strict=True):
         torch.testing.assert_close(own, expected, atol=1e-4, rtol=1e-4)
     longer = torch.cat([theirs.sequences, theirs.sequences[:, :3]], 1)
-    given = longer if argument != "cache_params" else longer[:, -4:]  # such a cache does not know its length
+    given = longer if past.counts_positions(theirs.past_key_values) else longer[:, -4:]
     for cache in ours.past_key_values, theirs.past_key_values:
         ours, theirs = (
             greedy(side, given, 4, **{argument: copy.deepcopy(cache)}, **WITH_CACHE) for side in (model, reference)
@@ -189,8 +188,13 @@ def test_transformers_own_arguments_draft_for_a_recurrent_model(pair):
     prompt = [list(range(256))]  # so that any token has a match
     assert torch.equal(greedy(model, prompt, 8, prompt_lookup_num_tokens=3, **FIXED), greedy(reference, prompt, 8))
     assert megac.last_call(model).drafted_tokens
-    with pytest.raises(megac.InputError, match="output_hidden_states, and transformers cannot draft"):
-        greedy(model, prompt, 8, prompt_lookup_num_tokens=3, output_hidden_states=True)
+    unserved = dict(prompt_lookup_num_tokens=3, output_hidden_states=True)
+    if getattr(reference, "_is_stateful", False):
+        with pytest.raises(megac.InputError, match="output_hidden_states, and transformers cannot draft"):
+            greedy(model, prompt, 8, **unserved)
+    else:  # later releases can
+        with pytest.warns(megac.FallbackWarning, match="output_hidden_states"):
+            assert torch.equal(greedy(model, prompt, 8, **unserved), greedy(reference, prompt, 8))
 
 
 @pytest.mark.parametrize("name", ["delta", "state-space"])
@@ -198,8 +202,9 @@ def test_an_exact_cache_serves_a_call_that_is_handed_over(name, pair):
     model, reference = pair(name)
     first = greedy(model, [[1, 2, 3, 4, 5]], 3, return_dict_in_generate=True)
     given = {past.name_in_forward(model): first.past_key_values, "output_hidden_states": True}
+    prompt = first.sequences if past.counts_positions(first.past_key_values) else first.sequences[:, -1:]
     with pytest.warns(megac.FallbackWarning, match="output_hidden_states"):
-        tokens = greedy(model, first.sequences[:, -1:] if name == "state-space" else first.sequences, 1, **given)
+        tokens = greedy(model, prompt, 1, **given)
     assert tokens[0, -1] == greedy(reference, first.sequences, 1)[0, -1]
 
 
@@ -213,9 +218,3 @@ def test_a_floor_on_the_time_step_holds_for_new_tokens_too():
     settings = dict(num_heads=4, head_dim=32, n_groups=1, state_size=16, time_step_limit=(0.5, 2.0))
     lowered = tiny.lower(tiny.build("mamba2", **settings), sms=2)
     lowered.check(CpuExecutor(lowered.certified), [1, 2, 3], 12)
-
-
-def test_another_transformers_is_refused(monkeypatch):
-    monkeypatch.setattr(import_module("megac.models.trace.cache_layers"), "_KNOWN_STATES", "4.0")
-    with pytest.raises(megac.UnsupportedModelError, match=r"only with transformers 4\.0, and this is 5\."):
-        megac.compile(tiny.model("short-conv"))

@@ -5,14 +5,11 @@ A trace has no cache. So it would hide any state that the hooks do not see, and 
 
 from dataclasses import dataclass
 
-import transformers
 from transformers import DynamicCache, PreTrainedModel, cache_utils
 
 from megac.errors import UnsupportedModelError
 from megac.ir.graph import Conv, Delta, Heads, Node
 from megac.models.trace.capture import Capture
-
-_KNOWN_STATES = "5.17"  # Later versions of transformers keep recurrent states and shared layers in other ways.
 
 _ATTENDING = {
     cache_utils.DynamicLayer,
@@ -20,6 +17,8 @@ _ATTENDING = {
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
 }
+# Later releases of transformers have an empty layer for one that shares its keys, or that has only an MLP.
+_WITHOUT_KEYS = {cache_utils.LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None)}
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,8 @@ def cache_windows(model: PreTrainedModel) -> dict[int, int]:
         layers = DynamicCache(config=model.config).layers
     except Exception as error:
         raise UnsupportedModelError(f"transformers cannot make a KV cache for this model's config: {error}") from error
-    special = any(hasattr(layer, "conv_states") or type(layer).__name__ == "DummyLayer" for layer in layers)
-    if special and not transformers.__version__.startswith(f"{_KNOWN_STATES}."):
-        raise UnsupportedModelError(
-            f"{type(model).__name__} has recurrent layers or shared keys, which megac takes only with transformers "
-            f"{_KNOWN_STATES}, and this is {transformers.__version__}. Install that version."
-        )
     for place, layer in enumerate(layers):
-        if type(layer) not in {*_ATTENDING, cache_utils.LinearAttentionLayer}:
+        if type(layer) not in _ATTENDING | _WITHOUT_KEYS:
             raise UnsupportedModelError(
                 f"Layer {place} of {type(model).__name__} has sparse or compressed attention, or keeps another kind of "
                 f"past that megac lacks ({type(layer).__name__}). Run this model with transformers instead."

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, get_proxy_slot
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
 
 from megac.errors import UnsupportedModelError
+from megac.models.trace.rules import op_name
 
 IMPLEMENTATION = "megac"
 
@@ -132,6 +134,13 @@ def mask(window: int, causal: bool = True) -> torch.Tensor:
     return made
 
 
+def op_that_made(tensor: torch.Tensor | None) -> fx.Node | None:
+    """In the running trace."""
+    mode: Any = get_proxy_mode()
+    slot: Any = tensor is not None and get_proxy_slot(tensor, mode.tracer, False)
+    return slot.proxy.node if slot else None
+
+
 def _attention_hook(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -146,6 +155,8 @@ def _attention_hook(
     name = type(module).__name__
     if unknown := sorted(k for k, given in others.items() if given is not None and k not in _HARMLESS):
         raise UnsupportedModelError(f"{name} passes `{unknown[0]}` to attention, which megac cannot lower.")
+    if (made_by := op_that_made(attention_mask)) and op_name(made_by) == "alias":  # a slice that takes all of it
+        attention_mask = attention_mask._base  # type: ignore[union-attr]
     window = getattr(attention_mask, "megac_window", None)
     if window is None:
         raise UnsupportedModelError(f"{name} makes or edits its own attention mask, which megac cannot lower.")

@@ -5,16 +5,18 @@ hook does. They replace the forms for a whole sequence, so a trace needs no cach
 forward of the whole sequence.
 """
 
+from inspect import getclosurevars
 from math import inf
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from transformers.activations import ACT2FN
 from transformers.masking_utils import create_masks_for_generate
 
+from megac.errors import UnsupportedModelError
 from megac.models.live.patches import is_stock
+from megac.models.trace.hooks import op_that_made
 from megac.models.trace.rules import op_name
 
 
@@ -39,8 +41,15 @@ delta.register_fake(lambda query, key, value, *_: value.new_empty(value.shape))
 
 
 def _convolution(
-    hidden_states: torch.Tensor, weight: torch.Tensor, bias: Any = None, activation: str | None = None, **_: Any
+    hidden_states: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Any = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **_: Any,
 ) -> torch.Tensor:
+    if dilation != 1:
+        raise UnsupportedModelError("This model has a dilated convolution. Run it with transformers instead.")
     y = conv(hidden_states.mT, weight) if weight.shape[1] > 1 else hidden_states.mT * weight[:, 0]
     y = y if bias is None else y + bias
     return (y if activation is None else ACT2FN[activation](y)).mT
@@ -80,9 +89,8 @@ def _state_space(
 
 def _masks(*args: Any, block_sequence_ids: torch.Tensor | None = None, **kwargs: Any) -> Any:
     """The tokens of one image attend to one another. Where all are marked as text, by -1, the marks change nothing."""
-    mode: Any = get_proxy_mode()
-    made: Any = block_sequence_ids is not None and get_proxy_slot(block_sequence_ids, mode.tracer, False)
-    if not (made and op_name(made.proxy.node) == "full" and made.proxy.node.args[1] == -1):
+    made_by = op_that_made(block_sequence_ids)
+    if not (made_by and op_name(made_by) == "full" and made_by.args[1] == -1):
         kwargs["block_sequence_ids"] = block_sequence_ids
     return create_masks_for_generate(*args, **kwargs)
 
@@ -94,6 +102,7 @@ STAND_INS = {
     "mamba2_chunk_scan": _state_space,
     "apply_mask_to_padding_states": lambda hidden_states, _: hidden_states,  # megac never runs padding
 }
+_HELPERS = "causal_conv1d_forward", "mamba2_scan_forward"  # through which later releases of transformers call those
 
 
 def install(shell: torch.nn.Module) -> None:
@@ -112,12 +121,18 @@ def _with_stand_ins(function: Any) -> FunctionType | None:
         if not (changed := _with_stand_ins(inner)):
             return None
         cells = tuple(CellType(changed) if cell.cell_contents is inner else cell for cell in cells or ())
-    elif called := [
-        name for name in function.__code__.co_names if name in STAND_INS and name in names and is_stock(names[name])
-    ]:
-        names = names | {name: STAND_INS[name] for name in called}
+    elif called := {name: own for name in function.__code__.co_names if (own := _stand_in(name, names.get(name)))}:
+        names = names | called
     else:
         return None
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
     return copy
+
+
+def _stand_in(name: str, function: Any) -> Any:
+    if name in _HELPERS and isinstance(function, torch.nn.Module):  # the kernels package wraps it in one
+        function = getclosurevars(type(function).forward).nonlocals.get("func")
+    if function is None or (name not in STAND_INS and name not in _HELPERS) or not is_stock(function):
+        return None
+    return STAND_INS.get(name) or _with_stand_ins(function)
