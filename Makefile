@@ -19,7 +19,8 @@ test-newest: .venv/ready
 	rm -rf .venv/newest
 	$(BIN)/python -m pip install -q --no-compile --no-warn-conflicts --target .venv/newest "$$(grep -o 'transformers>=[^"]*' pyproject.toml)"
 	PYTHONPATH=.venv/newest $(BIN)/python -c "import transformers; print('transformers', transformers.__version__)"
-	PYTHONPATH=.venv/newest OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not alone" tests/generation tests/models tests/speculation/test_generate.py
+	PYTHONPATH=.venv/newest OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not alone" \
+		tests/generation tests/models tests/test_families.py tests/speculation/test_generate.py tests/speculation/test_mtp.py
 
 # The references bring a huggingface_hub that is too new. So they come after site-packages, and its plugin stays off.
 test-references: .venv/references/ready

@@ -107,9 +107,7 @@ def refitted(drafter: Chosen | None, model: PreTrainedModel) -> Chosen | None:
     if isinstance(drafter, Trained):
         known, tensors = drafter.published, drafter.tensors
         if isinstance(tensors, dict):  # in place, so that the engines for a model's adapters share one copy
-            tensors |= {
-                n: t.to(model.device, model.dtype if t.is_floating_point() else None) for n, t in tensors.items()
-            }
+            tensors |= {n: t.to(model.device, known.dtype_of(tensors, n, model)) for n, t in tensors.items()}
         return Trained(type(known)(known.name, known.data, model.config), tensors)
     return drafter
 

@@ -82,6 +82,11 @@ class Mtp(Published):
         model = model_of(load.load_shell(self.config, None), self.config, Source(self.name), None, layer | unused)
         return self.matched(own | {n: t for n, t in model.state_dict().items() if n not in unused}, self.shapes)
 
+    def dtype_of(self, tensors: Tensors, name: str, target: PreTrainedModel) -> torch.dtype:
+        """What the checkpoint has in fp32 beside narrower matrices, such as a router's bias, stays so."""
+        wider = tensors[name].dtype is torch.float32 and tensors["proj.weight"].dtype is not torch.float32
+        return torch.float32 if wider else target.dtype
+
     def build(self, tensors: Tensors | None, target: PreTrainedModel) -> Built:
         weights = self.filled(tensors, target)
         # No file has its buffers.

@@ -143,6 +143,9 @@ class Published(ABC):
                 )
         return {name: tensors[name] for name in shapes}
 
+    def dtype_of(self, tensors: Tensors, name: str, target: PreTrainedModel) -> torch.dtype:
+        return target.dtype if tensors[name].is_floating_point() else tensors[name].dtype
+
     def filled(self, tensors: Tensors | None, target: PreTrainedModel) -> Any:
         """Its modules on the target's device and in its dtype, with these tensors or with seeded random ones."""
         device = target.device
@@ -154,7 +157,10 @@ class Published(ABC):
             with device if tensors is None else torch.device("meta"):
                 modules = self.modules().requires_grad_(False)
         tensors = tensors or modules.state_dict()
-        placed = {name: tensors[name].detach().to(device, target.dtype).contiguous() for name in self.shapes}
+        placed = {
+            name: tensors[name].detach().to(device, self.dtype_of(tensors, name, target)).contiguous()
+            for name in self.shapes
+        }
         modules.load_state_dict(placed, assign=True)
         return modules
 

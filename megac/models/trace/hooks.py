@@ -3,6 +3,7 @@
 Two more ops carry hidden states to a drafter.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, get_proxy_slot
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
 from megac.errors import UnsupportedModelError
 from megac.models.trace.rules import op_name
@@ -22,6 +23,7 @@ IMPLEMENTATION = "megac"
 # since some models apply one without passing it.
 _HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
 _HARMLESS |= {"output_attentions", "output_router_logits", "output_hidden_states"}
+_EXPERT_FORMS = {"has_gate", "has_bias", "is_transposed", "is_concatenated"}
 _ODD = -1
 PROBED_POSITIONS = 1 << 21
 
@@ -97,6 +99,12 @@ def _experts_hook(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     """The router's weights scale the second product's input, so that its sum over the experts needs no phase."""
+    for name, option in inspect.signature(use_experts_implementation).parameters.items():
+        if name not in _EXPERT_FORMS and getattr(module, name, option.default) is not option.default:
+            raise UnsupportedModelError(
+                f"{type(module).__name__} has experts with `{name}`, which megac cannot lower. "
+                "Run this model with transformers instead."
+            )
     first, activate = ("gate_up_proj", module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
     hidden = experts(hidden_states, getattr(module, first), top_k_index, module.is_transposed)
     hidden = hidden + getattr(module, f"{first}_bias")[top_k_index] if module.has_bias else hidden

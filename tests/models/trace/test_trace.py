@@ -5,7 +5,7 @@ import torch
 
 from megac import UnsupportedModelError
 from megac.ir.graph import Heads, MatVec
-from megac.models.trace import trace
+from megac.models.trace import hooks, stand_ins, trace
 from megac.runtime.cpu import CpuExecutor
 from tests import tiny
 
@@ -138,3 +138,17 @@ def test_a_model_that_cannot_be_copied():
 def test_models_that_would_trace_wrongly_are_refused(model_type, changes):
     with pytest.raises(UnsupportedModelError):
         trace(tiny.build(model_type, **changes))
+
+
+def test_a_form_of_experts_that_a_later_transformers_adds_is_refused(monkeypatch):
+    monkeypatch.setattr(hooks, "use_experts_implementation", lambda has_gate=True, has_norms=False: None)
+    model = tiny.model("experts")
+    trace(model)
+    model.model.layers[1].mlp.experts.has_norms = True
+    with pytest.raises(UnsupportedModelError, match="has experts with `has_norms`"):
+        trace(model)
+
+
+def test_a_dilated_convolution_is_refused():
+    with pytest.raises(UnsupportedModelError, match="dilated convolution"):
+        stand_ins.STAND_INS["causal_conv1d_fn"](torch.zeros(1, 4, 1), torch.zeros(4, 3), dilation=2)
