@@ -73,11 +73,12 @@ class _Compiled:
             original, shortcuts = _original_class(self), self._megac.shortcuts
             well_formed = len(given) == len(args) + len(kwargs)
             key = key_of(self, original, given, device) if well_formed else None
-            shortcut = shortcuts.get(key)
+            shortcut = shortcuts.get(key, self)
             result = shortcut and serve.by_shortcut(self, inherited._sample, shortcut, given, device)
             if result is None:
                 result = inherited.generate(*map(moved, args), **{name: moved(each) for name, each in kwargs.items()})
-                shortcuts.learn(key, self, original, given, device)
+                if watch.route != "transformers":
+                    shortcuts.learn(key, self, original, given, device)
             return result.to(prompt.device) if isinstance(result, torch.Tensor) and prompt is not None else result
 
     def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -51,6 +51,8 @@ _IN_MODEL_CONFIG = {*GenerationConfig._get_default_generation_params(), "is_enco
 _NAMED = inspect.unwrap(GenerationMixin.generate).__code__.co_names
 _STEPS = {"generate", "_maybe_initialize_input_ids_for_generation", *_NAMED} & vars(GenerationMixin).keys()
 _steps_of = attrgetter(*_STEPS)
+# But a model whose RoPE has an image's axes may override these, which then treat text as GenerationMixin's do.
+_FOR_IMAGES = {"_prepare_position_ids_for_generation", "_expand_inputs_for_generation"}
 
 
 @dataclass(frozen=True)
@@ -95,22 +97,31 @@ class Shortcuts:
     def __init__(self) -> None:
         self._known: dict[object, Shortcut | None] = {}
         self._lock = threading.Lock()
+        self._deltas: object = None  # as the last call with text alone left them
 
-    def get(self, key: object) -> Shortcut | None:
-        return self._known.get(key)
+    def get(self, key: object, model: Any) -> Shortcut | None:
+        """After an image there is none, so that transformers resets what the model has noted of it."""
+        return self._known.get(key) if _rope_deltas(model) is self._deltas else None
 
     def learn(self, key: object, model: Any, original: type, given: dict[str, Any], device: torch.device) -> None:
-        """From a call that transformers has prepared and that raised nothing. `key` is from before that call."""
+        """From a call that transformers has prepared and megac has served. `key` is from before that call."""
 
         def unchanged() -> bool:
             return key == key_of(model, original, given, device)
 
-        if key is None or key in self._known or not unchanged():
+        if key is None:
+            return
+        self._deltas = _rope_deltas(model)
+        if key in self._known or not unchanged():
             return
         shortcut = _shortcut(model, given, device) if _has_stock_steps(model, original) else None
         with self._lock:
             if unchanged():  # another thread may have edited a config meanwhile
                 self._known = dict([*self._known.items()][1 - _MOST_KEPT :]) | {key: shortcut}
+
+
+def _rope_deltas(model: Any) -> object:
+    return vars(model.base_model).get("rope_deltas")
 
 
 def prompt_in(given: dict[str, Any]) -> Any:
@@ -159,8 +170,13 @@ def _values(model: Any, given: dict[str, Any]) -> list[Any] | None:
 
 def _has_stock_steps(model: Any, original: type) -> bool:
     """Whether the model prepares a call as GenerationMixin does, but for megac's own overrides."""
-    steps = {*_steps_of(original), *(step for step in _steps_of(type(model)) if not home(step).startswith("megac."))}
-    return all(is_stock(step) and inspect.unwrap(step).__module__ == GenerationMixin.__module__ for step in steps)
+    steps = {(name, getattr(kind, name)) for name in _STEPS for kind in (original, type(model))}
+    free = _FOR_IMAGES if _rope_deltas(model) is not None else set()
+    return all(
+        is_stock(step) and (name in free or inspect.unwrap(step).__module__ == GenerationMixin.__module__)
+        for name, step in steps
+        if step is getattr(original, name) or not home(step).startswith("megac.")
+    )
 
 
 def _shortcut(model: Any, given: dict[str, Any], device: torch.device) -> Shortcut | None:

@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache
+from unittest import mock
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import megac
+from megac.generation.shortcut import Shortcut
 from megac.measure.verify import greedy, random_prompts
 from tests import tiny
 from tests.marks import slow_but
@@ -127,6 +129,21 @@ def test_a_second_turn_on_a_passed_cache_keeps_the_positions_after_an_image(kind
         reference,
         dict(input_ids=ids, attention_mask=torch.ones_like(ids), past_key_values=first.past_key_values),
     )
+
+
+def test_text_alone_takes_the_shortcut_except_right_after_an_image(device):
+    model, reference = sides("qwen3_vl", device)
+    text, taken = [[3, 4, 5, 6]], []
+    greedy(model, text, 4)
+    for images in False, True, False:
+        if images:
+            model.generate(**with_images("qwen3_vl", device), max_new_tokens=1)
+            assert model.model.rope_deltas.any()
+        with mock.patch.object(Shortcut, "call", autospec=True, side_effect=Shortcut.call) as call:
+            assert torch.equal(greedy(model, text, 4), greedy(reference, text, 4))
+        assert not model.model.rope_deltas.any()
+        taken.append(call.called)
+    assert taken == [True, False, True]
 
 
 def test_a_chunked_prefill_keeps_the_image(device):
