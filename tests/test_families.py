@@ -52,6 +52,18 @@ FAMILIES = {
     "qwen2_moe": ("qwen2_moe", dict(EXPERTS, shared_expert_intermediate_size=96)),
     "qwen3_moe": ("qwen3_moe", dict(EXPERTS, norm_topk_prob=True, mlp_only_layers=[0], num_hidden_layers=4)),
     "olmoe": ("olmoe", dict(tiny.EXPERTS, norm_topk_prob=True)),
+    "gemma4-experts": (
+        "gemma4_text",
+        dict(
+            MIXED | EXPERTS,
+            enable_moe_block=True,
+            top_k_experts=2,
+            attention_k_eq_v=True,
+            global_head_dim=32,
+            num_global_key_value_heads=1,
+            hidden_size_per_layer_input=0,
+        ),
+    ),
     "no multiples": ("llama", dict(GQA, hidden_size=52, head_dim=18, intermediate_size=77, vocab_size=203)),
 }
 NEWER = [

@@ -12,8 +12,8 @@ from megac.generation.call import Call
 from megac.models.live.twin import reference_of, widened
 from megac.runtime.attend import true_fp32
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # 0 for text
-_BY_COLUMN = ("attention_mask", "position_ids", *_TOKEN_TYPES)
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # 0 for text
+_BY_COLUMN = ("attention_mask", "position_ids", *TOKEN_TYPES)
 
 
 def sees(model: PreTrainedModel) -> bool:
@@ -22,7 +22,7 @@ def sees(model: PreTrainedModel) -> bool:
 
 def without_idle(model: PreTrainedModel, arguments: dict[str, Any]) -> dict[str, Any]:
     """A processor gives token types for a prompt of text alone too."""
-    idle = {name for name in _TOKEN_TYPES if isinstance(x := arguments.get(name), torch.Tensor) and not x.any()}
+    idle = {name for name in TOKEN_TYPES if isinstance(x := arguments.get(name), torch.Tensor) and not x.any()}
     return {name: given for name, given in arguments.items() if name not in idle} if sees(model) else arguments
 
 
@@ -31,7 +31,7 @@ def obstacle(model: PreTrainedModel, call: Call, arguments: dict[str, Any]) -> s
     if cache is not None and type(cache) is not DynamicCache:
         return f"images with a {type(cache).__name__}"
     special = {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")}
-    typed = any(arguments[name][:, -1].any() for name in _TOKEN_TYPES if arguments.get(name) is not None)
+    typed = any(arguments[name][:, -1].any() for name in TOKEN_TYPES if arguments.get(name) is not None)
     return "a prompt that ends within an image" if typed or special & set(ends.flatten().tolist()) else None
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
+from megac.generation import media
 from megac.generation.call import Call
 from megac.models.live.patches import is_stock
 from megac.models.live.values import home, is_plain_data
@@ -33,7 +34,7 @@ _MOST_KEPT = 64
 
 # Arguments that are no settings: each call brings its own.
 _PER_CALL = {"inputs", "input_ids", "attention_mask", "streamer", "tokenizer", "generation_config"}
-_PER_CALL |= {"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
+_PER_CALL |= {"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", *media.TOKEN_TYPES}
 # Settings that need a step which the shortcut leaves out, and the values at which they do not.
 _USUAL = {
     "return_dict_in_generate": False,
@@ -141,7 +142,11 @@ def key_of(model: Any, original: type, given: dict[str, Any], device: torch.devi
     # transformers looks through a batch without a mask for padding, and logs what it finds.
     if mask is None and len(ids) > 1:
         return None
-    if mask is not None and not (isinstance(mask, torch.Tensor) and mask.shape == ids.shape):
+    types = [name for name in media.TOKEN_TYPES if given.get(name) is not None]
+    by_column = (x for x in (mask, *map(given.get, types)) if x is not None)
+    if not all(isinstance(x, torch.Tensor) and x.shape == ids.shape for x in by_column):
+        return None
+    if types and not media.without_idle(model, given).keys().isdisjoint(types):
         return None
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if distributed and model._extract_generation_mode_kwargs(None, {}, None, None, None).get("synced_gpus"):
@@ -149,7 +154,13 @@ def key_of(model: Any, original: type, given: dict[str, Any], device: torch.devi
     if (values := _values(model, given)) is None:
         return None
     try:
-        return marshal.dumps(values, 2), _steps_of(type(model)), _steps_of(original), type(model).forward, device
+        return (
+            marshal.dumps([values, types], 2),
+            _steps_of(type(model)),
+            _steps_of(original),
+            type(model).forward,
+            device,
+        )
     except ValueError:  # a setting is an object
         return None
 

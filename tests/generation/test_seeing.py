@@ -131,16 +131,18 @@ def test_a_second_turn_on_a_passed_cache_keeps_the_positions_after_an_image(kind
     )
 
 
-def test_text_alone_takes_the_shortcut_except_right_after_an_image(device):
+@pytest.mark.parametrize("typed", [False, True])
+def test_text_alone_takes_the_shortcut_except_right_after_an_image(typed, device):
     model, reference = sides("qwen3_vl", device)
     text, taken = [[3, 4, 5, 6]], []
-    greedy(model, text, 4)
+    types = dict(mm_token_type_ids=torch.zeros(1, 4, dtype=torch.long, device=device)) if typed else {}
+    greedy(model, text, 4, **types)
     for images in False, True, False:
         if images:
             model.generate(**with_images("qwen3_vl", device), max_new_tokens=1)
             assert model.model.rope_deltas.any()
         with mock.patch.object(Shortcut, "call", autospec=True, side_effect=Shortcut.call) as call:
-            assert torch.equal(greedy(model, text, 4), greedy(reference, text, 4))
+            assert torch.equal(greedy(model, text, 4, **types), greedy(reference, text, 4, **types))
         assert not model.model.rope_deltas.any()
         taken.append(call.called)
     assert taken == [True, False, True]

@@ -140,6 +140,16 @@ def test_a_replaced_step_is_always_run(models, monkeypatch, taken, where):
     assert step.call_count == 2 and not taken.called
 
 
+def test_token_types_have_no_shortcut_in_a_model_that_embeds_them(device, taken):
+    model = megac.compile(tiny.build("gpt2").to(device))
+    ids = torch.tensor(ONE, device=device)
+    for _ in range(2):
+        model.generate(ids, max_new_tokens=1)
+        with pytest.warns(megac.FallbackWarning, match="token_type_ids"):
+            model.generate(ids, token_type_ids=0 * ids, max_new_tokens=1)
+    assert taken.call_count == 1
+
+
 def test_numbers_from_numpy_are_never_remembered(models, taken):
     both([models[0]] * 2, max_new_tokens=1, repetition_penalty=np.float64(1.5))
     assert not taken.called

@@ -80,8 +80,8 @@ export.register_fake(torch.empty_like)
 
 def export_hidden_states(model: Any, numbers: tuple[int, ...]) -> None:
     """As transformers numbers them: the input of each layer, and last that of the head."""
-    count = model.config.get_text_config(decoder=True).num_hidden_layers
-    decoder = model.get_decoder() if hasattr(model.config, "vision_config") else model  # a tower has layers too
+    text = model.config.get_text_config(decoder=True)
+    count, decoder = text.num_hidden_layers, model if text is model.config else model.get_decoder()  # not a tower's
     lists = (module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList) and len(module) == count)
     if (layers := next(lists, None)) is None:
         raise UnsupportedModelError(f"{type(model).__name__} has no list of its {count} layers for a drafter to read.")
