@@ -93,26 +93,24 @@ def check(model, device, source=None, prompt=PROMPT, new_tokens=48):
     return tokens[len(prompt) :]
 
 
+def check_tokens_and_last_logits(compiled, reference, prompt, new_tokens):
+    tokens = continuation(compiled, prompt, new_tokens)
+    expected = greedy(reference, [prompt], new_tokens, output_logits=True, return_dict_in_generate=True)
+    assert tokens == expected.sequences[0].tolist() and megac.last_call(compiled).route == "kernel"
+    last = greedy(compiled, [tokens[:-1]], 1, output_logits=True, return_dict_in_generate=True).logits[0]
+    torch.testing.assert_close(last, expected.logits[-1], atol=1e-4 * float(last.max() - last.min()), rtol=0)
+
+
 @pytest.mark.parametrize("name", FAMILIES | FAULTS)
 def test_the_references_tokens(name, device):
     model = build(name).to(device)
-    compiled = megac.compile(model, precision="exact")
-    tokens = continuation(compiled, PROMPT, 48)
-    expected = greedy(tiny.reference(model), [PROMPT], 48, output_logits=True, return_dict_in_generate=True)
-    assert tokens == expected.sequences[0].tolist()
-    last = greedy(compiled, [tokens[:-1]], 1, output_logits=True, return_dict_in_generate=True).logits[0]
-    torch.testing.assert_close(last, expected.logits[-1], atol=1e-4 * float(last.max() - last.min()), rtol=0)
+    check_tokens_and_last_logits(megac.compile(model, precision="exact"), tiny.reference(model), PROMPT, 48)
 
 
 @pytest.mark.parametrize("kind", slow_but(NEWER, "qwen3_next", "glm4_moe"))
 def test_a_newer_type_as_the_sweep_builds_it(kind, device):
     compiled = megac.compile(swept.tiny_model(kind), precision="exact", device=device)
-    tokens = continuation(compiled, swept.PROMPT, 24)
-    reference = swept.reference(kind).to(device)
-    expected = greedy(reference, [swept.PROMPT], 24, output_logits=True, return_dict_in_generate=True)
-    assert tokens == expected.sequences[0].tolist() and megac.last_call(compiled).route == "kernel"
-    last = greedy(compiled, [tokens[:-1]], 1, output_logits=True, return_dict_in_generate=True).logits[0]
-    torch.testing.assert_close(last, expected.logits[-1], atol=1e-4 * float(last.max() - last.min()), rtol=0)
+    check_tokens_and_last_logits(compiled, swept.reference(kind).to(device), swept.PROMPT, 24)
 
 
 @pytest.mark.parametrize("name", slow_but(tiny.NEWER_CASES, "sinks"))

@@ -32,8 +32,10 @@ class Layout:
 def box_strips(shape: tuple[int, ...], item_bytes: int) -> int:
     """How many strips of a matrix one copy takes. With experts, it divides a slot's, so that none straddles two."""
     strips, ragged = divmod(shape[-1] * item_bytes, block.STRIP_BYTES)
-    if ragged or len(shape) < 3:
-        return 1 if ragged else min(block.WARPS, strips)
+    if ragged:
+        return 1
+    if len(shape) < 3:
+        return min(block.WARPS, strips)
     # Codes have scales, which cannot be padded.
     if (whole := gcd(block.WARPS, strips)) >= _LEAST_BOX or item_bytes == 1:
         return whole

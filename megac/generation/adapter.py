@@ -14,13 +14,14 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from megac.engine.engine import Engine
 from megac.errors import InputError
-from megac.generation import drafts, fallback, media, past, serve
+from megac.generation import drafts, fallback, past, serve
 from megac.generation.call import Call
 from megac.generation.engines import Build, Engines
 from megac.generation.prompt import check_input
 from megac.generation.report import Stopwatch
 from megac.generation.shortcut import SERVED_MODES, key_of, prompt_in
 from megac.models.live.patches import is_own
+from megac.models.live.state import sees
 from megac.models.load.quantised import is_quantised
 from megac.runtime.memory import room_for
 from megac.runtime.weights import Tensors
@@ -150,7 +151,7 @@ def _decode(model: Any, loop: Any, call: Call, arguments: dict[str, Any], for_lo
     cache, now, watch = past.cache_in(arguments), model._megac.watcher.look(model), model._megac.calls.last
     found = (
         fallback.reason_in_loop(model, loop)
-        or fallback.reason_in_arguments(call.config, arguments, media.sees(model))
+        or fallback.reason_in_arguments(call.config, arguments, sees(model))
         or (drafts.unserved(call.config, for_loop) if for_loop else None)
         or serve.prepare(model, uncompiled_model(model), now, call, arguments)
     )

@@ -9,15 +9,12 @@ from transformers import DynamicCache, PreTrainedModel
 
 from megac.generation import past
 from megac.generation.call import Call
+from megac.models.live.state import sees
 from megac.models.live.twin import reference_of, widened
 from megac.runtime.attend import true_fp32
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # 0 for text
 _BY_COLUMN = ("attention_mask", "position_ids", *TOKEN_TYPES)
-
-
-def sees(model: PreTrainedModel) -> bool:
-    return model.config.get_text_config(decoder=True) is not model.config
 
 
 def without_idle(model: PreTrainedModel, arguments: dict[str, Any]) -> dict[str, Any]:

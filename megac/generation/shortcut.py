@@ -181,12 +181,14 @@ def _values(model: Any, given: dict[str, Any]) -> list[Any] | None:
 
 def _has_stock_steps(model: Any, original: type) -> bool:
     """Whether the model prepares a call as GenerationMixin does, but for megac's own overrides."""
-    steps = {(name, getattr(kind, name)) for name in _STEPS for kind in (original, type(model))}
-    free = _FOR_IMAGES if _rope_deltas(model) is not None else set()
-    return all(
-        is_stock(step) and (name in free or inspect.unwrap(step).__module__ == GenerationMixin.__module__)
-        for name, step in steps
-        if step is getattr(original, name) or not home(step).startswith("megac.")
+    overridable = _FOR_IMAGES if _rope_deltas(model) is not None else set()
+
+    def is_usual(name: str, step: Any) -> bool:
+        return is_stock(step) and (name in overridable or inspect.unwrap(step).__module__ == GenerationMixin.__module__)
+
+    compiled = ((name, getattr(type(model), name)) for name in _STEPS)
+    return all(is_usual(name, getattr(original, name)) for name in _STEPS) and all(
+        home(step).startswith("megac.") or is_usual(name, step) for name, step in compiled
     )
 
 

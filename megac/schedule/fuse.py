@@ -190,7 +190,7 @@ class _Inliner:
         matrices = [dot.operation for dot in dots if isinstance(dot.operation, MatVec)]
         vector, *route = dots[0].args
         blocks, result = matrices[0].blocks, self.whole(self.root)
-        x = self.input(vector, nodes[vector].size) if blocks == 1 else self.input(vector, 0)
+        x = self.input(vector, nodes[vector].size if blocks == 1 else 0)
         if self.decoding:
             x, result = _scale_after(x, result)
         axis, firsts = matrices[0].stack, tuple(matrix.first_row for matrix in matrices)

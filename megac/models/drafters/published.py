@@ -147,7 +147,7 @@ class Published(ABC):
         return target.dtype if tensors[name].is_floating_point() else tensors[name].dtype
 
     def filled(self, tensors: Tensors | None, target: PreTrainedModel) -> Any:
-        """Its modules on the target's device and in its dtype, with these tensors or with seeded random ones."""
+        """Its modules on the target's device and as `dtype_of` says, with these tensors or with seeded random ones."""
         device = target.device
         with LOADING, torch.random.fork_rng([device] if device.type == "cuda" else []):
             generator = (

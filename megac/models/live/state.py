@@ -92,6 +92,11 @@ class Snapshot:
             self.structure += role, tensor.shape, tensor.dtype, tensor.device, tensor.__dict__.get("format")
 
 
+def sees(model: Any) -> bool:
+    """Whether it wraps its text model together with a tower for images or sound."""
+    return model.config.get_text_config(decoder=True) is not model.config
+
+
 def class_code(kind: Any, values: Values) -> object:
     return values(kind.forward), values.patches_under(kind.forward)
 

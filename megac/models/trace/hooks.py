@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
 from megac.errors import UnsupportedModelError
+from megac.models.live.state import sees
 from megac.models.trace.rules import op_name
 
 IMPLEMENTATION = "megac"
@@ -23,6 +24,7 @@ IMPLEMENTATION = "megac"
 # since some models apply one without passing it.
 _HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
 _HARMLESS |= {"output_attentions", "output_router_logits", "output_hidden_states"}
+# The options of transformers' experts that the hook follows. Any other must be at its default.
 _EXPERT_FORMS = {"has_gate", "has_bias", "is_transposed", "is_concatenated"}
 _ODD = -1
 PROBED_POSITIONS = 1 << 21
@@ -80,8 +82,8 @@ export.register_fake(torch.empty_like)
 
 def export_hidden_states(model: Any, numbers: tuple[int, ...]) -> None:
     """As transformers numbers them: the input of each layer, and last that of the head."""
-    text = model.config.get_text_config(decoder=True)
-    count, decoder = text.num_hidden_layers, model if text is model.config else model.get_decoder()  # not a tower's
+    count = model.config.get_text_config(decoder=True).num_hidden_layers
+    decoder = model.get_decoder() if sees(model) else model  # a tower has layers too
     lists = (module for module in decoder.modules() if isinstance(module, torch.nn.ModuleList) and len(module) == count)
     if (layers := next(lists, None)) is None:
         raise UnsupportedModelError(f"{type(model).__name__} has no list of its {count} layers for a drafter to read.")
