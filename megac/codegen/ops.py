@@ -167,6 +167,7 @@ class OpCoder:
             "CAUSAL": str(shape.causal).lower(),
             "CACHE_OFFSET": self.layout.cache_offsets[cache.name],
         }
+        constants |= {"ITEM_HEADS": op.item_heads} if isinstance(op, SplitKV) else {}
         types = {"Cached": cache.dtype} | ({} if "sink" in formulas(op) else {"Sink": "NoFormula"})
         functions = {"stamp": self.writes.before(place, split_kv.output, int(split_kv is op))} if split_kv else {}
         functions["window"] = by_pass(op.windows or (shape.window,))

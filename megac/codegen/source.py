@@ -164,6 +164,7 @@ class _Kernel:
             "VOCABULARY": schedule.vocabulary(),
             "SLOTS": schedule.ring.slots,
             "IN_FLIGHT": schedule.ring.in_flight,
+            "AHEAD": schedule.ring.ahead,
             "PARTS": block.parts(schedule),
             "TOTALS": block.most_totals(schedule),
             "CHOSEN": block.most_chosen(schedule),

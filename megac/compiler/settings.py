@@ -15,6 +15,7 @@ DEFAULTS: Settings = asdict(Knobs())
 # What each knob does; and for a number, the values that it may take.
 KNOBS: dict[str, tuple[str, range | None]] = {
     "in_flight": ("Slots that an SM has requested and that have not landed.", range(1, 17)),
+    "ahead": ("The same for weights that the SM has no use for yet; 0 for as many.", range(17)),
     "rows": ("The fewest rows of a matrix that are worth an SM.", range(8, 129, 8)),
     "early": ("A product signals while it has fewer slots than this left; 0 for at its end.", range(65)),
     "early_attention": ("The same for attention.", range(65)),

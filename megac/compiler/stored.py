@@ -29,9 +29,8 @@ def check_fits(schedule: Schedule, target: Target) -> None:
 def planner(given: Certified, graph: Graph) -> Callable[[Variant, int], Certified]:
     """Another batch size, or sampling, gets a fresh schedule on the same SMs and with the same kind of hand-over."""
     base = given.schedule
-    knobs = Knobs(
-        tagged=any(buffer.tagged for buffer in base.arena.buffers), sms=base.sms, in_flight=base.ring.in_flight
-    )
+    tagged = any(buffer.tagged for buffer in base.arena.buffers)
+    knobs = Knobs(tagged=tagged, sms=base.sms, in_flight=base.ring.in_flight, ahead=base.ring.ahead)
 
     @cache
     def schedule_for(variant: Variant) -> Certified:

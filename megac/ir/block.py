@@ -78,7 +78,7 @@ def attention_bytes(op: Attention | SplitKV, batch: int, dtype: DType) -> int:
     query, result = (2 + (item == 4)) * 2 * (-(-size // 16) * 16 + 8), 4 * WARPS * (size + 4)
     sums, results = 2 * 4 * WARPS * (op.together + 2), op.together * result
     if is_wide(op.shape):  # the warps have one result together, and until then exchange their shares of the scores
-        results = max(results // WARPS, tile_blocks(op.shape, dtype) * WARPS * 32 * 16)
+        results = max(results // WARPS, tile_blocks(op.shape, dtype) * (WARPS + 1) * 32 * 16)
     if isinstance(op, Attention):
         return op.together * batch * query + max(results, batch * 2 * size * item) + sums
     if op.bundle == 1:

@@ -105,10 +105,10 @@ class Split:
 class SplitKV(_Renamed):
     """Attends over splits of a long past, for the `Attention` that merges them. It is idle while the past is short.
 
-    Item (row * split.most + k) * kv_heads + kv_head takes one split, for all that KV head's query heads. Up to `bundle`
-    rows of one sequence share one read of its past. They pool their items, so their past has `split.most` splits for
-    each of them, and each item serves them all. For each head, and then each of those rows, an item writes a partial:
-    the top score, the sum of the weights and the weighted values, each with a stamp.
+    Item (row * split.most + k) * split_items + n takes one split, for the n-th run of `item_heads` query heads. Up to
+    `bundle` rows of one sequence share one read of its past. They pool their items, so their past has `split.most`
+    splits for each of them, and each item serves them all. For each head, and then each of those rows, an item writes a
+    partial: the top score, the sum of the weights and the weighted values, each with a stamp.
     """
 
     label: str
@@ -122,13 +122,22 @@ class SplitKV(_Renamed):
     split: Split
     bundle: int = 1
     layers: tuple[int, ...] = ()
+    kv_head_items: int = 1  # among which a KV head's query heads are divided, for each split
 
     def shape_in(self, layer: int) -> Heads:
         return replace(self.shape, window=self.windows[layer]) if self.windows else self.shape
 
     @property
+    def split_items(self) -> int:
+        return self.shape.kv_heads * self.kv_head_items
+
+    @property
+    def item_heads(self) -> int:
+        return self.shape.heads // self.split_items
+
+    @property
     def item_words(self) -> int:
-        return self.shape.heads // self.shape.kv_heads * self.bundle * 2 * (self.shape.head_size + 2)
+        return self.item_heads * self.bundle * 2 * (self.shape.head_size + 2)
 
 
 @dataclass(frozen=True)
@@ -266,7 +275,7 @@ def extent(op: Op) -> int:
         case Attention():
             return op.shape.heads
         case SplitKV():
-            return op.split.most * op.step_rows * op.shape.kv_heads
+            return op.split.most * op.step_rows * op.split_items
         case Convolution():
             return op.channels
         case Recurrence():

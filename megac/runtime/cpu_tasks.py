@@ -235,17 +235,18 @@ def _attention(
 
 
 def _split_kv(op: SplitKV, items: range, query: Formula, step: Step, operands: Operands) -> None:
-    for number, kv_head in (divmod(item, op.shape.kv_heads) for item in items):
+    for number, run in (divmod(item, op.split_items) for item in items):
         if number // op.split.most >= len(step.rows):
             continue
         past = _Past(op, step, number // op.split.most)
         if (split := number - past.rows[0] * op.split.most) < past.splits:
-            queries = query(operands).expand(len(step.rows), -1).unflatten(1, (op.shape.kv_heads, -1))[:, kv_head]
+            queries = query(operands).expand(len(step.rows), -1).unflatten(1, (op.split_items, -1))[:, run]
+            kv_head, first = divmod(run * op.item_heads, op.shape.heads // op.shape.kv_heads)
             for place, k in enumerate(past.rows):
                 cache = step.caches[k][op.cache][cache_layer(op, step.layer), :, kv_head]
                 cache = cache[:, past.split(split, step.positions[k])]
                 result = attend_split(queries[k].view(-1, op.shape.head_size), cache, past.shape)
-                step.partials(op, past.rows[0])[split, kv_head, :, place] = result
+                step.partials(op, past.rows[0])[split, kv_head, first : first + op.item_heads, place] = result
 
 
 def _recurrent(op: Convolution | Recurrence, task: cpu_recurrent.Task, step: Step, operands: Operands) -> None:

@@ -9,6 +9,7 @@ from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.roll import Program
 
 _HELD = 6  # slots
+_LARGE_PHASE = 16  # slots for each SM
 
 
 def _most_held(program: Program, target: Target) -> int:
@@ -32,8 +33,13 @@ def with_defaults(knobs: Knobs, program: Program, target: Target, variant: Varia
     # Here hand-overs and weights take about as long, so a shallow queue and full slots pay.
     balanced, alone = 1 <= slots_a_phase < 4 and (all_held or int4), variant.batch == 1
     held = _HELD // 2 if int4 and not balanced else _HELD  # a slot of int4 takes twice the code to multiply
+    # The SMs that read ahead yield to those that lag. That is measured with bulk copies of unquantised weights.
+    large = slots_a_phase >= _LARGE_PHASE
+    plain = target.bulk_copies and not any(weight.format for weight in program.weights)
+    yields = plain and (large or (alone and slots_a_phase >= 1))
     rules = {
-        "in_flight": 2 if balanced or not alone else 3,
+        "in_flight": (6 if large and alone else 4) if yields else 2 if balanced or not alone else 3,
+        "ahead": 2 if yields else 0,
         "rows": 2 * block.UNIT_ROWS if balanced else block.UNIT_ROWS,
         "early": 2 if alone else 1,
         "early_attention": 9 if alone else 0,

@@ -16,6 +16,7 @@ class Knobs:
     # The ring
     slots: int | None = None
     in_flight: int | None = None
+    ahead: int | None = None
     boost: bool = True
     held: int | None = None
     packed: bool = False

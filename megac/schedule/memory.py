@@ -108,7 +108,9 @@ def fit_ring(schedule: Schedule, reserved: int = 0) -> Schedule:
     least = block.WIDE_SLOTS if wide else 1
     for slots in range(max(least, schedule.ring.slots), least - 1, -1):
         for dots in block.ROUND_DOTS[: 1 if slots > _SHORT_RING else None]:
-            ring = replace(schedule.ring, slots=slots, in_flight=min(slots, schedule.ring.in_flight), round_dots=dots)
+            in_flight = min(slots, schedule.ring.in_flight)
+            ahead = min(in_flight, schedule.ring.ahead)
+            ring = replace(schedule.ring, slots=slots, in_flight=in_flight, ahead=ahead, round_dots=dots)
             if block.shared_bytes(replace(schedule, ring=ring)) + reserved <= schedule.target.shared_bytes:
                 return replace(schedule, ring=ring)
     advice = ' They take less with precision="fast".' * (schedule.precision == "exact")

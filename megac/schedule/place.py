@@ -172,9 +172,9 @@ def _recurrence_regions(op: Recurrence, start: int, stop: int) -> tuple[list[Reg
 def _attention_regions(op: Attention | SplitKV, start: int, stop: int) -> tuple[list[Region], tuple[Region, ...]]:
     size, group = op.shape.head_size, op.shape.heads // op.shape.kv_heads
     if isinstance(op, SplitKV):
-        kv_heads = {item % op.shape.kv_heads for item in range(start, stop)}
-        places = np.concatenate([np.arange(head * group * size, (head + 1) * group * size) for head in kv_heads])
-        cached = [Region(op.cache, head, head + 1) for head in kv_heads]
+        firsts = {item % op.split_items * op.item_heads for item in range(start, stop)}
+        places = np.concatenate([np.arange(head * size, (head + op.item_heads) * size) for head in firsts])
+        cached = [Region(op.cache, head // group, head // group + 1) for head in firsts]
         return cached + _read(loads(op.query), places), (
             Region(op.output, start * op.item_words, stop * op.item_words),
         )
@@ -188,7 +188,7 @@ def _attention_regions(op: Attention | SplitKV, start: int, stop: int) -> tuple[
 
 def _partials(split_kv: SplitKV, start: int, stop: int) -> list[Region]:
     """What a split-KV op leaves for a range of query heads."""
-    words = split_kv.item_words * split_kv.shape.kv_heads // split_kv.shape.heads
+    words = split_kv.item_words // split_kv.item_heads
     firsts = range(0, extent(split_kv) * split_kv.item_words, split_kv.shape.heads * words)
     return [Region(split_kv.output, first + start * words, first + stop * words) for first in firsts]
 

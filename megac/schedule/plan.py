@@ -58,7 +58,7 @@ def plan(
         sms=sms,
         precision=precision,
         max_context=max_context,
-        ring=Ring(slots, knobs.in_flight or 1, chunk, knobs.boost, knobs.held or 0),
+        ring=Ring(slots, knobs.in_flight or 1, chunk, knobs.boost, knobs.held or 0, ahead=knobs.ahead or 0),
         arena=memory.plan_arena(stages, sizes, tagged, stamped, variant.batch),
         weights=memory.packed(program.weights, stages) if knobs.packed else program.weights,
         tables=program.tables,

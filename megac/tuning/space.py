@@ -17,7 +17,8 @@ def space_of(default: Schedule, may_pack: bool) -> Space:
     groups = {op.shape.heads // op.shape.kv_heads for op in ops if isinstance(op, Attention)}
     chunks = {-(-widest // (n * block.CHUNK_STEP)) * block.CHUNK_STEP for n in (1, 2, 3, 4)}
     values: Space = {
-        "in_flight": [2, 3, 4],
+        "in_flight": [2, 3, 4, 6],
+        "ahead": [2, 0, 3],
         "rows": [16, 8, 32],
         "early": [2, 1, 0, 4],
         "early_attention": [9, 1, 0],

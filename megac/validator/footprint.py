@@ -198,11 +198,9 @@ class _Footprint:
         if isinstance(op, Map):
             return self.touched("term", start * op.width, stop * op.width)
         if isinstance(op, SplitKV):
-            cached_runs = _runs(op.cache, np.arange(start, stop) % op.shape.kv_heads)
-            width = op.shape.heads // op.shape.kv_heads * op.shape.head_size
-            return cached_runs + [
-                r for c in cached_runs for r in self.touched("query", c.start * width, c.stop * width)
-            ]
+            places, width = np.arange(start, stop) % op.split_items, op.item_heads * op.shape.head_size
+            queries = (self.touched("query", run.start * width, run.stop * width) for run in _runs(op.cache, places))
+            return _runs(op.cache, places // op.kv_head_items) + [region for own in queries for region in own]
         if not isinstance(op, Attention):
             unhandled(op)
         size, kv_heads = op.shape.head_size, np.arange(start, stop) * op.shape.kv_heads // op.shape.heads

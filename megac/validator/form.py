@@ -162,6 +162,8 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
                 faults.append(f"must take 1 to {block.MAX_TOGETHER} query heads together")
             if shape.kv_heads < 1 or shape.heads % shape.kv_heads:
                 faults.append("has query heads that do not divide among its KV heads")
+            elif isinstance(op, SplitKV) and (op.kv_head_items < 1 or shape.heads % op.split_items):
+                faults.append("has query heads that do not divide among its items")
             if shape.head_size % 8 or not 0 <= shape.padding < shape.head_size <= block.MAX_HEAD_SIZE:
                 faults.append(f"has a head size that is not a multiple of 8 up to {block.MAX_HEAD_SIZE}")
             windows = all(0 <= window <= MAX_EXTENT for window in (shape.window, *op.windows))
@@ -342,6 +344,8 @@ def resources(schedule: Schedule) -> Iterator[Problem]:
         yield Problem("resources", f"A block can hold 0 to {block.MAX_HELD} slots in registers, not {ring.held}.")
     if not 1 <= ring.in_flight <= ring.slots <= 32:
         yield Problem("resources", f"A ring of {ring.slots} slots with {ring.in_flight} in flight cannot advance.")
+    if not 0 <= ring.ahead <= max(0, ring.in_flight):
+        yield Problem("resources", f"A ring can have 0 to {ring.in_flight} slots in flight ahead, not {ring.ahead}.")
     wide = (op for _, op in schedule.ops() if isinstance(op, Attention) and block.is_wide(op.shape))
     if ring.slots < block.WIDE_SLOTS and any(wide):
         yield Problem("resources", f"A wide head takes {block.WIDE_SLOTS} slots at once, and the ring has fewer.")

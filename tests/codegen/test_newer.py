@@ -48,6 +48,18 @@ def test_wide_heads_in_16_bits_take_several_tiles_of_several_blocks(name):
     lowered.check(TwinExecutor(lowered.certified), [1, 2, 3], 76, tolerance=3e-2)
 
 
+@pytest.mark.parametrize(
+    "kind", [CpuExecutor, pytest.param(TwinExecutor, marks=pytest.mark.slow), pytest.param(None, marks=pytest.mark.gpu)]
+)
+def test_latent_heads_that_cannot_share_a_read_split_on_other_sms(kind):
+    model_type, dtype, changes = tiny.NEWER_CASES["latent-groups"]
+    model = tiny.build(model_type, dtype, **changes | dict(num_attention_heads=10, num_key_value_heads=10))
+    on_gpu = {} if kind else {"target": device_target(model.cuda().device)}
+    lowered = tiny.lower(model, "exact", 128, sms=5, **on_gpu, **SPLIT)
+    assert {(op.kv_head_items, op.together) for op in lowered.schedule.split_kvs().values()} == {(2, 5)}
+    lowered.check(kind(lowered.certified) if kind else edited.executor(lowered, edited.with_delays), [1, 2, 3], 40)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", tiny.NEWER_CASES)
 @pytest.mark.parametrize("batch", [1, 8])

@@ -51,8 +51,8 @@ def test_a_context_of_several_batches_of_keys():
 @pytest.mark.slow
 def test_fast_gives_the_same_bits_under_any_timing_and_either_hand_over():
     runs = []
-    for tagged in (True, False):
-        lowered = tiny.lowered("llama", "fast", sms=12, tagged=tagged, slots=2, in_flight=2)
+    for tagged, ahead in ((True, 1), (False, 0)):
+        lowered = tiny.lowered("llama", "fast", sms=12, tagged=tagged, slots=2, in_flight=2, ahead=ahead)
         runs += [lowered.check(twin(lowered, seed=seed), [1, 2], 7, tolerance=1e-2) for seed in (1, 2)]
     assert all(torch.equal(run.logits, runs[0].logits) for run in runs)
 

@@ -29,7 +29,9 @@ def test_exact_matches_the_reference_at_every_split_boundary(name):
     lowered.check(executor, [1, 2, 3], 600, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("knobs", [dict(sms=1), dict(sms=3, chunk=1024, slots=2, in_flight=1)], ids=str)
+@pytest.mark.parametrize(
+    "knobs", [dict(sms=1), dict(sms=3, chunk=1024, slots=2, in_flight=1), dict(sms=3, in_flight=6, ahead=1)], ids=str
+)
 def test_few_sms_and_a_short_ring(knobs):
     lowered, executor = on_gpu(tiny.model("wide"), **knobs)
     lowered.check(executor, [1, 2, 3], 48)

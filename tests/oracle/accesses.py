@@ -105,7 +105,7 @@ def extent(op):
     if isinstance(op, Attention):
         return op.shape.heads
     if isinstance(op, SplitKV):
-        return op.split.most * op.step_rows * op.shape.kv_heads
+        return op.split.most * op.step_rows * op.shape.kv_heads * op.kv_head_items
     if isinstance(op, Sample):
         return op.step_rows
     if isinstance(op, Route):
@@ -291,29 +291,36 @@ def _split_kv(op, task, kernel):
     """
     require(op.split.step > 0 and op.split.most >= 0, "undefined", f"{op.label} cannot count its splits")
     require(op.bundle > 0, "undefined", f"{op.label} bundles no rows")
-    kv_heads, group = op.shape.kv_heads, op.shape.heads // op.shape.kv_heads
-    stop = task.stop if op.bundle > 1 else min(task.stop, op.split.most * kernel.batch * kv_heads)
-    written = heads = 0
+    shares = item_shares(op)
+    stop = task.stop if op.bundle > 1 else min(task.stop, op.split.most * kernel.batch * len(shares))
+    written, taken = 0, set()
     for item in range(task.start, stop if op.split.most > 0 else 0):
-        (row, place), head = divmod(item // kv_heads, op.split.most), item % kv_heads
-        written |= partial_words(op, kernel, place, row, head * group, (head + 1) * group, op.bundle)
-        heads |= 1 << head
-    found = split_reads(op, heads)
+        (row, place), share = divmod(item // len(shares), op.split.most), shares[item % len(shares)]
+        written |= partial_words(op, kernel, place, row, *share, op.bundle)
+        taken.add(share)
+    found = split_reads(op, frozenset(taken))
     return replace(found, writes={op.output: written}, torn=bool(found.reads.get(op.output, 0) & written))
 
 
-def split_reads(op, kv_heads):
-    """What a split-KV op reads when it has active items for these KV heads."""
+def item_shares(op):
+    """The range of query heads of each item of one split."""
+    group, items = op.shape.heads // op.shape.kv_heads, op.kv_head_items
+    require(items > 0 and group % items == 0, "undefined", f"the items of {op.label} do not share out a group evenly")
+    return [(first, first + group // items) for first in range(0, group * op.shape.kv_heads, group // items or 1)]
+
+
+def split_reads(op, shares):
+    """What a split-KV op reads when it has active items for these ranges of query heads."""
 
     def derive():
         group, size = op.shape.heads // op.shape.kv_heads, op.shape.head_size
-        found = Accesses(alignment={op.output: 2}, past=kv_heads)
-        for head in (head for head in range(op.shape.kv_heads) if kv_heads >> head & 1):
-            for first, stop in head_groups(op, head * group, (head + 1) * group):
+        found = Accesses(alignment={op.output: 2}, past=sum({1 << first // group for first, _ in shares}))
+        for share in sorted(shares):
+            for first, stop in head_groups(op, *share):
                 found.load(op, _find(Load, op.query), np.arange(first * size, stop * size))
         return found
 
-    return _remembered(op, kv_heads, derive)
+    return _remembered(op, shares, derive)
 
 
 def _route(op, task, kernel):

@@ -262,6 +262,7 @@ def _random_split_kv(rng, sms, source, batch, passes):
     bundle = rng.choice((batch, rng.randint(1, batch)))
     ops = split_attention(rng.choice((load, load, Const(1.0))), load, shape, split, windows, batch, bundle)
     ops = [replace(op, together=rng.randint(1, 2 // shape.kv_heads)) for op in ops]
+    ops[0] = replace(ops[0], kv_head_items=rng.randint(1, 2 // shape.kv_heads))
     placed = [(op, _tiles(rng, op, rng.sample(range(sms), rng.choice((1, 2, 2, sms))))) for op in ops]
     return [phase(sms, one, batch=batch, split_kvs=ops) for one in placed]
 

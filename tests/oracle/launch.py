@@ -38,6 +38,7 @@ def _check_block(schedule, kernel):
     require(1 <= schedule.sms <= target.sms, "resources", f"{schedule.sms} blocks cannot all be resident")
     # With more copies in flight than slots, the producer waits on a barrier that may have flipped twice.
     require(1 <= ring.in_flight <= ring.slots, "ring", f"{ring.in_flight} copies in flight in {ring.slots} slots")
+    require(ring.ahead >= 0, "ring", "the producer waits for fewer than no copies in flight")
     require(ring.chunk >= CHUNK_STEP, "ring", "a chunk stages no column")
     wide = {weight.name for weight in schedule.weights if weight.dtype == "float32" and not weight.format}
     staging = SAMPLER_BYTES if kernel.sampled else 0

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megac.ir.ops import Attention, SplitKV
-from tests.oracle.accesses import Accesses, accesses, head_groups, in_pass, partial_words, split_reads
+from tests.oracle.accesses import Accesses, accesses, head_groups, in_pass, item_shares, partial_words, split_reads
 from tests.oracle.copies import KV_ROWS, past_slots
 from tests.oracle.rows import bundles, layer_in, window_in
 
@@ -55,11 +55,11 @@ def _attention(task, op, found, kernel, caches, window, pasts):
 
 def _split_kv(task, op, found, kernel, caches, window, pasts):
     """The items of a bundle's rows pool its splits, and each writes a partial for every row of the bundle."""
-    group = op.shape.heads // op.shape.kv_heads
+    group, shares = op.shape.heads // op.shape.kv_heads, item_shares(op)
     of_row = [past for past in pasts for _ in range(past[0].rows)]
-    cached, slots, partials, written, heads = [], 0, [], 0, 0
+    cached, slots, partials, written, taken = [], 0, [], 0, frozenset()
     for item in range(task.start, task.stop if op.split.most else 0):
-        (row, place), head = divmod(item // op.shape.kv_heads, op.split.most), item % op.shape.kv_heads
+        (row, place), share = divmod(item // len(shares), op.split.most), shares[item % len(shares)]
         if row >= len(of_row):
             continue
         bundle, count, about = of_row[row]
@@ -68,9 +68,9 @@ def _split_kv(task, op, found, kernel, caches, window, pasts):
             continue
         length, stop = bundle.length(window), bundle.run.position
         near, far = (min(length, edge * -(-length // KV_ROWS) // count * KV_ROWS) for edge in (k, k + 1))
-        cached += [(1 << head, bundle.run.sequence, stop - far, stop - near)] * (near < far)
-        slots += len(head_groups(op, 0, group)) * past_slots(caches[op.cache], far - near)
-        partials.append((about, partial_words(op, kernel, place, row, head * group, (head + 1) * group, bundle.rows)))
-        written, heads = written | partials[-1][1], heads | 1 << head
-    found = replace(split_reads(op, heads), writes={op.output: written}, waits=bool(heads or task.signal))
+        cached += [(1 << share[0] // group, bundle.run.sequence, stop - far, stop - near)] * (near < far)
+        slots += len(head_groups(op, *share)) * past_slots(caches[op.cache], far - near)
+        partials.append((about, partial_words(op, kernel, place, row, *share, bundle.rows)))
+        written, taken = written | partials[-1][1], taken | {share}
+    found = replace(split_reads(op, taken), writes={op.output: written}, waits=bool(taken or task.signal))
     return Turn(found, tuple(cached), slots, tuple(partials))

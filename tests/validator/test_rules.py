@@ -139,6 +139,8 @@ CASES = [
     ("shifts", "must shift", changed("delta", Convolution, input=Load("buffer", "lm_head", Index(), (0, 1)))),
     ("resources", "A wide head", edited("wide-latent")("ring.slots", 2, "ring.in_flight", 2)),
     ("scans", "No split-KV op like", split(SPLIT_KV + "ops.0.shape.window", 9)),
+    ("limits", "the extent of", split(SPLIT_KV + "ops.0.kv_head_items", 0)),
+    ("shapes", "among its items", split(SPLIT_KV + "ops.0.kv_head_items", 3)),
     ("scans", "No split-KV op like", split("stages.1.phases", lambda p: (p[0], p[2], p[1], *p[3:]))),
     ("scans", "No attention merges", split(MERGE + "ops.0.partials", None)),
     ("scans", "must be stamped", split("arena.buffers.*.stamped", False)),
@@ -234,6 +236,7 @@ CASES = [
     ("resources", "not as the schedule describes it", llama("target.sms", 999)),
     ("resources", "cannot all be resident", llama("target.name", "small", "target.sms", 3)),
     ("resources", "cannot advance", llama("ring.in_flight", 0)),
+    ("resources", "in flight ahead", llama("ring.ahead", -1)),
     ("resources", "chunk must be", llama("ring.chunk", 1000)),
     ("resources", "bytes of shared memory", llama("ring.slots", 15)),
     (

@@ -254,8 +254,8 @@ def shrink_constant(schedule, rng):
 
 
 def change_ring(schedule, rng):
-    field = rng.choice(("slots", "in_flight", "chunk"))
-    value = rng.choice((512, 1024, 1536, 2048)) if field == "chunk" else rng.randrange(18)
+    field = rng.choice(("slots", "in_flight", "ahead", "chunk"))
+    value = rng.choice((512, 1024, 1536, 2048)) if field == "chunk" else rng.randrange(-(field == "ahead"), 18)
     return replace(schedule, ring=replace(schedule.ring, **{field: value}))
 
 

@@ -128,7 +128,7 @@ def mismatch_split_kv(schedule, rng):
 
 
 def change_split(schedule, rng):
-    """A split-KV op cuts the past elsewhere, or counts another number of rows."""
+    """A split-KV op cuts the past elsewhere, or counts another number of rows or of items."""
     (place, op), step = _split_kv(schedule, rng), rng.choice((-1, 1))
     cuts = (
         {"above": rng.choice((-1, 0, 1, 3, 17, 99))},
@@ -136,6 +136,7 @@ def change_split(schedule, rng):
         {"most": op.split.most + step},
     )
     changes = *({"split": replace(op.split, **cut)} for cut in cuts), {"step_rows": op.step_rows + step}
+    changes += ({"kv_head_items": op.kv_head_items + step},)
     return change_op(schedule, rng, place, op, **rng.choice(changes))
 
 

@@ -79,6 +79,9 @@ struct Producer : Role {
     until(COPY, [&] { return barrier_passed(&shared.full[awaited.slot], awaited.lap); });
   }
 
+  // Whether its consumers have no use for this task's weights yet.
+  DEVICE bool is_ahead() const { return AHEAD && all_copiers(shared.urgent_turn != turn); }
+
   // Waits until at most `most` strips are in flight, and a slot is free.
   // False once the consumers have finished. Their waits are all bounded, so this one is too.
   DEVICE bool claim_slot(int most) {
@@ -174,9 +177,10 @@ struct Producer : Role {
 template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   typedef Tiling<Op> Cut;
   const typename Cut::Matrix first(p.launch.maps + Op::FIRST_MAP + p.layer), second(p.launch.maps + Op::LAST_MAP + p.layer);
-  // An SM's share of the bandwidth follows its bytes in flight. So a task with more rows than usual gets more.
+  // An SM's share of the bandwidth follows its bytes in flight. So a task with more rows than usual gets more,
+  // and an SM that reads ahead gets less than those that everyone is waiting for.
   const int rows = lesser(greater(stop - start, Op::USUAL_ROWS), (1 + BOOST) * Op::USUAL_ROWS);
-  const int budget = 2u * WARPS * IN_FLIGHT * rows / Op::USUAL_ROWS;
+  const int budget = 2u * WARPS * IN_FLIGHT * rows / Op::USUAL_ROWS, budget_ahead = 2u * WARPS * AHEAD * rows / Op::USUAL_ROWS;
   if constexpr (Op::CHOSEN > 0) p.read_routes<Op>();
   for (int round = start; round < stop; round += Cut::ROUND_ROWS) {
     const int end = lesser(stop, round + Cut::ROUND_ROWS);
@@ -190,7 +194,7 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
 #pragma unroll 1
           for (int column = chunk; column < lesser(Op::COLUMNS, chunk + Op::CHUNK); column += Cut::SLOT_COLUMNS) {
             const int strips = units * lesser(WARPS, divide_up(Op::COLUMNS - column, Cut::STRIP));
-            if (!p.claim_slot(budget - strips)) return;
+            if (!p.claim_slot((p.is_ahead() ? budget_ahead : budget) - strips)) return;
             begin_copies(&p.shared.full[p.cursor.slot], units * p.unit_bytes<Op>(column));
             p.copy_unit<Op>(0, first, Op::FIRST_ROW, batch_row, row, column);
             if (units == 2) p.copy_unit<Op>(1, second, Op::LAST_ROW, batch_row, second_row, column);

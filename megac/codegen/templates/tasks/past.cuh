@@ -44,17 +44,18 @@ template <class Op> struct Past {
   static DEVICE int together(int head, int stop) { return lesser(Op::TOGETHER, lesser(stop - head, GROUP - head % GROUP)); }
 };
 
-// A split-KV op's item. Each row has SPLITS for each KV head, and the rows of a bundle pool theirs.
+// A split-KV op's item. Each row has SPLITS for each run of ITEM_HEADS query heads, and the rows of a bundle pool theirs.
 template <class Op> struct Item {
+  static constexpr int RUNS = Op::HEADS / Op::ITEM_HEADS;
   const int row, head;  // the first of its query heads
   const Past<Op> past;
   const int split;
 
   DEVICE Item(const Role& role, u32 k)
-      : row(BATCH == 1 ? 0 : k / Op::KV_HEADS / Op::SPLITS), head(k % Op::KV_HEADS * Past<Op>::GROUP), past(role, row),
-        split(k / Op::KV_HEADS - past.lead * Op::SPLITS) {}
+      : row(BATCH == 1 ? 0 : k / RUNS / Op::SPLITS), head(k % RUNS * Op::ITEM_HEADS), past(role, row),
+        split(k / RUNS - past.lead * Op::SPLITS) {}
   DEVICE bool active() const { return split < past.splits; }
-  DEVICE int end() const { return head + Past<Op>::GROUP; }
+  DEVICE int end() const { return head + Op::ITEM_HEADS; }
 };
 
 template <class Op> DEVICE void copy_past(Producer& p, int row, int head, Span span, u64 policy) {

@@ -69,7 +69,7 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
         if constexpr (Op::HELD_TILES > 0 && Op::EARLY > 1) signal_before(start, Op::HELD_TILES);
         held.multiply(c);
       });
-      held.add(c, scales);
+      held.add(c, scales), c.set_urgent(true);
     } else sum_early_totals<Op>(c, wait_and_fetch);
 #pragma unroll 1
     for (int round = start;; round += Cut::ROUND_ROWS) {
@@ -79,7 +79,7 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
           if constexpr (BATCH > 1) c.find_self();
           const bool first = Op::EARLY_TOTALS == 0 && round == start && chunk == 0;
           stage_chunk<Op>(c, chunk, round == start, scales, [&] { if (first) wait_and_fetch(); });
-          if (round == start && chunk == 0) c.mark(FED);
+          if (round == start && chunk == 0) c.mark(FED), c.set_urgent(true);
         }
 #pragma unroll 1
         for (int tile = round == start ? Op::HELD_TILES : 0; tile < tiles(round); tile++) {

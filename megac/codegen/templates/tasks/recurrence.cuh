@@ -76,7 +76,8 @@ template <class Op> struct Recurrer {
   }
 
   // Each team computes its row's operands. Its warps share the four parts: query, key, values, and decay with rate.
-  DEVICE void stage(bool waits) {
+  // `ready` runs between the loads that need no wait and those that do.
+  template <class Ready> DEVICE void stage(Ready ready) {
     const int row = c.own_row(), first = head / (Op::HEADS / Op::GROUPS) * KEYS;
     const auto takes = [&](int part) { return c.warp % (TEAM / 32) == part % (TEAM / 32); };
     typename Op::Query queries[DIMS];
@@ -97,7 +98,7 @@ template <class Op> struct Recurrer {
       if (takes(3)) action(decay, At{row, head}), action(rate, At{row, head});
     };
     each_formula([&](auto& formula, At at) { formula.prefetch(c, at); });
-    if (waits) Op::wait(c);
+    ready();
     gather(c, each_formula);
     c.mark(FED);
     Entry& entry = room.fresh[row];
@@ -148,8 +149,8 @@ template <class Op> struct Recurrer {
       if (c.lane % LANES == 0 && has_column(n)) c.publish(Op::output(At{row, element(column(n))}), results[n], Op::tag(c));
   }
 
-  // It begins after `load`, and ends with a sync. A dead row is a run by itself, whose state is zero and is not kept.
-  DEVICE void take_run(int first, int count) {
+  // After `load`, it replays the log. A dead row is a run by itself, whose state is zero and is not kept.
+  DEVICE void catch_up(int first) {
 #pragma unroll
     for (int k = 0; k < QUADS; k++)
       if (k * CONSUMERS + c.thread < LOGGED * ENTRY_QUADS) ((Quad*)room.logged)[k * CONSUMERS + c.thread] = log[k];
@@ -161,6 +162,12 @@ template <class Op> struct Recurrer {
     each([&](u32* words, int n, int run) {
       if (keeps && has_column(n) && has_run(run)) store_relaxed4(state_of(first, n, run), words);
     });
+  }
+
+  // It begins and ends with a sync.
+  DEVICE void take_run(int first, int count) {
+    const bool keeps = c.advances(first);
+    c.sync();
 #pragma unroll 1
     for (int row = first; row < first + count; row++) {
       float updates[COLUMNS];
@@ -178,13 +185,13 @@ template <class Op> struct Recurrer {
     c.sync();
   }
 
-  // The first run's state is on its way while the task waits for its operands.
+  // The first run's state needs no operands, so it is made ready while those are still being computed.
   DEVICE void take(bool waits) {
-    load(0), stage(waits);
+    load(0), stage([&] { if (catch_up(0), waits) Op::wait(c); });
 #pragma unroll 1
     for (int first = 0, count; first < BATCH; first += count) {
       count = BATCH == 1 ? 1 : greater(c.row(first).count, 1);
-      if (first) load(first);
+      if (first) load(first), catch_up(first);
       take_run(first, count);
     }
   }

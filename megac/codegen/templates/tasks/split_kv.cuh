@@ -1,4 +1,4 @@
-// One split of a long past, for all the query heads of a KV head and all the rows of a bundle.
+// One split of a long past, for an item's query heads and all the rows of a bundle.
 
 // Computes N of the queries that a thread holds, from its `from`-th on, and lays them out for the sweep.
 template <class Op, int N, class H> DEVICE void stage_queries(Consumer& c, H& heads, int from, bool waits) {

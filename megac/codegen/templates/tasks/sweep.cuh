@@ -37,7 +37,7 @@ template <class Op, int ROWS> struct SweepArrays {
   typedef u16 Queries[Factors<typename Op::Cached>::PARTS][QUERIES][16 * STEPS + 8];
   union Results {
     float of[Op::WIDE ? 1 : WARPS][lesser(QUERIES, 8)][SIZE + 4];  // the weighted values, the top score, the sum of the weights
-    Quad shares[Op::WIDE ? Op::TILE * CONSUMERS : 1];  // until then, each thread's share of a wide head's scores
+    Quad shares[Op::WIDE ? Op::TILE * (CONSUMERS + 32) : 1];  // until then, the warps' shares of a wide head's scores, and their sums
   };
 };
 

@@ -146,11 +146,11 @@ template <class Op> struct HeldTiles {
   DEVICE void take(Consumer& c, int rows) {
     if constexpr (TILES > 0) {
       const int count = lesser(TILES, divide_up(rows, Cut::TILE_ROWS)) * SLOTS;
-      c.await_slots(count);
+      c.set_urgent(true), c.await_slots(count);
 #pragma unroll
       for (int k = 0; k < TILES * SLOTS; k++)
         if ((k < SLOTS || k < count) && column(c, k) < Op::COLUMNS) strips[k].load(c, c.cursor.ahead(k).slot);
-      c.free_slots(count);
+      c.free_slots(count), c.set_urgent(false);
     }
   }
   static DEVICE int column(const Consumer& c, int k) { return k % SLOTS * Cut::SLOT_COLUMNS + c.warp * Cut::STRIP; }

@@ -64,14 +64,19 @@ template <class Op> struct WideSweep : Softmax<Op, WideSteps<Op>::OWN> {
     });
     if constexpr (!Op::LATENT) c.free_slots(slots);
     c.sync();
-    each_block([&](auto& scores, int k, int) {
-      Quad own[WARPS];
+    Quad* sums = shares + Cut::TILE * CONSUMERS;
 #pragma unroll
-      for (int w = 0; w < WARPS; w++) own[w] = shares[k * CONSUMERS + 32 * w + c.lane];
-#pragma unroll
-      for (int j = 0; j < 4; j++) scores[j] = scaled_score<Op>(tree_sum<WARPS>([&](int w) { return from_bits(own[w].word[j]); }));
-    });
+    for (int from = 0; from < 128 * Cut::TILE; from += CONSUMERS) {  // a block has 128 scores, and a thread adds up one
+      const int score = from + c.thread, quad = score / 128 * CONSUMERS + score / 4 % 32;
+      const auto share = [&](int w) { return from_bits(shares[quad + 32 * w].word[score % 4]); };
+      if (score < 128 * Cut::TILE) sums[score / 4].word[score % 4] = to_bits(scaled_score<Op>(tree_sum<WARPS>(share)));
+    }
     c.sync();
+    each_block([&](auto& scores, int k, int) {
+      const Quad own = sums[32 * k + c.lane];
+#pragma unroll
+      for (int j = 0; j < 4; j++) scores[j] = from_bits(own.word[j]);
+    });
     if constexpr (!Op::LATENT) c.await_slots(slots);
     each_block([&](auto& scores, int k, int block) { S::weigh(scores, skipped(k)), S::add_values(scores, skipped(k), loader<true>(block)); });
     c.free_slots(slots);
@@ -82,6 +87,7 @@ template <class Op> struct WideSweep : Softmax<Op, WideSteps<Op>::OWN> {
 #pragma unroll 1
     for (int first = 0; first < span.blocks(); first += Cut::TILE) take_tile(span, first, results.shares);
     sum = lane_sum<1, 4>(sum);
+    c.sync();  // the results take the place of the last scores
     S::store(results.of[0], [&](int n) { return 16 * step(n); }, c.warp == 0);
     c.sync();
   }
