@@ -71,9 +71,20 @@ def load_random(config: PreTrainedConfig, dtype: torch.dtype | None, device: tor
     with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
         model = _from_config(config, dtype)
+    _temper_attention(model)
     if beside:
         model.generation_config = GenerationConfig.from_dict(beside["generation"])
     return model
+
+
+@torch.no_grad()
+def _temper_attention(model: PreTrainedModel) -> None:
+    """Attention with no scale leaves that to its norms' weights. Left at 1, they make each softmax so sharp that
+    rounding decides the logits: even transformers' own fp32 kernels then disagree, and nothing can be verified."""
+    for module in model.modules():
+        norm = getattr(getattr(module, "q_norm", None), "weight", None)
+        if norm is not None and getattr(module, "scaling", None) == 1:
+            norm.mul_(len(norm) ** -0.5)
 
 
 def load_pretrained(name: Name, dtype: torch.dtype | None) -> PreTrainedModel:

@@ -13,6 +13,7 @@ import megac
 from megac.models import load
 from megac.models.load import limits, patterns
 from megac.models.load.prepare import Checkpoint
+from tests import tiny
 from tests.models.load.folders import edit_json, fp8_settings, save_tokenizer, saved, to_fp8
 
 CPU = torch.device("cpu")
@@ -39,6 +40,14 @@ def test_a_byte_order_mark_changes_nothing(folder, encoding):
     tokenizer = load.load_tokenizer(folder)
     assert tokenizer("b é").input_ids == [2, 1]
     assert tokenizer.apply_chat_template([{"role": "user", "content": "b"}], tokenize=False) == "b"
+
+
+@pytest.mark.parametrize("name", ["wide-shared", "delta"])
+def test_random_weights_give_attention_scores_of_about_one(name):
+    model = load.load_random(tiny.model(name).config, None, CPU)
+    for attention in (layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn")):
+        query = attention.q_norm(torch.ones(attention.head_dim))
+        assert (attention.scaling * query.norm()).item() == pytest.approx(1, rel=0.01)
 
 
 def test_a_quantised_checkpoint_has_its_generation_config(folder):
