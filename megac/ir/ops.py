@@ -105,7 +105,7 @@ class Split:
 class SplitKV(_Renamed):
     """Attends over splits of a long past, for the `Attention` that merges them. It is idle while the past is short.
 
-    Item (row * split.most + k) * split_items + n takes one split, for the n-th run of `item_heads` query heads. Up to
+    Item (row * split.most + k) * split_items + n takes one split, for the n-th set of `item_heads` query heads. Up to
     `bundle` rows of one sequence share one read of its past. They pool their items, so their past has `split.most`
     splits for each of them, and each item serves them all. For each head, and then each of those rows, an item writes a
     partial: the top score, the sum of the weights and the weighted values, each with a stamp.

@@ -152,8 +152,9 @@ def _product(op: Product, input: Formula, result: Formula, step: Step, operands:
         x = step.inputs[id(op)] = input(operands).expand(len(step.rows), -1).contiguous()
         if op.experts:
             route = step.source("buffer", op.experts.route)[:, : 2 * op.experts.count]
-            step.routed[id(op)] = Chosen(route, len(weights[0])).dots(
-                op, [w.to(x.dtype) if isinstance(w, Coded) else w for w in weights], x
+            step.routed[id(op)] = routed = [x.new_empty(len(x), op.rows) for _ in weights]
+            Chosen(route, len(weights[0])).dots(
+                op, [w.to(x.dtype) if isinstance(w, Coded) else w for w in weights], x, routed
             )
     if op.experts:
         operands.dots = [dots[:, rows] for dots in step.routed[id(op)]]
@@ -255,7 +256,7 @@ def _recurrent(op: Convolution | Recurrence, task: cpu_recurrent.Task, step: Ste
 
 
 def _route(op: Route, parts: list[Formula], step: Step, operands: Operands) -> None:
-    step.source("buffer", op.output)[:, : 2 * op.count] = choose(op, *(part(operands) for part in parts))
+    choose(op, step.source("buffer", op.output), *(part(operands) for part in parts))
 
 
 def _map(op: Map, elements: slice, term: Formula, step: Step, operands: Operands) -> None:

@@ -6,11 +6,11 @@ from torch.nn.functional import grouped_mm, linear
 from megac.ir.ops import Product, Route
 
 
-def choose(op: Route, scores: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tensor:
+def choose(op: Route, output: torch.Tensor, scores: torch.Tensor, values: torch.Tensor | None = None) -> None:
     order = scores.sort(dim=1, descending=True, stable=True).indices[:, : op.count]
     if values is None:
         values = scores.softmax(1) if op.softmax else scores
-    return torch.cat([values.expand_as(scores).gather(1, order), order], 1)
+    output[:, : op.count], output[:, op.count : 2 * op.count] = values.expand_as(scores).gather(1, order), order
 
 
 class Chosen:
@@ -21,17 +21,19 @@ class Chosen:
         numbers, self.order = route[:, self.count :].flatten().sort(stable=True)
         self.ends = torch.searchsorted(numbers, torch.arange(experts, device=route.device), right=True, out_int32=True)
 
-    def dots(self, op: Product, weights: list[torch.Tensor], x: torch.Tensor) -> list[torch.Tensor]:
-        """[tokens, rows] for each of the op's matrices. The weights are converted to the dtype of `x`."""
-        rows, columns = op.expert_shape()
+    def dots(self, op: Product, weights: list[torch.Tensor], x: torch.Tensor, outputs: list[torch.Tensor]) -> None:
+        """Fill a [tokens, rows] for each of the op's matrices. The weights are converted to the dtype of `x`."""
+        (rows, columns), firsts = op.expert_shape(), [first for _, first in op.starts()]
         stacked = bool(op.experts and op.experts.axis == "rows")
-        inputs = x[self.order // self.count] if stacked else x.reshape(-1, columns)[self.order]
-        results = []
-        for weight, (_, first) in zip(weights, op.starts(), strict=True):
-            y = self._multiply(inputs, weight, slice(first, first + rows))
-            y = torch.empty_like(y).index_copy_(0, self.order, y).view(len(x), self.count, rows)
-            results.append(y.flatten(1) if stacked else y.sum(1, dtype=torch.float32))
-        return results
+        inputs = x.reshape(-1, columns).index_select(0, self.order // self.count if stacked else self.order)
+        if weights[0] is weights[-1] and firsts[-1] == firsts[0] + rows:  # the halves of one matrix take one product
+            results = self._multiply(inputs, weights[0], slice(firsts[0], firsts[0] + 2 * rows)).chunk(2, 1)
+        else:
+            results = tuple(self._multiply(inputs, w, slice(k, k + rows)) for w, k in zip(weights, firsts, strict=True))
+        for y, output in zip(results, outputs, strict=True):
+            by_token = (output.view(-1, rows) if stacked else torch.empty_like(y)).index_copy_(0, self.order, y)
+            if not stacked:
+                torch.sum(by_token.view(len(x), self.count, rows), 1, dtype=torch.float32, out=output)
 
     def _multiply(self, inputs: torch.Tensor, weight: torch.Tensor, rows: slice) -> torch.Tensor:
         takes_shape = len(weight) < 1024 and (rows.stop - rows.start) % 8 == 0

@@ -39,20 +39,21 @@ class Splitter:
         # A batch always splits, or one SM would read for each row in turn.
         above = _UNSPLIT_SLOTS * a_slot * alone if knobs.split_above is None else knobs.split_above
         merged = _MERGED_BYTES * shape.kv_heads // (8 * shape.head_size * sms)
-        together = _sharing(shape, knobs.together or (min(merged, self._room_for(op)) if alone else 1))
+        room = self._room_for(op)
+        together = _sharing(shape, knobs.together or (min(merged, room) if alone else 1))
         # The SMs that merge take no part if they are few: they prepare the current position meanwhile.
         mergers = shape.heads // together
         splitters = sms - mergers if alone and 4 * mergers <= sms else sms
         group, partials = shape.heads // shape.kv_heads, f"{op.cache}:partials"
         # A wide head's partials are large. So heads that cannot share a read go to other SMs, and make fewer splits.
-        items = group // _sharing(shape, self._room_for(op)) if alone and block.is_wide(shape) else 1
+        items = group // _sharing(shape, room) if alone and block.is_wide(shape) else 1
         most = knobs.splits or max(1, splitters // (shape.kv_heads * items * self.batch))
         split = Split(above, knobs.split_step or a_slot * (_SPLIT_SLOTS if alone else 1), most)
         longest = max(op.shape_in(layer).past(self.max_context - 1) for layer in range(len(op.windows) or 1))
         split, op = replace(split, most=split.count(longest)), replace(op, together=together)
         if split.most * self.batch <= 1:
             return op, None
-        evenly = -(-group // max(items, -(-group // self._room_for(op))))
+        evenly = -(-group // max(items, -(-group // room)))
         # Queries beyond a warp's eight cost more than they save, up to several thousand positions.
         bundle = min(max(2, block.MAX_TOGETHER // group), _BUNDLED_NUMBERS // (group * max(32, shape.head_size)))
         bundle = 1 if block.is_wide(shape) else min(self.batch, knobs.bundle or max(1, bundle))

@@ -47,7 +47,7 @@ def multiply(op: Product, backend: Backend, frame: Frame, x: Value, *dots: Value
 
 def route(op: Route, frame: Frame, *values: Value) -> None:
     *parts, output = map(frame.used, values)
-    output.copy_(experts.choose(op, *parts))
+    experts.choose(op, output, *parts)
 
 
 def multiply_experts(op: Product, backend: Backend, frame: Frame, x: Value, route: Value, *dots: Value) -> None:
@@ -58,8 +58,7 @@ def multiply_experts(op: Product, backend: Backend, frame: Frame, x: Value, rout
     weights = [named[name] for name in op.matrices]
     if route not in frame.routes:
         frame.routes = {route: experts.Chosen(frame.used(route), len(weights[0]))}
-    for output, result in zip(dots, frame.routes[route].dots(op, weights, frame.used(x)), strict=True):
-        frame.used(output).copy_(result)
+    frame.routes[route].dots(op, weights, frame.used(x), list(map(frame.used, dots)))
 
 
 def export(start: int, frame: Frame, value: Value) -> None:
@@ -124,12 +123,14 @@ def expand_and_attend(
     for_keys, for_values = (frame.weights[op.matrices[0]].unflatten(0, (shape.heads, -1)) for op in (before, after))
     key_size, value_size = before.columns + shared.stop - shared.start, output.shape[2]
     size = -(-max(key_size, value_size) // 8) * 8
-    queries = pad(torch.cat([own, rest[..., shared]], 2), (0, size - key_size))
+    queries = torch.cat([own, rest[..., shared]], 2)
+    queries = pad(queries, (0, size - key_size)) if size > key_size else queries
     for segment, cache in _appended(shape, layer, frame, values[2]):
         past = cache[0, 0, : segment.positions.stop].to(own.dtype)
-        expanded, latents = past.new_zeros(2, shape.heads, len(past), size), past[:, : shape.latent]
-        expanded[0, ..., : before.columns] = latents @ for_keys.to(own.dtype)
+        expanded = past.new_zeros(2, shape.heads, len(past), size)
+        latents = past[:, : shape.latent].expand(shape.heads, -1, -1)
+        torch.bmm(latents, for_keys.to(own.dtype), out=expanded[0, ..., : before.columns])
         expanded[0, ..., before.columns : key_size] = past[:, shared]
-        expanded[1, ..., :value_size] = latents @ for_values[..., : shape.latent].to(own.dtype).mT
+        torch.bmm(latents, for_values[..., : shape.latent].to(own.dtype).mT, out=expanded[1, ..., :value_size])
         result = attend.attend(queries[segment.lines], expanded, segment.positions.start, shape, sinks)
         output[segment.lines] = result.view(len(result), shape.heads, size)[..., :value_size]

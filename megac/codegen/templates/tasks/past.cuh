@@ -44,16 +44,16 @@ template <class Op> struct Past {
   static DEVICE int together(int head, int stop) { return lesser(Op::TOGETHER, lesser(stop - head, GROUP - head % GROUP)); }
 };
 
-// A split-KV op's item. Each row has SPLITS for each run of ITEM_HEADS query heads, and the rows of a bundle pool theirs.
+// A split-KV op's item. Each row has SPLITS for each ITEM_HEADS query heads, and the rows of a bundle pool theirs.
 template <class Op> struct Item {
-  static constexpr int RUNS = Op::HEADS / Op::ITEM_HEADS;
+  static constexpr int SPLIT_ITEMS = Op::HEADS / Op::ITEM_HEADS;
   const int row, head;  // the first of its query heads
   const Past<Op> past;
   const int split;
 
   DEVICE Item(const Role& role, u32 k)
-      : row(BATCH == 1 ? 0 : k / RUNS / Op::SPLITS), head(k % RUNS * Op::ITEM_HEADS), past(role, row),
-        split(k / RUNS - past.lead * Op::SPLITS) {}
+      : row(BATCH == 1 ? 0 : k / SPLIT_ITEMS / Op::SPLITS), head(k % SPLIT_ITEMS * Op::ITEM_HEADS), past(role, row),
+        split(k / SPLIT_ITEMS - past.lead * Op::SPLITS) {}
   DEVICE bool active() const { return split < past.splits; }
   DEVICE int end() const { return head + Op::ITEM_HEADS; }
 };
