@@ -71,7 +71,8 @@ def compile(
         dtype: The weights' dtype. By default the checkpoint's or the loaded model's.
         schedule: A `schedule.json`, or the folder that holds one, to run in place of the one that `megac tune`
             stored or of the default. It sets the precision, `max_context` and `quantize`.
-        quantize: "int8" or "int4" quantises the matrices, tensor by tensor on their way to the device.
+        quantize: "lossless" packs bf16 matrices into 12 bits, and keeps every bit. "int8" and "int4" round them.
+            Either happens tensor by tensor, on their way to the device.
         frozen: Your word that no weight will be changed in place. A call then takes no checksum of the weights, which
             costs one read of them. A weight that is replaced by another tensor is still seen.
         drafter: Makes every call speculate, which changes its speed and not its tokens. It is "ngram"; "mtp", for
@@ -133,7 +134,7 @@ def compile(
     build = with_drafter(checkpoint.config, where)
     with _room_for_weights(where, checkpoint.shell):
         placed = checkpoint.load(where)
-    stale = checkpoint.adapter or _dtypes_differ(placed, traced.sources) or _buffers_differ(placed, checkpoint.shell)
+    stale = checkpoint.adapter or _forms_differ(placed, traced.sources) or _buffers_differ(placed, checkpoint.shell)
     with _room_for_kernel(where):
         return compiled_model(placed, build(placed, None if stale else traced), build)
 
@@ -243,9 +244,10 @@ def _device_of(model: PreTrainedModel) -> torch.device:
     return model.device if model.device.type != "meta" else torch.device("cpu")
 
 
-def _dtypes_differ(model: PreTrainedModel, traced: dict) -> bool:
-    """A checkpoint's dtypes may not be those that its config states."""
-    return any(str(model.get_parameter(name).dtype) != f"torch.{known.dtype}" for name, known in traced.items())
+def _forms_differ(model: PreTrainedModel, traced: dict) -> bool:
+    """A checkpoint's dtypes may not be those that its config states, and only its values tell how a matrix is coded."""
+    pairs = ((model.get_parameter(name), known) for name, known in traced.items())
+    return any((str(p.dtype), getattr(p, "format", None)) != (f"torch.{k.dtype}", k.format) for p, k in pairs)
 
 
 def _buffers_differ(model: PreTrainedModel, shell: PreTrainedModel) -> bool:
@@ -256,7 +258,7 @@ def _buffers_differ(model: PreTrainedModel, shell: PreTrainedModel) -> bool:
 
 def _quantize_of(given: Certified | None) -> str | None:
     codes = {weight.format.codes for weight in given.schedule.weights if weight.format} if given else set()
-    return next((name for name in ("int4", "int8") if name in codes), None)
+    return next((name for name in ("int4", "int8", "lossless") if name in codes), None)
 
 
 def _room_for_weights(device: torch.device, like: PreTrainedModel | None) -> AbstractContextManager[None]:

@@ -19,7 +19,7 @@ Precision = Annotated[str | None, Option(help="fast (the default), or exact for 
 MaxContext = Annotated[int | None, Option(help="The most tokens in a sequence. By default the cache grows as needed.")]
 Device = Annotated[str | None, Option(help="cuda, cuda:N or cpu. By default the GPU, if there is one.")]
 DType = Annotated[str | None, Option(help="bfloat16, float16 or float32. By default the checkpoint's.")]
-Quantize = Annotated[str | None, Option(help="int8 or int4: quantise the matrices as they load.")]
+Quantize = Annotated[str | None, Option(help="lossless, int8 or int4: store the matrices in fewer bits.")]
 Schedule = Annotated[Path | None, Option(help="A schedule.json, or its folder, to run in place of a fresh schedule.")]
 Drafter = Annotated[str | None, Option(help="Speculate with ngram, with mtp, or with a drafter's hub id or folder.")]
 RandomWeights = Annotated[bool, Option("--random-weights", help="Use seeded random weights: only the config is read.")]

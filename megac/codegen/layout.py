@@ -54,7 +54,7 @@ def held_tiles(schedule: Schedule, op: Product, rows: int, weight: Weight) -> in
         return 0
     unit, item = block.unit_rows(weight), weight.column_bytes
     units, slots = -(-rows // unit) * len(op.matrices), -(-op.columns * item // (block.WARPS * block.STRIP_BYTES))
-    registers = (1 if units == 1 and item < 4 else 2) * (8 + block.strip_groups(weight) * weight.depth)  # a slot
+    registers = (1 if units == 1 and item < 4 else 2) * (8 + block.strip_words(weight) * weight.depth)  # a slot
     ring = schedule.ring
     return min(
         -(-units // 2), 16 * ring.held // (registers * slots), ring.slots // slots, ring.round_dots // (2 * unit)

@@ -20,8 +20,8 @@ def parse_precision(precision: object) -> Precision:
 
 
 def parse_quantize(quantize: object) -> str | None:
-    if quantize not in (None, "int8", "int4"):
-        raise InputError(f'quantize must be "int8", "int4" or None, not {quantize!r}.')
+    if quantize not in (None, "lossless", "int8", "int4"):
+        raise InputError(f'quantize must be "lossless", "int8", "int4" or None, not {quantize!r}.')
     return cast(str | None, quantize)
 
 

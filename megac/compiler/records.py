@@ -82,7 +82,8 @@ def untuned(graph: Graph, target: Target, precision: str, batch: int, context: i
         (name, known.shape, known.dtype) for name, known in graph.parameters.items() if CONSTANT not in name
     )
     # The digest names stored folders, so it lists its fields: one that a class gains later must not change it.
-    formats = sorted((name, f.codes, f.group, f.zeros) for name, p in graph.parameters.items() if (f := p.format))
+    coded = {name: known.format for name, known in graph.parameters.items() if known.format}
+    formats = sorted((name, f.codes, f.group, f.zeros, *["ordered"] * f.ordered) for name, f in coded.items())
     model = digest(json.dumps([weights + formats, [(h.heads, h.kv_heads, h.head_size, h.window) for h in heads]]))
     model = digest(f"{model} in rounds") if rounds else model
     size, layers = sum(prod(shape) * ITEM_BYTES[dtype] for _, shape, dtype in weights), max(1, len(heads))

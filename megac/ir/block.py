@@ -5,7 +5,7 @@ A stored schedule may have no byte to spare, so what a given schedule needs must
 """
 
 from megac.ir.expr import totals
-from megac.ir.graph import ITEM_BYTES, DType, Heads
+from megac.ir.graph import ITEM_BYTES, DType, Format, Heads
 from megac.ir.ops import (
     TILE_COLUMNS,
     Attention,
@@ -32,6 +32,8 @@ KV_ROWS = 16  # positions in one copy of keys or values, and in one warp's produ
 MAX_HELD = 8  # slots of weights in registers
 MAX_TOGETHER = 8  # query heads in that product
 GROUPS = (0, 16, 32, 64, 128)  # columns that share a scale: a row, or a part of a strip
+RECORD_COLUMNS = 128  # of a unit, in one record of lossless codes
+RECORD_BYTES = 16 + UNIT_ROWS * RECORD_COLUMNS * 3 // 2  # megac/quantise/lossless.py draws it
 WARP_HEAD_SIZE = 256  # the most that one warp sweeps. The warps share the dimensions of a *wide* head.
 WIDE_SLOTS = 3  # of the ring, that hold a wide head's keys or values at a time
 WIDE_BLOCKS = 4  # the most blocks of positions in those
@@ -56,10 +58,15 @@ def parts(schedule: Schedule) -> int:
 
 
 def chunk_columns(schedule: Schedule, op: Product) -> int:
-    """How many columns of a product's input are staged at a time. One row's norm is quickest whole."""
-    whole = -(-op.columns // CHUNK_STEP) * CHUNK_STEP
-    at_once = totals(op.input, op.result) and schedule.batch == 1 and whole <= MAX_CHUNK
-    return whole if at_once else min(whole, schedule.ring.chunk)
+    """How many columns of a product's input are staged at a time.
+
+    One row's norm is quickest whole. So is an input in activation order, since each chunk must read all of that.
+    """
+    steps = -(-op.columns // CHUNK_STEP)
+    if schedule.batch == 1 and any(w.format and w.format.ordered and w.name in op.matrices for w in schedule.weights):
+        return -(-steps // -(-op.columns // MAX_CHUNK)) * CHUNK_STEP
+    at_once = totals(op.input, op.result) and schedule.batch == 1 and steps * CHUNK_STEP <= MAX_CHUNK
+    return steps * CHUNK_STEP if at_once else min(steps * CHUNK_STEP, schedule.ring.chunk)
 
 
 def is_wide(shape: Heads) -> bool:
@@ -122,14 +129,21 @@ def unit_rows(weight: Weight) -> int:
     return UNIT_ROWS * weight.depth
 
 
-def strip_groups(weight: Weight) -> int:
-    """The scales that each row has in one strip."""
-    return STRIP_BYTES // (weight.format.group or STRIP_BYTES) if weight.format else 0
+def strip_words(weight: Weight) -> int:
+    """Of the scales that each row has in one strip."""
+    format = weight.format
+    return STRIP_BYTES // (format.word_columns or STRIP_BYTES) if format and not format.lossless else 0
+
+
+def scaled_strips(format: Format, columns: int) -> int:
+    """The strips of a row that have scales. MXFP4's fill whole slots, so that a copy may reach past a row's end."""
+    strips = -(-columns // STRIP_BYTES)
+    return strips + -strips % WARPS * (format.codes == "mxfp4")
 
 
 def scale_bytes(schedule: Schedule) -> int:
     """Beside each slot of the ring."""
-    return max((2 * WARPS * strip_groups(weight) * unit_rows(weight) * 4 for weight in schedule.weights), default=0)
+    return max((2 * WARPS * strip_words(weight) * unit_rows(weight) * 4 for weight in schedule.weights), default=0)
 
 
 def most_totals(schedule: Schedule) -> int:
@@ -149,7 +163,7 @@ def vectors(schedule: Schedule) -> list[str]:
 
 def shared_bytes(schedule: Schedule) -> int:
     named = set(vectors(schedule))
-    addresses = sum(len(weight.tensors) for weight in schedule.weights if weight.name in named or weight.format)
+    addresses = sum(len(w.tensors) * (w.format.addresses if w.format else w.name in named) for w in schedule.weights)
     pointers = 8 * (addresses + sum(len(table.sources()) for table in schedule.tables))
     padding = 5 * (schedule.batch > 1)
     sums = 4 * WARPS * (schedule.batch * (schedule.ring.round_dots + padding + most_totals(schedule)) + 2)

@@ -3,6 +3,7 @@
 from itertools import accumulate
 from math import prod
 
+from megac.ir import block
 from megac.ir.expr import Load, lookups
 from megac.ir.graph import ITEM_BYTES, DType, Graph, MatVec
 from megac.ir.ops import (
@@ -22,12 +23,11 @@ from megac.ir.schedule import Cache, Phase, Precision, Schedule, Weight, program
 
 def matrix_bytes(weight: Weight, numbers: int) -> int:
     """Of this many of a weight's numbers, with their scales."""
-    scales = (
-        numbers // weight.shape[-1] * -(-weight.shape[-1] // (weight.format.group or weight.shape[-1]))
-        if weight.format
-        else 0
-    )
-    return numbers * weight.column_bytes // weight.depth + 4 * scales
+    format, columns = weight.format, weight.shape[-1]
+    if format and format.lossless:
+        return numbers // columns * -(-columns // block.RECORD_COLUMNS) * block.RECORD_BYTES // block.UNIT_ROWS
+    words = numbers // columns * -(-columns // (format.word_columns or columns)) if format else 0
+    return numbers * weight.column_bytes // weight.depth + 4 * words
 
 
 def weight_bytes(schedule: Schedule) -> int:

@@ -9,7 +9,7 @@ from typing import Literal
 from megac.ir.index import Index
 
 DType = Literal["bfloat16", "float16", "float32"]
-Codes = Literal["int8", "int4", "fp8"]
+Codes = Literal["int8", "int4", "fp8", "mxfp4", "lossless"]
 Axis = Literal["rows", "columns"]
 # A drafter reads hidden states as a table: the target's at the row's position, or its own at the position before.
 States = Literal["target", "own"]
@@ -161,16 +161,34 @@ class Node:
 
 @dataclass(frozen=True)
 class Format:
-    """How a matrix is quantised: a weight is its code, less the zero point, times its group's scale."""
+    """How a matrix is coded: a weight is its code, less the zero point, times its group's scale.
+
+    Lossless codes have neither, and give a bf16's own bits.
+    """
 
     codes: Codes
     group: int  # columns; 0 for the whole row
     zeros: bool  # whether each group has a zero point of its own
+    ordered: bool = False  # whether the groups' columns lie scattered over the input: GPTQ's activation order
+
+    @property
+    def lossless(self) -> bool:
+        return self.codes == "lossless"
 
     @property
     def depth(self) -> int:
         """The rows that share a byte."""
-        return 2 if self.codes == "int4" else 1
+        return 2 if self.codes in ("int4", "mxfp4") else 1
+
+    @property
+    def word_columns(self) -> int:
+        """The columns whose scales fill 32 bits, or 0 for a row's. An MXFP4 scale is one byte."""
+        return self.group * (4 if self.codes == "mxfp4" else 1)
+
+    @property
+    def addresses(self) -> int:
+        """How many of a matrix's tensors the kernel finds by address, and not through a tensor map."""
+        return 2 if self.lossless or self.ordered else 1
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,8 @@ class Weight:
 
     @property
     def column_bytes(self) -> int:
-        return 1 if self.format else ITEM_BYTES[self.dtype]
+        """As the tiling counts them. Lossless codes are tiled as the bf16 that they stand for."""
+        return (2 if self.format.lossless else 1) if self.format else ITEM_BYTES[self.dtype]
 
     @property
     def depth(self) -> int:

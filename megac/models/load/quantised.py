@@ -10,8 +10,9 @@ from megac.ir.graph import Format, Graph, MatVec, Rows, Source, Top
 from megac.models.live.twin import twin
 from megac.quantise import rounding
 from megac.quantise.coded import Coded, Use
+from megac.quantise.lossless import LOSSLESS, lossless
 
-FORMATS = {"int8": rounding.INT8, "int4": rounding.INT4}
+FORMATS = {"lossless": LOSSLESS, "int8": rounding.INT8, "int4": rounding.INT4}  # the finest first
 
 _LEAST_SIDE = 32  # a narrower matrix, such as a gate or an adapter, would save nothing
 
@@ -42,10 +43,8 @@ def formats(graph: Graph, quantize: str) -> dict[str, Format]:
     products = [node.operation for node in graph.nodes if isinstance(node.operation, MatVec)]
     routers = {_source(graph, product) for product in _routers(graph)}
     wide = {_source(graph, p) for p in products if min(graph.parameters[p.weight].shape[-2:]) >= _LEAST_SIDE}
-    head = _source(graph, products[-1])
-    return {
-        name: rounding.INT8 if name == head else FORMATS[quantize] for name in uses(graph) if name in wide - routers
-    }
+    head = {_source(graph, products[-1]): rounding.INT8} if quantize == "int4" else {}
+    return {name: head.get(name, FORMATS[quantize]) for name in uses(graph) if name in wide - routers}
 
 
 def _routers(graph: Graph) -> Iterator[MatVec]:
@@ -84,11 +83,25 @@ def quantised_model(
     if is_quantised(model):
         raise InputError("This model is quantised already. Leave `quantize` out, or start from the original.")
     chosen, ways = formats(graph, quantize), uses(graph)
+    if quantize == "lossless":
+        chosen = _in_bf16(model, chosen, dtype)
 
     def make(name: str, parameter: torch.Tensor) -> torch.Tensor:
         where = parameter.device if parameter.is_meta else device
-        if name in chosen:
+        if name in chosen and not chosen[name].lossless:
             return rounding.quantised(name, parameter, chosen[name], ways[name], dtype or parameter.dtype, where)
+        if name in chosen and (packed := lossless(parameter, ways[name], where)).pays():
+            return packed
         return parameter.detach().to(where, dtype)
 
     return with_parameters(model, make, chosen, device)
+
+
+def _in_bf16(model: PreTrainedModel, chosen: dict[str, Format], dtype: torch.dtype | None) -> dict[str, Format]:
+    """A bf16 model may keep a few matrices in fp32, such as its adapters."""
+    if (dtype or model.dtype) != torch.bfloat16:
+        raise InputError(
+            f'quantize="lossless" packs bf16 weights, and these are {dtype or model.dtype}. '
+            'Leave `quantize` out; or add dtype="bfloat16", which rounds them first.'
+        )
+    return {name: f for name, f in chosen.items() if (dtype or model.get_parameter(name).dtype) == torch.bfloat16}
