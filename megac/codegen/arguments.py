@@ -163,8 +163,23 @@ DenseLaunch = _struct(
   const u32* scales;
   void* values;
   u64 columns;
-  u64 groups;
-  u64 pieces;  // of 16 bytes of codes
+  u64 groups;  // a row's words of scales, or its lossless records
+  u64 pieces;  // of 16 columns, one for each thread
+""",
+)
+
+MultiplyLaunch = _struct(
+    "MultiplyLaunch",
+    """
+  const u8* records;
+  u64 spilled;
+  const u16* x;
+  u16* y;
+  float* partials;  // [splits][tokens][rows]
+  int tokens;
+  int rows;
+  int columns;
+  int splits;
 """,
 )
 

@@ -4,7 +4,7 @@ from itertools import accumulate
 from math import gcd
 
 from megac.ir import block, cost
-from megac.ir.graph import Parameter
+from megac.ir.graph import Format, Parameter
 from megac.ir.ops import Product
 from megac.ir.schedule import Schedule, Weight
 
@@ -12,15 +12,20 @@ _LEAST_BOX = 4  # strips. With fewer in a copy, the producer cannot issue them a
 
 
 class Layout:
-    """Addresses are those of the vector weights, pass by pass, then of the scales, then of the tables."""
+    """Addresses are those of the vector weights, pass by pass, then of the coded matrices, then of the tables.
+
+    A coded matrix has those of its scales, and then those of its order or of its lossless records, which need no map.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
         self.weights = {weight.name: weight for weight in schedule.weights}
         multiplied = {name for _, op in schedule.ops() if isinstance(op, Product) for name in op.matrices}
         self.vectors = [self.weights[name] for name in block.vectors(schedule)]
-        self.matrices = [weight for weight in schedule.weights if weight.name in multiplied]
+        self.matrices = [w for w in schedule.weights if w.name in multiplied and not (w.format and w.format.lossless)]
         self.quantised = [weight for weight in schedule.weights if weight.format]
         self.vector_slots, end = _slots(self.vectors + self.quantised)
+        self.seconds = [weight for weight in self.quantised if weight.format and weight.format.addresses == 2]
+        self.second_slots, end = _slots(self.seconds, end)
         self.map_slots, self.maps = _slots(self.matrices)
         *starts, self.addresses = accumulate((len(table.sources()) for table in schedule.tables), initial=end)
         self.table_slots = {table.name: start for table, start in zip(schedule.tables, starts, strict=True)}
@@ -29,22 +34,22 @@ class Layout:
         self.cache_offsets = dict(zip((cache.name for cache in schedule.caches), offsets, strict=False))
 
 
-def box_strips(shape: tuple[int, ...], item_bytes: int) -> int:
+def box_strips(shape: tuple[int, ...], item_bytes: int, format: Format | None) -> int:
     """How many strips of a matrix one copy takes. With experts, it divides a slot's, so that none straddles two."""
     strips, ragged = divmod(shape[-1] * item_bytes, block.STRIP_BYTES)
-    if ragged:
+    if ragged or (format and format.lossless):
         return 1
     if len(shape) < 3:
         return min(block.WARPS, strips)
-    # Codes have scales, which cannot be padded.
-    if (whole := gcd(block.WARPS, strips)) >= _LEAST_BOX or item_bytes == 1:
+    unpadded_scales = format and block.scaled_strips(format, shape[-1]) == strips
+    if (whole := gcd(block.WARPS, strips)) >= _LEAST_BOX or unpadded_scales:
         return whole
     return next((box for box in (block.WARPS, _LEAST_BOX) if -strips % box <= strips / block.WARPS), whole)
 
 
 def padded_columns(weight: Weight) -> int:
     """Of an expert, as the kernel takes it. Where a box reaches past a row's end it gets zeros, and reads nothing."""
-    box = box_strips(weight.shape, weight.column_bytes)
+    box = box_strips(weight.shape, weight.column_bytes, weight.format)
     return weight.shape[-1] + -weight.shape[-1] % (box * block.STRIP_BYTES // weight.column_bytes) * (box > 1)
 
 
@@ -64,10 +69,12 @@ def held_tiles(schedule: Schedule, op: Product, rows: int, weight: Weight) -> in
 def weight_type(known: Weight | Parameter) -> str:
     if not known.format:
         return known.dtype
-    kind = {"int4": "int4_pairs"}.get(known.format.codes, known.format.codes)
-    return f"Coded<{kind}, {known.format.group}, {str(known.format.zeros).lower()}>"
+    if (format := known.format).lossless:
+        return "Lossless"
+    kind = {"int4": "int4_pairs"}.get(format.codes, format.codes)
+    return f"Coded<{kind}, {format.group}, {str(format.zeros).lower()}, {str(format.ordered).lower()}>"
 
 
-def _slots(weights: list[Weight]) -> tuple[dict[str, int], int]:
-    *starts, end = accumulate((len(weight.tensors) for weight in weights), initial=0)
+def _slots(weights: list[Weight], start: int = 0) -> tuple[dict[str, int], int]:
+    *starts, end = accumulate((len(weight.tensors) for weight in weights), initial=start)
     return {weight.name: start for weight, start in zip(weights, starts, strict=True)}, end

@@ -9,6 +9,7 @@ from megac.codegen.layout import Layout, box_strips, held_tiles, padded_columns,
 from megac.codegen.tally import Tally, by_pass, stepping
 from megac.ir import block
 from megac.ir.expr import Total, totals
+from megac.ir.graph import Format
 from megac.ir.ops import (
     Attention,
     Choose,
@@ -101,7 +102,7 @@ class OpCoder:
             "COLUMNS": op.columns,
             "PADDING": 0,
             "BLOCK_ROWS": op.rows // op.blocks if op.blocks > 1 else 0,
-            "BOX": box_strips(weight.shape, weight.column_bytes),
+            "BOX": box_strips(weight.shape, weight.column_bytes, weight.format),
             "USUAL_ROWS": median_high(rows),
             "MOST_ROWS": max(rows),
             "HELD_TILES": held_tiles(self.schedule, op, max(rows), weight),
@@ -110,8 +111,8 @@ class OpCoder:
             "CHOSEN": op.experts.count if op.experts else 0,
             "CHUNK": block.chunk_columns(self.schedule, op),
             "MATRICES": len(op.matrices),
-            "FIRST_MAP": self.layout.map_slots[op.matrices[0]],
-            "LAST_MAP": self.layout.map_slots[op.matrices[-1]],
+            "FIRST_MAP": self.layout.map_slots.get(op.matrices[0], 0),
+            "LAST_MAP": self.layout.map_slots.get(op.matrices[-1], 0),
             "FIRST_PACKED": str(weight.packed).lower(),
             "LAST_PACKED": str(self.layout.weights[op.matrices[-1]].packed).lower(),
             "TOTALS": len(ordered),
@@ -120,8 +121,7 @@ class OpCoder:
             "ORDINALS": str(op.ordinals is not None).lower(),
         }
         if weight.format:
-            slots = (self.layout.vector_slots[op.matrices[k]] for k in (0, -1))
-            constants |= dict(zip(("FIRST_SCALES", "LAST_SCALES"), slots, strict=True))
+            constants |= self._codes(op, weight.format, weight.shape[-1])
         if op.experts:
             (own_rows, own_columns), padded = op.expert_shape(), padded_columns(weight)
             constants |= {
@@ -142,6 +142,16 @@ class OpCoder:
         return OpCode(
             "product" if op.blocks == 1 else "blocks", constants, built, self._tag(place, op.output), types, functions
         )
+
+    def _codes(self, op: Product, format: Format, columns: int) -> dict[str, int]:
+        """Where the addresses of its coded matrices are, and how long their rows."""
+        first, last, seconds = op.matrices[0], op.matrices[-1], self.layout.second_slots
+        found = {"FIRST_SCALES": self.layout.vector_slots[first], "LAST_SCALES": self.layout.vector_slots[last]}
+        if format.lossless:
+            records = -(-columns // block.RECORD_COLUMNS)
+            return found | {"FIRST_RECORDS": seconds[first], "LAST_RECORDS": seconds[last], "ROW_RECORDS": records}
+        found["SCALED_STRIPS"] = block.scaled_strips(format, columns)
+        return found | ({"ORDER": seconds[first]} if format.ordered else {})
 
     def _attention(self, place: int, op: Attention | SplitKV) -> OpCode:
         shape, cache = op.shape, next(cache for cache in self.schedule.caches if cache.name == op.cache)

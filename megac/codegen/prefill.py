@@ -1,17 +1,24 @@
-"""Render one formula of the prefill as a kernel that evaluates it for many tokens."""
+"""Render the prefill's kernels: one for each formula, and those that take coded matrices."""
 
 from dataclasses import dataclass
 
-from megac.codegen.arguments import DenseLaunch, formula_launch
+from megac.codegen.arguments import DenseLaunch, MultiplyLaunch, formula_launch
 from megac.codegen.formula import Body, Operand, body, in_aligned_runs, index_text, looked_up
 from megac.codegen.layout import weight_type
 from megac.codegen.source import fill
+from megac.ir import block
 from megac.ir.expr import Expr, Load, loads, totals
 from megac.ir.graph import DType, Format, Parameter
 
 DENSE_NAME = "megac_dense"
 KERNEL_NAME = "megac_formula"
+MULTIPLY_NAME, ADD_SPLITS_NAME = "megac_multiply", "megac_add_splits"
 THREADS = 256
+BLOCK_UNITS = 16  # of a lossless matrix, that one block multiplies
+
+_GEOMETRY = {"THREADS": THREADS} | {
+    name: getattr(block, name) for name in ("UNIT_ROWS", "RECORD_COLUMNS", "RECORD_BYTES")
+}
 
 
 @dataclass(frozen=True)
@@ -68,5 +75,35 @@ def _operand(work: Elementwise, name: str, load: Load, size: int, count: int) ->
 
 def render_dense(format: Format, dtype: DType) -> str:
     """The kernel that dequantises a matrix."""
+    if format.lossless:
+        return fill("prefill/unpack.cu.j2", constants=_GEOMETRY, dtype=dtype, argument=DenseLaunch.declaration)
     coded = weight_type(Parameter((), dtype, format))
     return fill("prefill/dense.cu.j2", coded=coded, dtype=dtype, threads=THREADS, argument=DenseLaunch.declaration)
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """A kernel that multiplies by a lossless matrix, for so many tokens a block."""
+
+    tokens: int
+    stages: int
+
+    @staticmethod
+    def fitting(tokens: int, shared_bytes: int) -> "Multiplier":
+        """The smallest that takes all the tokens in one block, or else the largest that has room for two stages."""
+        sizes = [size for size in (16, 32, 64, 128) if Multiplier(size, 2).shared_bytes <= shared_bytes]
+        size = next((size for size in sizes if size >= tokens), sizes[-1])
+        return Multiplier(size, min(4, shared_bytes // Multiplier(size, 1).shared_bytes))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (BLOCK_UNITS * block.RECORD_BYTES + 2 * self.tokens * (block.RECORD_COLUMNS + 8) + 16)
+
+    def render(self) -> str:
+        own = {
+            "BLOCK_UNITS": BLOCK_UNITS,
+            "TOKENS": self.tokens,
+            "STAGES": self.stages,
+            "SHARED_BYTES": self.shared_bytes,
+        }
+        return fill("prefill/multiply.cu.j2", constants=_GEOMETRY | own, argument=MultiplyLaunch.declaration)

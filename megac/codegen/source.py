@@ -33,10 +33,13 @@ _GEOMETRY = (
     "SAMPLE_LIST",
     "KV_ROWS",
     "LOGGED",
+    "RECORD_COLUMNS",
+    "RECORD_BYTES",
 )
 _HEADERS = (
     "base/numbers",
     "base/codes",
+    "base/lossless",
     "base/fixed",
     "base/block",
     "base/operands",

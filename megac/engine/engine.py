@@ -65,7 +65,8 @@ class Engine:
         self._head_tables: dict[int, Tensors] = {}  # by executor
         self._bound: WeakKeyDictionary[Bindable, Tensors] = WeakKeyDictionary()  # the tables, if the weights still hold
         converts = backend.device.type == "cuda" and not self.prefill.takes_weights_as_they_are()
-        self._most_rows = MOST_ROWS * (_STEPS_A_CONVERSION if converts else 1)
+        slow_rows = any(weight.format and weight.format.ordered for weight in self.schedule.weights)
+        self._most_rows = MOST_ROWS * (_STEPS_A_CONVERSION if converts and not slow_rows else 1)
 
     @contextmanager
     def serving(self, weights: Tensors | Look) -> Iterator[None]:

@@ -5,7 +5,7 @@ repeats. The constants are fitted to an H100, and scale with the number of SMs a
 """
 
 from megac.codegen.arguments import Pacing
-from megac.ir import cost
+from megac.ir import block, cost
 from megac.ir.ops import Product
 from megac.ir.schedule import Schedule
 from megac.ir.speculation import MOST_DRAFTS, Method, Program, Speculation
@@ -27,6 +27,9 @@ def step_cost(schedule: Schedule, rows: int, position: int) -> float:
             own = cost.matrix_bytes(weights[name], numbers)
             once = max(own, _ROWS_NUMBER * numbers) if schedule.batch > 1 else own
             read += once * (rows if op.experts else 1) - own  # each row reads experts of its own
+        if (format := weights[op.matrices[0]].format) and format.ordered:  # each chunk waits for all the others
+            chunks = -(-op.columns // block.chunk_columns(schedule, op))
+            read += len(passes) * chunks * (chunks - 1) * _HAND_OVER * schedule.sms
     bundle = min((op.bundle for op in schedule.split_kvs().values()), default=1)
     read += -(-rows // bundle) * cost.attended_bytes(schedule, position)
     hand_over, phases = _HAND_OVER * schedule.sms, cost.phase_count(schedule)

@@ -101,6 +101,11 @@ class Coded(torch.Tensor):
     def stored_shape(self) -> tuple[int, ...]:
         return self.use.stored_shape(tuple(self.shape), self.format)
 
+    @property
+    def padded_size(self) -> int:
+        """The numbers in all its units."""
+        return len(self.codes) * self.unit_rows * self.stored_shape[-1]
+
     def stored(self) -> Self:
         """The same storage as the kernel takes it: padded, and not transposed."""
         made = self._with(lambda part: part, shape=self.stored_shape)

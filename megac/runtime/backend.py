@@ -54,7 +54,10 @@ class Backend(Protocol):
         """A function of contiguous operands that fills an output of [tokens, size]."""
 
     def dense(self, matrix: Coded, room: torch.Tensor) -> torch.Tensor:
-        """A stored form's values, at the start of the flat `room`. Call it in the context `current`."""
+        """A stored form's values, in its codes' order, at the start of the flat `room`. Call it in `current`."""
+
+    def multiply(self, matrix: Coded, first: int, x: torch.Tensor, y: torch.Tensor, room: torch.Tensor) -> None:
+        """Fill y with x times a lossless matrix's rows from `first`, in bf16. It may overwrite `room`."""
 
     def checksum(self, spans: Spans) -> SupportsInt:
         """A GPU works on it until it is converted. The caller holds the memory."""

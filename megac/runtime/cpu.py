@@ -46,7 +46,11 @@ class CpuBackend:
         return evaluate
 
     def dense(self, matrix: Coded, room: torch.Tensor) -> torch.Tensor:
-        return room[: matrix.numel()].view(matrix.shape).copy_(matrix.dense(room.dtype))
+        columns = slice(None) if matrix.order is None else matrix.order[1]
+        return room[: matrix.numel()].view(matrix.shape).copy_(matrix.dense(room.dtype)[..., columns])
+
+    def multiply(self, matrix: Coded, first: int, x: torch.Tensor, y: torch.Tensor, room: torch.Tensor) -> None:
+        torch.mm(x, matrix.rows(first, first + y.shape[1], x.dtype).T, out=y)
 
     def checksum(self, spans: Spans) -> int:
         result = 0

@@ -19,7 +19,7 @@ from megac.runtime import driver
 from megac.runtime.backend import Evaluate, Recorder, Spans
 from megac.runtime.graphs import CudaRecorder, in_turn
 from megac.runtime.launch import KernelExecutor, KernelFlight, Mailbox, ProgramMemory
-from megac.runtime.prefill.arguments import dense_argument, formula_argument
+from megac.runtime.prefill.arguments import dense_argument, formula_argument, multiply_launches
 from megac.runtime.speculation.launch import KernelSpeculator, SpeculationFlight
 from megac.runtime.tensor_maps import TensorMap
 from megac.validator.certify import Certified
@@ -44,6 +44,7 @@ class CudaBackend:
         cubin = cache.build(checksum_source(self.target.sms), self.target.arch).cubin
         self.summer = driver.Kernel(cubin, "megac_checksum", _CHECKSUM_THREADS, 0, device)
         self.dequantisers: dict[tuple[Format, torch.dtype], driver.Kernel] = {}
+        self.multipliers: dict[tuple[prefill.Multiplier, str], driver.Kernel] = {}
 
     def executor(self, certified: Certified) -> "CudaExecutor":
         return CudaExecutor(certified, self.device)
@@ -67,6 +68,18 @@ class CudaBackend:
         argument, values = dense_argument(matrix, room)
         self.dequantisers[key].launch(-(-argument.pieces // prefill.THREADS), argument)
         return values
+
+    def multiply(self, matrix: Coded, first: int, x: torch.Tensor, y: torch.Tensor, room: torch.Tensor) -> None:
+        kind = prefill.Multiplier.fitting(len(x), self.target.shared_bytes)
+        argument, launches = multiply_launches(kind, self.target.sms, matrix, first, x, y, room)
+        for name, blocks in launches.items():
+            if (kind, name) not in self.multipliers:
+                cubin, shared_bytes = (
+                    cache.build(kind.render(), self.target.arch).cubin,
+                    kind.shared_bytes * (name == prefill.MULTIPLY_NAME),
+                )
+                self.multipliers[kind, name] = driver.Kernel(cubin, name, prefill.THREADS, shared_bytes, self.device)
+            self.multipliers[kind, name].launch(blocks, argument)
 
     def checksum(self, spans: Spans) -> torch.Tensor:
         if not self.summed or self.summed[0] is not spans:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from megac.codegen.arguments import Launch, Moment, RowArgument, SamplingArgumen
 from megac.codegen.layout import Layout
 from megac.ir import cost
 from megac.ir.schedule import Schedule
-from megac.quantise.coded import tensors_of
+from megac.quantise.coded import Coded, tensors_of
 from megac.runtime.kv import KVCache
 from megac.runtime.memory import room_for, upload
 from megac.runtime.request import Request, Row, Run, Sampling, check_request, rows_of
@@ -171,6 +171,10 @@ class ProgramMemory:
         bound = bound_weights(self.schedule, weights, self.device)
         addresses = [tensor.data_ptr() for weight in self.layout.vectors for tensor in bound[weight.name]]
         addresses += [tensors_of(t)[1].data_ptr() for weight in self.layout.quantised for t in bound[weight.name]]
+        for weight in self.layout.seconds:  # the order, or else the records
+            addresses += [
+                (t.codes if t.order is None else t.order).data_ptr() for t in cast(list[Coded], bound[weight.name])
+            ]
         addresses += [tables[name].data_ptr() for table in self.schedule.tables for name in table.sources()]
         matrices = [
             (packed_map, weights[packed_name(name)]) if weight.packed else (tensor_map, weights[name])

@@ -28,13 +28,13 @@ class TensorMap:
 
 def tensor_map(matrix: torch.Tensor) -> TensorMap:
     """Experts lie one below another."""
-    shape, matrix = matrix.shape, tensors_of(matrix)[0]
+    shape, format, matrix = matrix.shape, getattr(matrix, "format", None), tensors_of(matrix)[0]
     columns, item = matrix.shape[-1], matrix.element_size()
     rows = matrix.numel() // columns
     strip = block.STRIP_BYTES // item
     if columns % strip:
         return TensorMap(matrix.data_ptr(), item, (columns, rows), (columns * item,), (strip, block.UNIT_ROWS))
-    sides, box = (strip, rows, columns // strip), (strip, block.UNIT_ROWS, box_strips(shape, item))
+    sides, box = (strip, rows, columns // strip), (strip, block.UNIT_ROWS, box_strips(shape, item, format))
     return TensorMap(matrix.data_ptr(), item, sides, (columns * item, block.STRIP_BYTES), box)
 
 

@@ -1,12 +1,14 @@
 """The model's tensors as the kernel reads them: checked, and copied only where they must be."""
 
 from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 
-from megac.errors import InputError
+from megac.errors import InputError, UnsupportedModelError
 from megac.ir import block
 from megac.ir.graph import Graph, Parameter
+from megac.ir.ops import Product
 from megac.ir.schedule import Schedule, Weight
 from megac.quantise.coded import Coded, tensors_of
 from megac.runtime.memory import room_for
@@ -48,7 +50,15 @@ def bound_weights(schedule: Schedule, weights: Tensors, device: torch.device) ->
     for weight in schedule.weights:
         for name in weight.tensors:
             check_tensor(name, weights.get(name), weight, device)
-    return {weight.name: [weights[name] for name in weight.tensors] for weight in schedule.weights}
+    bound = {weight.name: [weights[name] for name in weight.tensors] for weight in schedule.weights}
+    for op in (op for _, op in schedule.ops() if isinstance(op, Product) and len(op.matrices) == 2):
+        for first, last in zip(*(bound[name] for name in op.matrices), strict=False):
+            if isinstance(first, Coded) and first.order is not None and not first.order.equal(cast(Any, last).order):
+                raise UnsupportedModelError(
+                    f"The two matrices of {op.label} have one input and different activation orders, and megac "
+                    "multiplies them together. Quantise the model again, or without activation order."
+                )
+    return bound
 
 
 @torch.inference_mode(False)  # they outlive the call

@@ -22,10 +22,12 @@ def experts(schedule: Schedule) -> Iterator[Problem]:
             continue
         if op.experts.axis == "rows":
             left_over = op.rows % (count * block.unit_rows(weights[op.matrices[0]]))
+        elif (format := weights[op.matrices[0]].format) and format.lossless:
+            left_over = op.columns % (count * block.RECORD_COLUMNS)
         else:
             left_over = op.columns * item % (count * block.STRIP_BYTES)
         if left_over:
-            faults.append("does not give each expert whole units of rows, or whole strips of columns")
+            faults.append("does not give each expert whole units of rows, or whole strips or records of columns")
         for writer in (
             other for other in ops if route in (getattr(other, name, None) for name in ("output", "ordinals"))
         ):

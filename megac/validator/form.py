@@ -6,7 +6,7 @@ from math import isfinite
 
 from megac.ir import block
 from megac.ir.expr import Apply, Dot, Expr, Load, Lookup, Select, Total, loads, totals, walk
-from megac.ir.graph import FUNCTIONS
+from megac.ir.graph import FUNCTIONS, Format
 from megac.ir.ops import (
     Attention,
     Choose,
@@ -134,12 +134,7 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
     weights = {weight.name: weight for weight in schedule.weights}
     loaded = set(block.vectors(schedule))
     for w in weights.values():
-        if w.format and (
-            w.format.group not in block.GROUPS
-            or w.packed
-            or w.name in loaded
-            or (w.format.zeros and w.format.codes == "fp8")
-        ):
+        if w.format and (w.packed or w.name in loaded or not _is_known(w.format, w.shape)):
             yield Problem("shapes", f"{w.name} is quantised, so it must be an unpacked matrix in a known format.")
     for _, op in schedule.ops():
         faults = [fault for field, expr in formulas(op).items() for fault in _expression_faults(op, field, expr)]
@@ -183,6 +178,17 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
         elif not isinstance(op, Map | Sample | Choose):  # whose forms the other rules cover
             unhandled(op)
         yield from (Problem("shapes", f"{op.label} {fault}.") for fault in faults)
+
+
+def _is_known(format: Format, shape: tuple[int, ...]) -> bool:
+    """Experts would each need the input in an order of their own."""
+    groups = {"lossless": (0,), "mxfp4": (32,)}.get(format.codes, block.GROUPS)
+    integers = format.codes in ("int8", "int4")
+    return (
+        format.group in groups
+        and (integers or not format.zeros)
+        and not (format.ordered and (not integers or len(shape) > 2))
+    )
 
 
 def _may_have_blocks(op: Product, weight: Weight) -> bool:

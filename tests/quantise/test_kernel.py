@@ -9,7 +9,7 @@ from megac.ir.target import TARGETS
 from megac.measure.verify import random_prompts, verify
 from megac.models.load.quantised import uses, with_parameters
 from megac.models.trace import trace
-from megac.quantise.coded import Coded, Use
+from megac.quantise.coded import MXFP4, Coded, Use
 from megac.runtime.cuda import CudaBackend, CudaExecutor
 from megac.runtime.driver import device_target
 from megac.schedule.knobs import Variant
@@ -17,7 +17,8 @@ from tests import tiny
 from tests.marks import slow
 from tests.twin.executor import TwinBackend, TwinExecutor
 
-FORMATS = [Format("fp8", 0, False), Format("int8", 64, True), Format("int4", 32, False), Format("int4", 0, True)]
+FORMATS = [Format("fp8", 0, False), Format("int8", 64, True), Format("int4", 32, False), Format("int4", 0, True), MXFP4]
+ORDERED = Format("int4", 32, True, ordered=True)
 
 
 def random_codes(format, use, shape, dtype=torch.bfloat16):
@@ -26,11 +27,25 @@ def random_codes(format, use, shape, dtype=torch.bfloat16):
     coded.codes.random_(generator=generator)
     if format.codes == "fp8":
         coded.codes[coded.codes & 127 == 127] = 0
+    if format.ordered:
+        coded.sort_by(torch.randperm(shape[-1], generator=generator) // format.group)
+    if format == MXFP4:
+        coded.scales.view(torch.uint8).random_(120, 123, generator=generator)
+        return coded
     spread = {"fp8": 100, "int8": 100, "int4": 6}[format.codes] * max(shape[-2:]) ** 0.5
     scales = (torch.rand(coded.scales.shape, generator=generator) + 0.5) / spread
     zeros = torch.randint(1 << 8 // format.depth, scales.shape, generator=generator, dtype=torch.int32)
     coded.scales.copy_(scales.view(torch.int32) & ~255 | zeros)
     return coded
+
+
+def in_format(model, format):
+    ways = uses(trace(model).graph)
+
+    def make(name, weight):
+        return random_codes(format, ways[name], tuple(weight.shape), weight.dtype) if name in ways else weight
+
+    return with_parameters(model, make, ways, torch.device("cpu"))
 
 
 def check(model, device, length=5, **knobs):
@@ -62,12 +77,32 @@ def test_a_checkpoints_formats(format, device):
     model = tiny.build(
         "mixtral", num_hidden_layers=1, num_key_value_heads=2, num_local_experts=3, intermediate_size=640
     )
-    ways = uses(trace(model).graph)
+    check(in_format(model, format), device, 4)
 
-    def make(name, weight):
-        return random_codes(format, ways[name], tuple(weight.shape)) if name in ways else weight
 
-    check(with_parameters(model, make, ways, torch.device("cpu")), device, 4)
+def test_mxfp4_experts_whose_copies_reach_past_a_row(device):
+    """Their 23 strips are gpt-oss's."""
+    sizes = dict(num_hidden_layers=1, num_key_value_heads=2, num_local_experts=2, hidden_size=32)
+    check(in_format(tiny.build("mixtral", **sizes, intermediate_size=2880), MXFP4), device, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "format"),
+    [("wide", 1, ORDERED), ("wide", 2, ORDERED), slow("wide-neox", 4, Format("int8", 32, False, True))],
+)
+def test_activation_order(name, rows, format, device):
+    check(
+        in_format(tiny.model(name), format), device, 4, variant=Variant(rows), **({"chunk": 1024} if rows > 1 else {})
+    )
+
+
+def test_activation_order_in_the_prefill_and_with_two_orders_for_one_input(device):
+    model = in_format(tiny.model("llama"), ORDERED)
+    compiled = megac.compile(model, precision="exact", device=device)
+    assert verify(compiled, [random_prompts(compiled, [40])], 3).holds
+    model.model.layers[1].mlp.up_proj.weight.sort_by(torch.arange(64) % 2)
+    with pytest.raises(megac.UnsupportedModelError, match="different activation orders"):
+        verify(megac.compile(model, device=device), [[[1]]], 2)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -77,7 +112,7 @@ def test_the_prefill_dequantises_as_torch_does(format, device):
         matrix = random_codes(format, use, shape).to(device).stored()
         with backend.current():
             assert torch.equal(
-                backend.dense(matrix, matrix.codes.new_empty(2 * matrix.codes.numel(), dtype=dtype)),
+                backend.dense(matrix, matrix.codes.new_empty(matrix.padded_size, dtype=dtype)),
                 matrix.dense(dtype),
             )
 

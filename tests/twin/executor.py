@@ -11,10 +11,11 @@ import torch
 
 from megac.codegen import prefill, source
 from megac.ir import block
+from megac.ir.target import TARGETS
 from megac.quantise.coded import tensors_of
 from megac.runtime.cpu import CpuBackend
 from megac.runtime.launch import KernelExecutor, ProgramMemory
-from megac.runtime.prefill.arguments import dense_argument, formula_argument
+from megac.runtime.prefill.arguments import dense_argument, formula_argument, multiply_launches
 from megac.runtime.speculation.launch import KernelSpeculator
 
 HERE = Path(__file__).parent
@@ -160,6 +161,12 @@ class TwinBackend(CpuBackend):
         argument, values = dense_argument(matrix, room)
         run(library, argument, -(-argument.pieces // prefill.THREADS), 0, tensors_of(matrix), 0)
         return values
+
+    def multiply(self, matrix, first, x, y, room):
+        kind = prefill.Multiplier.fitting(len(x), TARGETS["h100"].shared_bytes)
+        argument, launches = multiply_launches(kind, 8, matrix, first, x, y, room)
+        for name, blocks in launches.items():
+            run(build(kind.render(), name), argument, blocks, kind.shared_bytes, [*tensors_of(matrix), x], 0)
 
     def formula(self, work):
         library = build(prefill.render(work), prefill.KERNEL_NAME)

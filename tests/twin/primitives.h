@@ -78,7 +78,7 @@ namespace twin {
 
 struct Barrier {
   int bytes;
-  u8 arrivals, pending, phase;
+  u32 arrivals : 15, pending : 15, phase : 1;
 };
 
 inline void complete(Sm& on, Barrier* barrier, int arrivals, int bytes) {
@@ -134,7 +134,7 @@ template <bool TRANSPOSED> inline void load_squares(u32* to, const void* row) {
 }
 inline int count_ones(u64 bits) { return __builtin_popcountll(bits); }
 inline u32 add_shared(u32* p, u32 x) { return twin::yield(), (*p += x) - x; }
-inline void barrier_init(u64* barrier, u32 arrivals) { *(twin::Barrier*)barrier = {0, (u8)arrivals, (u8)arrivals, 0}; }
+inline void barrier_init(u64* barrier, u32 arrivals) { *(twin::Barrier*)barrier = {0, arrivals, arrivals, 0}; }
 inline void barrier_discard(u64* barrier) { *barrier = ~0ull; }
 inline void barrier_arrive(u64* barrier) { twin::complete(twin::sm(), (twin::Barrier*)barrier, 1, 0); }
 inline void barrier_expect(u64* barrier, u32 bytes) { twin::complete(twin::sm(), (twin::Barrier*)barrier, 1, -bytes); }
@@ -191,6 +191,11 @@ inline u32 to_f16(float x) {
 inline u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 inline u32 pack_f16(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
 inline u32 masked_or(u32 x, u32 mask, u32 others) { return (x & mask) | others; }
+inline u32 pick_bytes(u32 low, u32 high, u32 which) {
+  u32 picked = 0;
+  for (int k = 0; k < 4; k++) picked |= (((u64)high << 32 | low) >> (which >> 4 * k & 7) * 8 & 255) << 8 * k;
+  return picked;
+}
 inline u32 fma_f16_pairs(u32 a, u32 b, u32 c) {
   const auto half = [&](int shift) { return fmaf(from_f16(a >> shift), from_f16(b >> shift), from_f16(c >> shift)); };
   return pack_f16(half(0), half(16));

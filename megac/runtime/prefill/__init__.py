@@ -16,7 +16,7 @@ import torch
 from megac.errors import DeviceError
 from megac.ir import cost
 from megac.ir.cost import cache_dtype
-from megac.ir.graph import Graph
+from megac.ir.graph import Graph, Parameter
 from megac.ir.ops import Product, Work
 from megac.ir.schedule import Schedule
 from megac.runtime import watchdog
@@ -69,8 +69,15 @@ class Prefill:
         return fitting if self._backend.recorder else []
 
     def takes_weights_as_they_are(self) -> bool:
-        matrices = (self._graph.parameters[name] for op in self._ops if isinstance(op, Product) for name in op.matrices)
-        return all(not known.format and (self.narrow or known.dtype == "float32") for known in matrices)
+        """For a short prompt."""
+
+        def as_it_is(known: Parameter) -> bool:
+            if known.format:
+                return known.format.lossless and self.narrow and len(known.shape) == 2
+            return self.narrow or known.dtype == "float32"
+
+        products = (op for op in self._ops if isinstance(op, Product))
+        return all(as_it_is(self._graph.parameters[name]) for op in products for name in op.matrices)
 
     def forget_graphs(self) -> None:
         """They hold the weights' addresses."""

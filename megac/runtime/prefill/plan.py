@@ -144,7 +144,10 @@ class Plan:
             reads = [self._inputs[key], self._values["buffer", op.experts.route]]
             self._add(partial(steps.multiply_experts, op, self._backend), reads, dots, "anything")
         else:
-            self._add(partial(steps.multiply, op, self._backend), [self._inputs[key]], dots)
+            x, format = self._inputs[key], self._graph.parameters[op.matrices[0]].format
+            if format and format.ordered:
+                self._add(partial(steps.sort_columns, op.matrices[0]), [x], [x := self._new(x.width, dtype)])
+            self._add(partial(steps.multiply, op, self._backend), [x], dots)
             for known in (self._graph.parameters[name] for name in op.matrices):
                 if known.format or getattr(torch, known.dtype) != dtype:  # codes come in whole units of rows
                     size = (known.shape[0] + 2 * block.UNIT_ROWS) * known.shape[1] * dtype.itemsize

@@ -1,6 +1,7 @@
 """What each kind of the prefill's steps does to a frame, apart from the formulas."""
 
 from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
 from torch.nn.functional import pad
@@ -8,11 +9,13 @@ from torch.nn.functional import pad
 from megac.ir.graph import Heads
 from megac.ir.ops import Convolution, Product, Recurrence, Route
 from megac.quantise.coded import Coded
+from megac.quantise.lossless import Lossless
 from megac.runtime import attend, experts, recurrent
 from megac.runtime.backend import Backend
 from megac.runtime.formula import Formula, Operands
 from megac.runtime.prefill.frame import Frame, Segment, Value
 
+_MOST_DECODED = 256  # tokens. For more, a lossless matrix is unpacked once, and cuBLAS multiplies.
 _MOST_CHUNKED = 32 * recurrent.CHUNK  # positions at a time, which bounds the memory of the chunked form
 
 
@@ -33,9 +36,17 @@ def add_up(frame: Frame, terms: Value, output: Value) -> None:
     torch.sum(frame[terms].unflatten(1, (output.width, -1)), 2, out=frame[output])
 
 
+def sort_columns(name: str, frame: Frame, x: Value, output: Value) -> None:
+    """As a matrix in activation order has its codes."""
+    torch.index_select(frame[x], 1, cast(Any, frame.weights[name]).order[1], out=frame[output])
+
+
 def multiply(op: Product, backend: Backend, frame: Frame, x: Value, *dots: Value) -> None:
-    held = None  # the matrix in the scratch
+    held, few = None, x.dtype == torch.bfloat16 and len(frame[x]) <= _MOST_DECODED  # held: the matrix in the scratch
     for (name, first), output in zip(op.starts(), dots, strict=True):
+        if few and isinstance(packed := frame.weights[name], Lossless):
+            backend.multiply(packed, first, frame[x], frame[output], frame.scratch)
+            continue
         if name != held:
             held, matrix = name, frame.weights[name]
             if isinstance(matrix, Coded):
@@ -54,7 +65,7 @@ def multiply_experts(op: Product, backend: Backend, frame: Frame, x: Value, rout
     named = {name: frame.weights[name] for name in op.matrices}
     for name, matrix in named.items():
         if isinstance(matrix, Coded):
-            named[name] = backend.dense(matrix, frame[x].new_empty(matrix.format.depth * matrix.codes.numel()))
+            named[name] = backend.dense(matrix, frame[x].new_empty(matrix.padded_size))
     weights = [named[name] for name in op.matrices]
     if route not in frame.routes:
         frame.routes = {route: experts.Chosen(frame.used(route), len(weights[0]))}

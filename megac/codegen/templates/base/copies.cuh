@@ -19,13 +19,13 @@ DEVICE void copy_run(u8* to, const u8* from, u32 bytes, u64* barrier, u64 policy
     for (u32 byte = thread_index() % 32 * 16; byte < bytes; byte += 32 * 16) copy_piece(to + byte, from + byte, true);
 }
 
-// A tensor of ITEM-byte numbers with SIDES sides. Without bulk copies its map is as TensorMap.plain writes it.
+// A tensor of ITEM-byte numbers with SIDES sides, or 0 if it has no map. Without bulk copies its map is as TensorMap.plain writes it.
 template <int ITEM, int SIDES> struct Source {
   const TensorMap* map;
   u32 where[4], sides[4];  // the address and the stride of z; then the sides, and the stride of y
 
   DEVICE Source(const TensorMap* map) : map(map) {
-    if constexpr (!BULK_COPIES) load_constant4(where, map), load_constant4(sides, (const u32*)map + 4);
+    if constexpr (!BULK_COPIES && SIDES > 0) load_constant4(where, map), load_constant4(sides, (const u32*)map + 4);
   }
 
   // A box of 128 bytes by ROWS by LAYERS, as its map says. Layers lie LAYER_BYTES apart. What is outside lands as zeros.

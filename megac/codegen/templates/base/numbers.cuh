@@ -3,35 +3,35 @@
 struct alignas(8) Pair { u32 word[2]; };
 struct alignas(16) Quad { u32 word[4]; };
 
-struct bfloat16 {
+struct Plain {
+  static constexpr int DEPTH = 1;  // rows that share a column's bits
+  static constexpr bool NARROW_RANGE = false, LOSSLESS = false, ORDERED = false;
+};
+
+struct bfloat16 : Plain {
   typedef u16 Bits;
   static DEVICE float widen(u32 bits) { return from_bits(bits << 16); }
   static DEVICE float at(const u32* words, int j) { return from_bits(j % 2 ? words[j / 2] & 0xffff0000 : words[j / 2] << 16); }
   static DEVICE u32 pack(float low, float high) { return pack_bf16(low, high); }
   static DEVICE Bits narrow(float x) { return pack(x, 0); }
   static DEVICE void mma(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { mma_bf16(sum, a0, a1, a2, a3, b0, b1); }
-  static constexpr int DEPTH = 1;  // rows that share a column's bits
-  static constexpr bool NARROW_RANGE = false;
 };
 
-struct float16 {
+struct float16 : Plain {
   typedef u16 Bits;
   static DEVICE float widen(u32 bits) { return from_f16(bits); }
   static DEVICE float at(const u32* words, int j) { return from_f16(words[j / 2] >> j % 2 * 16); }
   static DEVICE u32 pack(float low, float high) { return pack_f16(low, high); }
   static DEVICE Bits narrow(float x) { return pack(x, 0); }
   static DEVICE void mma(float* sum, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { mma_f16(sum, a0, a1, a2, a3, b0, b1); }
-  static constexpr int DEPTH = 1;
   static constexpr bool NARROW_RANGE = true;
 };
 
-struct float32 {
+struct float32 : Plain {
   typedef u32 Bits;
   static DEVICE float widen(u32 bits) { return from_bits(bits); }
   static DEVICE float at(const u32* words, int j) { return from_bits(words[j]); }
   static DEVICE Bits narrow(float x) { return to_bits(x); }
-  static constexpr int DEPTH = 1;
-  static constexpr bool NARROW_RANGE = false;
 };
 
 DEVICE constexpr int lesser(int a, int b) { return a < b ? a : b; }

@@ -7,7 +7,7 @@ template <class Op> struct Tiling {
   static constexpr int STRIP = STRIP_BYTES / sizeof(typename Op::Weight::Bits);  // columns
   static constexpr bool CODED = STRIP == STRIP_BYTES;
   static constexpr int DEPTH = Op::Weight::DEPTH, UNIT = DEPTH * UNIT_ROWS;  // rows
-  typedef Source<STRIP_BYTES / STRIP, Op::COLUMNS % STRIP ? 2 : 3> Matrix;
+  typedef Source<STRIP_BYTES / STRIP, Op::Weight::LOSSLESS ? 0 : Op::COLUMNS % STRIP ? 2 : 3> Matrix;
   static constexpr int SLOT_COLUMNS = WARPS * STRIP;
   static constexpr int TILE_ROWS = 2 * UNIT / Op::MATRICES;
   static constexpr int ROUND_ROWS = ROUND_DOTS / Op::MATRICES;
@@ -22,7 +22,8 @@ template <class Op> struct Tiling {
 // A quantised product's scales. One copy brings a unit's for RUN strips: with experts a box's, else a slot's.
 template <class Op> struct Scaling {
   static constexpr int GROUP = Op::Weight::GROUP, GROUPS = GROUP ? STRIP_BYTES / greater(GROUP, 1) : 1;  // of a strip
-  static constexpr int RUN = Op::CHOSEN ? Op::BOX : WARPS, STRIP_WORDS = GROUPS * Tiling<Op>::UNIT;
+  static constexpr int ROW_WORDS = GROUPS / Op::Weight::WORD_GROUPS, STRIP_WORDS = ROW_WORDS * Tiling<Op>::UNIT;
+  static constexpr int RUN = Op::CHOSEN ? Op::BOX : WARPS;
 
   static DEVICE int words(int strips) { return GROUP ? strips * STRIP_WORDS : STRIP_WORDS; }
   static DEVICE int place(int strip) { return (GROUP ? strip : strip - strip % RUN) * STRIP_WORDS; }
@@ -125,18 +126,39 @@ struct Producer : Role {
     }
   }
 
+  // From a row and a column of the chosen experts, one after another, to those of the matrix that holds all of them.
+  template <class Op> DEVICE void find_expert(int batch_row, int& y, int& x) const {
+    if constexpr (Op::CHOSEN > 0) {
+      const int expert = shared.routes[batch_row * CHOSEN + y / Op::CHOSEN_ROWS + x / Op::CHOSEN_COLUMNS];
+      y = expert * Op::EXPERT_ROWS + y % Op::CHOSEN_ROWS, x %= Op::CHOSEN_COLUMNS;
+    }
+  }
+
+  // A unit's lossless records lie one after another. So one copy takes a slot's, unless an expert ends among them.
+  template <class Op> DEVICE void copy_records(int unit, int first_row, int batch_row, int row, int column) {
+    const u8* records = (const u8*)shared.addresses[(unit ? Op::LAST_RECORDS : Op::FIRST_RECORDS) + layer];
+    u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES;
+    int left = unit_bytes<Op>(column);
+    do {
+      int y = row, x = column;
+      find_expert<Op>(batch_row, y, x);
+      const u32 first = (u32)x / RECORD_COLUMNS, bytes = Op::CHOSEN ? lesser(left, (Op::ROW_RECORDS - first) * RECORD_BYTES) : left;
+      const u64 record = (u64)((u32)(first_row + y) / UNIT_ROWS) * Op::ROW_RECORDS + first;
+      copy_run(to, records + record * RECORD_BYTES, bytes, &shared.full[cursor.slot], policy);
+      to += bytes, left -= bytes, column += bytes / RECORD_BYTES * RECORD_COLUMNS;
+    } while (left);
+  }
+
   // A matrix of whole strips has a 3D map, which copies BOX strips at once. Any other has a 2D map.
   template <class Op> DEVICE void copy_unit(int unit, const typename Tiling<Op>::Matrix& matrix, int first_row, int batch_row, int row, int column) {
     typedef Tiling<Op> Cut;
     constexpr int STRIP = Cut::STRIP;
     u64* full = &shared.full[cursor.slot];
-    for (int strip = 0; strip < strips<Op>(column); strip += Op::BOX) {
+    if constexpr (Op::Weight::LOSSLESS) copy_records<Op>(unit, first_row, batch_row, row, column);
+    else for (int strip = 0; strip < strips<Op>(column); strip += Op::BOX) {
       u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES + strip * UNIT_ROWS * STRIP_BYTES;
       int y = row, x = column + strip * STRIP;
-      if constexpr (Op::CHOSEN > 0) {
-        const int expert = shared.routes[batch_row * CHOSEN + y / Op::CHOSEN_ROWS + x / Op::CHOSEN_COLUMNS];
-        y = expert * Op::EXPERT_ROWS + y % Op::CHOSEN_ROWS, x %= Op::CHOSEN_COLUMNS;
-      }
+      find_expert<Op>(batch_row, y, x);
       if constexpr (Cut::CODED) copy_scales<Op>(unit, strip, first_row + y, x, column);
       y = (first_row + y) / Cut::DEPTH;
       if (unit ? Op::LAST_PACKED : Op::FIRST_PACKED)
@@ -149,15 +171,14 @@ struct Producer : Role {
   template <class Op> DEVICE void copy_scales(int unit, int strip, int row, int x, int column) {
     typedef Scaling<Op> S;
     if (strip % S::RUN) return;
-    int row_columns = Op::COLUMNS;
-    if constexpr (Op::CHOSEN > 0) row_columns = Op::CHOSEN_COLUMNS;
     const u32* from = (const u32*)shared.addresses[(unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + layer];
-    from += (u64)(row / Tiling<Op>::UNIT) * S::words(divide_up(row_columns, STRIP_BYTES)) + (S::GROUP ? x / STRIP_BYTES * S::STRIP_WORDS : 0);
+    from += (u64)(row / Tiling<Op>::UNIT) * S::words(Op::SCALED_STRIPS) + (S::GROUP ? x / STRIP_BYTES * S::STRIP_WORDS : 0);
     const int count = lesser(S::RUN, divide_up(Op::COLUMNS - column, STRIP_BYTES) - strip);
     copy_run((u8*)(shared.scales(cursor.slot, unit) + S::place(strip)), (const u8*)from, 4 * S::words(count), &shared.full[cursor.slot], policy);
   }
 
   template <class Op> static DEVICE int unit_bytes(int column) {
+    if constexpr (Op::Weight::LOSSLESS) return divide_up(lesser(Tiling<Op>::SLOT_COLUMNS, Op::COLUMNS - column), RECORD_COLUMNS) * RECORD_BYTES;
     int bytes = strips<Op>(column) * UNIT_ROWS * STRIP_BYTES;
     if constexpr (Tiling<Op>::CODED) {
       typedef Scaling<Op> S;

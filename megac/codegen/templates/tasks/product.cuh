@@ -62,6 +62,7 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
   };
 
   float scales[2] = {1, 1};
+  Chunks<Op> chunks(c);
   if (Op::PICKS && start == stop) Op::wait(c);
   else {
     if constexpr (Cut::CHUNKS == 1) {
@@ -70,22 +71,21 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
         held.multiply(c);
       });
       held.add(c, scales), c.set_urgent(true);
-    } else sum_early_totals<Op>(c, wait_and_fetch);
+    } else chunks.begin(wait_and_fetch);
 #pragma unroll 1
     for (int round = start;; round += Cut::ROUND_ROWS) {
 #pragma unroll 1
       for (int chunk = 0; chunk < Op::COLUMNS && !ALL_HELD; chunk += Op::CHUNK) {
         if constexpr (Cut::CHUNKS > 1) {
           if constexpr (BATCH > 1) c.find_self();
-          const bool first = Op::EARLY_TOTALS == 0 && round == start && chunk == 0;
-          stage_chunk<Op>(c, chunk, round == start, scales, [&] { if (first) wait_and_fetch(); });
+          chunks.stage(chunk, round == start, is_last(round), scales, wait_and_fetch);
           if (round == start && chunk == 0) c.mark(FED), c.set_urgent(true);
         }
 #pragma unroll 1
         for (int tile = round == start ? Op::HELD_TILES : 0; tile < tiles(round); tile++) {
           if (EARLY_TILES && chunk == LAST_CHUNK) signal_before(round, tile);
 #pragma unroll 1
-          for (int batch_row = 0; Cut::has_tiles(c, batch_row); batch_row++) multiply_tile<Op>(c, chunk, scales, tile, batch_row);
+          for (int batch_row = 0; Cut::has_tiles(c, batch_row); batch_row++) multiply_tile<Op>(c, chunk, scales, stop - round, tile, batch_row);
         }
       }
       finisher.settle(round);

@@ -6,9 +6,17 @@ template <class Op> struct Stager {
   static constexpr int N = Op::CHUNK / CHUNK_STEP;  // loads of four columns that a thread makes for a row
   static constexpr bool SPLIT = ITEM == 2;  // for the tensor cores, into PARTS 16-bit numbers that sum to the fp32
 
+  // The next chunk's operands load while this one multiplies, if they leave that enough registers.
+  static constexpr bool PREFETCHES = Tiling<Op>::CHUNKS > 1 && !T::ORDERED && BATCH * N * sizeof(typename Op::Input) <= 48 * 4;
+
   Consumer& c;
-  const int chunk, own = (c.lane / LANES * WARPS + c.warp) * STRIP + c.lane % LANES * 4;
+  int chunk;
   typename Op::Input input[BATCH * N];
+  u32 places[T::ORDERED ? N : 1][4];  // of its columns among the codes', in activation order
+
+  DEVICE Stager(Consumer& c) : c(c) {}
+
+  DEVICE int own(int n) const { return n * CHUNK_STEP + (c.lane / LANES * WARPS + c.warp) * STRIP + c.lane % LANES * 4; }
 
   // Rows are padded, so that no two meet in a bank.
   static DEVICE u8* staged(const Consumer& c, int part, int row, int column) {
@@ -16,24 +24,33 @@ template <class Op> struct Stager {
   }
   // Each expert's columns may end in PADDING, which the input lacks.
   DEVICE bool inside(int n) const {
-    const int place = chunk + n * CHUNK_STEP + own;
+    const int place = chunk + own(n);
     if constexpr (Op::PADDING > 0) return place < Op::COLUMNS && (u32)place % Op::CHOSEN_COLUMNS < Op::CHOSEN_COLUMNS - Op::PADDING;
     return Op::COLUMNS % Op::CHUNK == 0 || place < Op::COLUMNS;
   }
   DEVICE int column(int n) const {
-    const int place = chunk + n * CHUNK_STEP + own;
+    const int place = chunk + own(n);
     if constexpr (Op::PADDING > 0) return inside(n) ? place - (u32)place / Op::CHOSEN_COLUMNS * Op::PADDING : 0;
     return (Op::BLOCK_ROWS ? c.first_column : 0) + (inside(n) ? place : Op::COLUMNS - 4);
   }
 
-  // `ready` runs between the loads that need no wait and those that do.
-  template <class Ready> DEVICE Stager(Consumer& c, int chunk, Ready ready) : c(c), chunk(chunk) {
-    const auto place = [&](int k) { return At{k / N, column(k % N)}; };
+  template <class Action> DEVICE void each(Action action) {
 #pragma unroll
-    for (int k = 0; k < BATCH * N; k++) input[k].prefetch(c, place(k));
-    ready();
-    gather(c, input, place);
+    for (int k = 0; k < BATCH * N; k++) action(input[k], At{k / N, column(k % N)});
   }
+
+  // `ready` runs between the loads that need no wait and those that do.
+  template <class Ready> DEVICE void request(int first_column, Ready ready) {
+    chunk = first_column;
+    each([&](auto& formula, At at) { formula.prefetch(c, at); });
+    if constexpr (T::ORDERED) {
+#pragma unroll
+      for (int n = 0; n < N; n++) load_constant4(places[n], c.address<float32>(Op::ORDER + c.layer) + column(n));
+    }
+    ready();
+    each([&](auto& formula, At at) { formula.fetch(c, at); });
+  }
+  DEVICE void await() { await_tags(c, [&](auto action) { each(action); }); }
 
   // Adds the warp's share of a total. The early totals before it must be complete.
   DEVICE void add_total(int total) {
@@ -52,8 +69,29 @@ template <class Op> struct Stager {
     }
   }
 
+  // In activation order the values are first sorted, as fp32, in the memory that their parts then take.
+  DEVICE float* sorted(int row) const { return (float*)c.shared.staging + row * Op::CHUNK; }
+  DEVICE void sort_into(int wanted_chunk) {
+#pragma unroll
+    for (int k = 0; k < BATCH * N; k++) {
+      const Totals<Op::EARLY_TOTALS> known(c, k / N);
+#pragma unroll
+      for (int j = 0, n = k % N; j < 4; j++) {
+        const u32 place = places[n][j] - wanted_chunk;
+        if (inside(n) && place < Op::CHUNK) sorted(k / N)[place] = input[k].value(column(n), j, known.of, nullptr);
+      }
+    }
+  }
+
   // `scales` get the factors that this lane's dot products need.
   DEVICE void store(float (&scales)[2]) {
+    Quad in_order[T::ORDERED ? BATCH * N : 1];
+    if constexpr (T::ORDERED) {
+      sort_into(chunk), c.sync();
+#pragma unroll
+      for (int k = 0; k < BATCH * N; k++) in_order[k] = *(const Quad*)(sorted(k / N) + own(k % N));
+      c.sync();
+    }
     sync_warp();  // the warp has finished with the last chunk
 #pragma unroll
     for (int row = 0; row < BATCH; row++) {
@@ -63,7 +101,8 @@ template <class Op> struct Stager {
       for (int n = 0; n < N; n++) {
 #pragma unroll
         for (int j = 0; j < 4; j++) {
-          x[n][j] = inside(n) ? input[row * N + n].value(column(n), j, known.of, nullptr) : 0;
+          if constexpr (T::ORDERED) x[n][j] = inside(n) ? from_bits(in_order[row * N + n].word[j]) : 0;
+          else x[n][j] = inside(n) ? input[row * N + n].value(column(n), j, known.of, nullptr) : 0;
           largest = fmaxf(largest, fabsf(x[n][j]));
         }
       }
@@ -77,13 +116,13 @@ template <class Op> struct Stager {
       for (int n = 0; n < N; n++) {
 #pragma unroll
         for (int j = 0; j < 4; j++) x[n][j] *= from_bits((127 + shift) << 23);
-        store_four(row, n * CHUNK_STEP + own, x[n]);
+        store_four(row, own(n), x[n]);
       }
     }
     sync_warp();
   }
 
-  // Codes are decoded as bytes 0 and 2 of a word, and then 1 and 3.
+  // Codes are decoded as bytes 0 and 2 of a word, and then 1 and 3. Each of the two pairs has a half of the strip.
   static DEVICE constexpr int column_of(int place) { return Tiling<Op>::CODED ? place / 2 + place % 2 * 2 : place; }
 
   DEVICE void store_four(int row, int at, float (&x)[4]) {
@@ -91,7 +130,10 @@ template <class Op> struct Stager {
 #pragma unroll
       for (int part = 0; part < PARTS; part++) {
         const Pair pair = {{T::pack(x[column_of(0)], x[column_of(1)]), T::pack(x[column_of(2)], x[column_of(3)])}};
-        *(Pair*)staged(c, part, row, at) = pair;
+        if constexpr (Tiling<Op>::CODED) {
+          u32* first = (u32*)staged(c, part, row, at - 2 * c.lane);
+          first[0] = pair.word[0], first[32] = pair.word[1];
+        } else *(Pair*)staged(c, part, row, at) = pair;
 #pragma unroll
         for (int j = 0; j < 4; j++) x[column_of(j)] -= T::at(pair.word, j);
       }
@@ -103,7 +145,8 @@ template <class Op> struct Stager {
 
 // `staged` runs before the late totals, so that its latency hides theirs.
 template <class Op, class Ready, class Staged> DEVICE void stage_whole(Consumer& c, float (&scales)[2], Ready ready, Staged staged) {
-  Stager<Op> stager(c, 0, ready);
+  Stager<Op> stager(c);
+  stager.request(0, ready), stager.await();
   c.mark(FED);
 #pragma unroll
   for (int total = 0; total < Op::EARLY_TOTALS; total++) stager.add_total(total), c.sync();
@@ -118,16 +161,42 @@ template <class Op, class Ready> DEVICE void sum_early_totals(Consumer& c, Ready
 #pragma unroll
   for (int total = 0; total < Op::EARLY_TOTALS; total++) {
 #pragma unroll 1
-    for (int chunk = 0; chunk < Op::COLUMNS; chunk += Op::CHUNK)
-      Stager<Op>(c, chunk, [&] { if (total == 0 && chunk == 0) ready(); }).add_total(total);
+    for (int chunk = 0; chunk < Op::COLUMNS; chunk += Op::CHUNK) {
+      Stager<Op> stager(c);
+      stager.request(chunk, [&] { if (total == 0 && chunk == 0) ready(); }), stager.await(), stager.add_total(total);
+    }
     c.sync();
   }
 }
 
-template <class Op, class Ready> DEVICE void stage_chunk(Consumer& c, int chunk, bool sums, float (&scales)[2], Ready ready) {
-  Stager<Op> stager(c, chunk, ready);
+// The chunks of an input that has several, round after round. `ready` must run once, before the first is fetched.
+template <class Op> struct Chunks : Stager<Op> {
+  using Stager<Op>::Stager;
+  using Stager<Op>::c;
+
+  template <class Ready> DEVICE void begin(Ready ready) {
+    sum_early_totals<Op>(c, ready);
+    if constexpr (Stager<Op>::PREFETCHES) this->request(0, [&] { if (Op::EARLY_TOTALS == 0) ready(); });
+    else if constexpr (Op::Weight::ORDERED && Op::EARLY_TOTALS == 0) ready();
+  }
+
+  template <class Ready> DEVICE void stage(int chunk, bool first_round, bool last_round, float (&scales)[2], Ready ready) {
+    if constexpr (Op::Weight::ORDERED) {
+      c.sync();  // every warp has finished with the last chunk, and any chunk of the input may have columns for this one
+#pragma unroll 1
+      for (int k = 1; k <= Tiling<Op>::CHUNKS; k++) {
+        this->request((chunk / Op::CHUNK + k) % Tiling<Op>::CHUNKS * Op::CHUNK, [] {}), this->await();
+        if (k < Tiling<Op>::CHUNKS) this->sort_into(chunk);
+      }
+    } else {
+      if constexpr (!Stager<Op>::PREFETCHES) this->request(chunk, [&] { if (Op::EARLY_TOTALS == 0 && first_round && chunk == 0) ready(); });
+      this->await();
+    }
 #pragma unroll
-  for (int total = Op::EARLY_TOTALS; total < Op::TOTALS; total++)
-    if (sums) stager.add_total(total);
-  stager.store(scales);
-}
+    for (int total = Op::EARLY_TOTALS; total < Op::TOTALS; total++)
+      if (first_round) this->add_total(total);
+    this->store(scales);
+    const int next = chunk + Op::CHUNK < Op::COLUMNS ? chunk + Op::CHUNK : 0;
+    if (Stager<Op>::PREFETCHES && (next || !last_round)) this->request(next, [] {});
+  }
+};

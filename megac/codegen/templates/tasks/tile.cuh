@@ -9,11 +9,24 @@ template <class Op> struct Squares {
   static constexpr int UNITS = Op::MATRICES == 1 && Op::MOST_ROWS <= Tiling<Op>::UNIT ? 1 : 2;
   u32 squares[2 * UNITS][4] = {};  // by 16-byte piece, then by unit
 
-  DEVICE void load(const Consumer& c, int slot) {
-    const int row = c.lane % 8, unit = c.lane / 8 % UNITS;
-    const u8* from = c.shared.ring[slot] + unit * UNIT_BYTES + (c.warp * UNIT_ROWS + row) * STRIP_BYTES;
+  // The task has `rows` rows from this tile on.
+  DEVICE void load(const Consumer& c, int slot, int rows) {
+    if constexpr (Op::Weight::LOSSLESS) {
 #pragma unroll
-    for (int k = 0; k < 2 * UNITS; k++) load_squares<false>(squares[k], from + ((k * 4 + c.lane / 8) / UNITS ^ row) * 16);
+      for (int unit = 0; unit < UNITS; unit++) {
+        const u8* record = c.shared.ring[slot] + unit * UNIT_BYTES + c.warp / 2 * RECORD_BYTES;
+        const bool present = !c.ring_failed && (!unit || Op::MATRICES == 2 || rows > UNIT_ROWS);
+        u32 pairs[8];
+        Lossless::decode(pairs, record, c.warp % 2, c.lane, c.shared.addresses + (unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + c.layer, present);
+#pragma unroll
+        for (int piece = 0; piece < 8; piece++) squares[piece * UNITS / 4][piece * UNITS % 4 + unit] = pairs[piece];
+      }
+    } else {
+      const int row = c.lane % 8, unit = c.lane / 8 % UNITS;
+      const u8* from = c.shared.ring[slot] + unit * UNIT_BYTES + (c.warp * UNIT_ROWS + row) * STRIP_BYTES;
+#pragma unroll
+      for (int k = 0; k < 2 * UNITS; k++) load_squares<false>(squares[k], from + ((k * 4 + c.lane / 8) / UNITS ^ row) * 16);
+    }
   }
   DEVICE u32 square(int piece, int unit) const { return unit < UNITS ? squares[piece * UNITS / 4][piece * UNITS % 4 + unit] : 0; }
 };
@@ -42,37 +55,42 @@ template <class Op, int ITEM = sizeof(typename Op::Weight::Bits)> struct Strip :
 template <class Op> struct Strip<Op, 1> : Squares<Op> {
   typedef typename Op::Weight T;
   static constexpr int PLANES = Squares<Op>::UNITS * T::DEPTH, SUMS = divide_up(PLANES, 2), GROUPS = Scaling<Op>::GROUPS;
-  u32 scales[GROUPS][2 * SUMS] = {};
+  // Each instruction waits for the last one on the same sum. With several passes, one chain would be the limit.
+  static constexpr int CHAINS = PASSES > 1 && SUMS == 1 && GROUPS <= 2 ? 2 : 1;
+  u32 scales[Scaling<Op>::ROW_WORDS][2 * SUMS] = {};
 
   static DEVICE float sum(const float (&sums)[SUMS][4], int plane, int j) { return sums[plane / 2][plane % 2 * 2 + j]; }
 
-  DEVICE void load(const Consumer& c, int slot) {
-    Squares<Op>::load(c, slot);
+  DEVICE void load(const Consumer& c, int slot, int rows) {
+    Squares<Op>::load(c, slot, rows);
 #pragma unroll
-    for (int k = 0; k < GROUPS * PLANES; k++) {
-      const int group = k / PLANES, plane = k % PLANES, row = plane % T::DEPTH * UNIT_ROWS + c.lane / 4;
-      scales[group][plane] = c.shared.scales(slot, plane / T::DEPTH)[Scaling<Op>::place(c.warp) + group * Tiling<Op>::UNIT + row];
+    for (int k = 0; k < Scaling<Op>::ROW_WORDS * PLANES; k++) {
+      const int word = k / PLANES, plane = k % PLANES, row = plane % T::DEPTH * UNIT_ROWS + c.lane / 4;
+      scales[word][plane] = c.shared.scales(slot, plane / T::DEPTH)[Scaling<Op>::place(c.warp) + word * Tiling<Op>::UNIT + row];
     }
   }
 
   DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
+    u32 x[PASSES][4];  // for two pieces
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
-      float dots[SUMS][4] = {};
+      const auto& words = scales[group / T::WORD_GROUPS];
+      float dots[CHAINS][SUMS][4] = {};
 #pragma unroll
       for (int piece = group * 8 / GROUPS; piece < (group + 1) * 8 / GROUPS; piece++) {
         const auto pair = [&](int plane, int byte) {
-          return plane < PLANES ? T::pair(this->square(piece, plane / T::DEPTH) >> 8 * byte, plane % T::DEPTH, scales[group][plane]) : 0;
+          return plane < PLANES ? T::pair(this->square(piece, plane / T::DEPTH) >> 8 * byte, plane % T::DEPTH, words[plane]) : 0;
         };
 #pragma unroll
         for (int k = 0; k < PASSES * SUMS; k++) {
-          const int row = c.lane / 4, m = k % SUMS;
-          const Pair x = *(const Pair*)Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : k / SUMS, row % BATCH, column + 16 * piece + c.lane % 4 * 4);
-          T::mma(dots[m], pair(2 * m, 0), pair(2 * m + 1, 0), pair(2 * m, 1), pair(2 * m + 1, 1), x.word[0], x.word[1]);
+          const int row = c.lane % 8, pass = k / SUMS, m = k % SUMS, half = c.lane / 8 % 2, own = piece % 2 * 2;
+          if (!m && !own) load_squares<false>(x[pass], Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : pass, row % BATCH, column + 64 * half + 8 * (piece + c.lane / 16)));
+          T::mma(dots[pass % CHAINS][m], pair(2 * m, 0), pair(2 * m + 1, 0), pair(2 * m, 1), pair(2 * m + 1, 1), x[pass][own], x[pass][own + 1]);
         }
       }
 #pragma unroll
-      for (int k = 0; k < 2 * PLANES; k++) sums[k / 4][k % 4] += dots[k / 4][k % 4] * T::scale(scales[group][k / 2]);
+      for (int k = 0; k < 2 * PLANES; k++)
+        sums[k / 4][k % 4] += tree_sum<CHAINS>([&](int chain) { return dots[chain][k / 4][k % 4]; }) * T::scale(words[k / 2], group);
     }
   }
 };
@@ -82,7 +100,7 @@ template <class Op> struct Strip<Op, 4> {
   static constexpr int SUMS = BATCH, PLANES = 2;
   Quad pieces[2][PLANES] = {};
 
-  DEVICE void load(const Consumer& c, int slot) {
+  DEVICE void load(const Consumer& c, int slot, int) {
     const Quad* from = (const Quad*)(c.shared.ring[slot] + (c.warp * UNIT_ROWS + c.lane / 4) * STRIP_BYTES);
 #pragma unroll
     for (int k = 0; k < 4; k++) pieces[k / 2][k % 2] = from[k % 2 * UNIT_BYTES / 16 + ((c.lane % 4 * 2 + k / 2) ^ c.lane / 4)];
@@ -120,8 +138,8 @@ template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[
   }
 }
 
-// Takes one tile's slots of one chunk from the ring.
-template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const float (&scales)[2], int tile, int chooser) {
+// Takes one tile's slots of one chunk from the ring. The task has `rows` rows from this round on.
+template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const float (&scales)[2], int rows, int tile, int chooser) {
   typedef Tiling<Op> Cut;
   float sums[Strip<Op>::SUMS][4] = {};
   const int columns = lesser(Op::CHUNK, Op::COLUMNS - chunk);
@@ -130,7 +148,7 @@ template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const floa
     c.await_slot();
     const int own = column + c.warp * Cut::STRIP;
     Strip<Op> strip;
-    if (Op::COLUMNS % Cut::SLOT_COLUMNS == 0 || own < columns) strip.load(c, c.cursor.slot), strip.multiply(c, own, sums);
+    if (Op::COLUMNS % Cut::SLOT_COLUMNS == 0 || own < columns) strip.load(c, c.cursor.slot, rows - tile * Cut::TILE_ROWS), strip.multiply(c, own, sums);
     c.free_slot();
   }
   add_dots<Op>(c, sums, scales, chunk, tile, chooser);
@@ -149,7 +167,7 @@ template <class Op> struct HeldTiles {
       c.set_urgent(true), c.await_slots(count);
 #pragma unroll
       for (int k = 0; k < TILES * SLOTS; k++)
-        if ((k < SLOTS || k < count) && column(c, k) < Op::COLUMNS) strips[k].load(c, c.cursor.ahead(k).slot);
+        if ((k < SLOTS || k < count) && column(c, k) < Op::COLUMNS) strips[k].load(c, c.cursor.ahead(k).slot, rows - k / SLOTS * Cut::TILE_ROWS);
       c.free_slots(count), c.set_urgent(false);
     }
   }
