@@ -38,11 +38,13 @@ def quantize_that_fits(checkpoint: Any, memory: Memory, target: str) -> str | No
     """The finest one. The shell has no weights, so quantising it only works out shapes."""
     import torch
 
-    from megac.models.load.quantised import FORMATS, quantised_model
+    from megac.models.load.quantised import FORMATS, left_plain, quantised_model
 
-    for name in () if checkpoint.settings else FORMATS:
-        shell = quantised_model(checkpoint.plain, checkpoint.graph, name, None, torch.device("cpu"))
-        weights, copies = _sizes(shell, checkpoint.graph)
+    stored, graph = checkpoint.stored, checkpoint.stored_graph
+    for name, format in FORMATS.items():
+        if (format.lossless and stored.dtype != torch.bfloat16) or not left_plain(stored, graph, name):
+            continue
+        weights, copies = _sizes(quantised_model(stored, graph, name, None, torch.device("cpu")), graph)
         if replace(memory, weights=weights, copies=copies).positions(target):
             return name
     return None

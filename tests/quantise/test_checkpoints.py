@@ -98,11 +98,11 @@ def test_other_formats_and_damage_are_refused_by_name(tmp_path):
         return own | {"config_groups": {"group_0": group | changes}}
 
     for message, settings in {
-        "with awq": {"quant_method": "awq", "bits": 4},
+        "with hqq": {"quant_method": "hqq", "bits": 4},
         "with bitsandbytes": {"load_in_4bit": True},
         "W4A8": with_group(input_activations={"num_bits": 8}),
         "W3A16": with_group(weights=group["weights"] | {"num_bits": 3}),
-        "activation order": with_group(weights=group["weights"] | {"actorder": "group"}),
+        "lacks the weight .*weight_g_idx": with_group(weights=group["weights"] | {"actorder": "group"}),
         "format nvfp4-pack-quantized": with_group(format="nvfp4-pack-quantized"),
         "KV cache": own | {"kv_cache_scheme": {"num_bits": 8}},
         "activations alone": with_group(weights=None),
@@ -115,8 +115,6 @@ def test_other_formats_and_damage_are_refused_by_name(tmp_path):
         path.write_text(json.dumps(config | {"quantization_config": settings}))
         with pytest.raises(megac.MegacError, match=message):
             megac.compile(tmp_path, device="cpu")
-    with pytest.raises(megac.InputError, match="quantised already"):
-        megac.compile(tmp_path, quantize="int8")
 
 
 @pytest.mark.parametrize(
@@ -150,5 +148,9 @@ def test_the_index_names_the_shards_and_the_config_may_have_the_older_key(tmp_pa
     index = {"weight_map": dict.fromkeys(tensors, "shard.safetensors")}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index), "utf-8-sig")
     assert torch.equal(megac.compile(tmp_path, device="cpu").get_parameter(f"{name}.weight").dense(), expected)
-    with pytest.raises(megac.InputError, match="For random weights"):
+    assert (
         load.load_random(load.load_config(tmp_path), None, torch.device("cpu"))
+        .get_parameter(f"{name}.weight")
+        .format.codes
+        == "fp8"
+    )

@@ -17,10 +17,13 @@ from transformers import (
 from megac.errors import InputError
 from megac.models.load.configs import check_config, has_vision, not_causal, read_config, read_generation_config
 from megac.models.load.failures import LOADING, loading
+from megac.models.load.methods import method_of
 from megac.models.load.plain import plain_model
+from megac.models.load.random_codes import random_model
 from megac.models.load.saved_adapter import Adapter, find_adapter
 from megac.models.load.source import Name, Source, source_of
 from megac.models.load.tokenizer import has_tokenizer, read_tokenizer
+from megac.quantise.coded import Coded
 
 _BESIDE = "_megac_beside"  # A config's attribute for what lay beside it, which `load_random` needs. No model keeps it.
 
@@ -62,15 +65,18 @@ def load_shell(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTraine
 
 
 def load_random(config: PreTrainedConfig, dtype: torch.dtype | None, device: torch.device) -> PreTrainedModel:
-    """The model's shape with seeded random weights, made on the device."""
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{config.name_or_path} is quantised. For random weights, give the original and --quantize.")
+    """The model's shape with seeded random weights, made on the device. A quantised config gets random codes."""
     beside = getattr(config, _BESIDE, {})
     if adapter := beside.get("adapter"):
         raise InputError(f"{adapter} is an adapter. For random weights, give its base model, {config.name_or_path}.")
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(0)
-        model = _from_config(config, dtype)
+        if settings := getattr(config, "quantization_config", None):
+            method = method_of(settings, config.name_or_path)
+            model = with_experts_by_rows(random_model(load_shell(config, dtype), method, device))
+        else:
+            with device:
+                model = _from_config(config, dtype)
     _temper_attention(model)
     if beside:
         model.generation_config = GenerationConfig.from_dict(beside["generation"])
@@ -124,5 +130,6 @@ def with_experts_by_rows(model: PreTrainedModel) -> PreTrainedModel:
     """Experts of [in, out] become transposed views of [out, in], which the kernel reads with no second copy."""
     for module in (module for module in model.modules() if getattr(module, "is_transposed", False)):
         for parameter in (parameter for parameter in module.parameters(recurse=False) if parameter.dim() == 3):
-            parameter.data = parameter.data.mT.contiguous().mT
+            if not isinstance(parameter, Coded):
+                parameter.data = parameter.data.mT.contiguous().mT
     return model

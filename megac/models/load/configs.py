@@ -14,9 +14,10 @@ from transformers.configuration_utils import get_configuration_file
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from megac.errors import InputError, UnsupportedModelError
-from megac.models.load import limits, schemes
+from megac.models.load import limits
 from megac.models.load.failures import loading
 from megac.models.load.files import read_json, staged
+from megac.models.load.methods import method_of
 from megac.models.load.source import Source
 
 _SIZES = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 1 << 22) | {"num_hidden_layers": 1024}
@@ -56,6 +57,9 @@ def read_config(source: Source) -> PreTrainedConfig:
     older = vars(config).pop("compression_config", None)  # compressed-tensors' first name, which transformers ignores
     older = {"quant_method": "compressed-tensors"} | older if isinstance(older, dict) else None
     if settings := getattr(config, "quantization_config", None) or nested or older:
+        if isinstance(settings, dict) and settings.get("quant_method") == "gptq":
+            # GPTQ's tools keep their settings in a file of their own, and config.json may have only some of them.
+            settings = (read_settings(source, "quantize_config.json") or {}) | settings
         config.quantization_config = settings
     kinds = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_vision(config) else MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) not in kinds:
@@ -104,7 +108,7 @@ def check_config(config: PreTrainedConfig, kind: type, name: str) -> None:
         raise not_causal(f"{name} ({saved_as[0]})")
     check_sizes({field: getattr(config.get_text_config(decoder=True), field, None) for field in _SIZES}, name)
     if settings := getattr(config, "quantization_config", None):
-        schemes.check_settings(settings, name)
+        method_of(settings, name)
 
 
 def check_sizes(config: dict[str, Any], name: str) -> None:

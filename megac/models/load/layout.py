@@ -1,9 +1,11 @@
 """Which of a checkpoint's tensors make up each of a model's, by transformers' conversion mapping; and what is left."""
 
+import copy
 import re
 import warnings
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -24,7 +26,7 @@ class Layout:
         transforms = get_model_conversion_mapping(model)
         self._renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
-        by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
+        self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
         self.whole: dict[str, str] = {}  # the key of each tensor that is stored as the model holds it
         self.converted: dict[str, list[str]] = {}  # the keys of each one that only transformers can put together
         self.unknown: list[str] = []
@@ -35,7 +37,7 @@ class Layout:
                 self.unknown.append(key)
             elif pattern is None:
                 self.whole[target] = key if key == target else self.whole.get(target, key)
-            elif _stacks(converter := by_pattern[pattern]) and (numbers := re.findall(r"\.(\d+)(?=\.)", key)):
+            elif _stacks(converter := self._by_pattern[pattern]) and (numbers := re.findall(r"\.(\d+)(?=\.)", key)):
                 _, found = self._experts.setdefault(target, (converter.source_patterns, {}))
                 found.setdefault((int(numbers[-1]), pattern), key)
             else:
@@ -71,7 +73,31 @@ class Layout:
         return shape if target in self.whole else (shape[1] // len(self._experts[target][0]), *shape[2:])
 
     def lacks(self, key: str) -> InputError:
-        return InputError(f"The checkpoint {self.name} lacks the weight {key}. Check that the config is its own.")
+        return lacks(self.name, key)
+
+    def keep_transposed(self, tensors: Mapping[str, torch.Tensor]) -> set[str]:
+        """Counts as whole the experts that transformers at most transposes, and returns those that it does."""
+        flipped = set()
+        for target, (key, *more) in list(self.converted.items()):
+            step, *others = self._converter(key).operations
+            if isinstance(step, core.Transpose) and {step.dim0, step.dim1} == {1, 2} and not more + others:
+                self.whole[target] = self.converted.pop(target)[0]
+                fits = key in tensors and tensors[key].shape == self.wanted[target].shape
+                flipped |= set() if step.check_dims and fits else {target}
+        return flipped
+
+    def convert(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The model's tensors that only transformers can put together."""
+        made: dict[str, Any] = {}
+        for target, keys in self.converted.items():
+            converter = copy.deepcopy(self._converter(keys[0]))
+            for key in keys:
+                converter.add_tensor(target, key, self._target(key)[1], tensors[key])
+            made |= converter.convert(target, model=self.model, config=self.model.config)
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+    def _converter(self, key: str) -> Any:
+        return self._by_pattern[str(self._target(key)[1])]
 
     def check_weight(self, key: str, tensor: torch.Tensor, target: str) -> None:
         """The tensor is about to be cast to the target's dtype."""
@@ -122,6 +148,10 @@ def _stacks(converter: core.WeightConverter) -> bool:
     """Whether it stacks the experts, and joins each one's matrices by rows."""
     steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
     return steps in ([(core.MergeModulelist, 0)], [(core.MergeModulelist, 0), (core.Concatenate, 1)])
+
+
+def lacks(name: object, key: str) -> InputError:
+    return InputError(f"The checkpoint {name} lacks the weight {key}. Check that the config is its own.")
 
 
 def check_shape(key: str, found: Iterable[int], wanted: Iterable[int]) -> None:

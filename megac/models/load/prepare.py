@@ -6,9 +6,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from megac.errors import InputError
 from megac.models import load
 from megac.models.live.twin import twin
-from megac.models.load.compressed import compressed_model, compressed_shell
 from megac.models.load.configs import read_config, read_generation_config
 from megac.models.load.failures import loading
+from megac.models.load.forecast import forecast_shell
+from megac.models.load.methods import method_of
+from megac.models.load.prequantised import prequantised_model
 from megac.models.load.quantised import quantised_model
 from megac.models.trace import Traced, trace
 
@@ -27,36 +29,43 @@ class Checkpoint:
         self.config: PreTrainedConfig = read_config(self.base)
         self.generation_config = read_generation_config(self.base)
         self.settings = getattr(self.config, "quantization_config", None)
-        if self.settings and quantize:
-            raise InputError(f"{name} is quantised already. Leave `quantize` out, or start from the original.")
-        self.quantize = None if self.settings else quantize or implied
-        self.plain = self.shell = load.load_shell(self.config, dtype)
+        self.quantize = quantize or (None if self.settings else implied)
+        self.plain = self.stored = load.load_shell(self.config, dtype)  # `stored` is the shell as the files hold it.
         if self.adapter and not self.settings:
             self.adapter.add_to(self.plain)
         self.traced: Traced = trace(self.plain)
-        self.graph = self.traced.graph  # of the unquantised model
-        if self.quantize:
-            self.shell = quantised_model(self.plain, self.graph, self.quantize, None, _CPU)
-        elif self.settings:
+        self.graph = self.stored_graph = self.traced.graph  # The second has the names that `stored` has.
+        if self.settings:
             with loading(self.base, "config"):
-                self.shell = compressed_shell(self.plain, self.graph, self.settings)
+                self.stored = forecast_shell(self.plain, self.graph, method_of(self.settings, str(self.base)))
             if self.adapter:
-                self.adapter.add_to(self.shell)
-        if self.shell is not self.plain:
+                self.adapter.add_to(self.stored)
+            self.traced = trace(self.stored)
+            # A graph does not show how a quantised matrix would be read plain, and the files may have it plain after
+            # all. So the unquantised model's graph serves, unless an adapter has renamed the matrices.
+            self.stored_graph = self.traced.graph if self.adapter else self.graph
+        self.shell = self.stored
+        if self.quantize:
+            self.shell = quantised_model(self.stored, self.stored_graph, self.quantize, None, _CPU)
             self.traced = trace(self.shell)
 
     def load(self, device: torch.device) -> PreTrainedModel:
+        """Matrices that are to be quantised stay on the CPU until then, mapped from their files."""
         if self.settings:
             with loading(self.base, "weights"):
-                model = compressed_model(self.plain, self.graph, self.settings, self.base, device)
+                method, rest = (
+                    method_of(self.settings, str(self.base)),
+                    _CPU if self.quantize and not self.adapter else device,
+                )
+                model = prequantised_model(self.plain, self.graph, method, self.base, device, rest)
         else:
-            model = load.load_weights(self.base, self.config, self.dtype)  # mapped from its files, on the CPU
+            model = load.load_weights(self.base, self.config, self.dtype)
         model.generation_config = self.generation_config
         if self.adapter:
             self.adapter.load_into(model)
         if self.quantize:
-            return quantised_model(model, self.graph, self.quantize, None, device)
-        return model if self.settings else load.with_experts_by_rows(placed(model, device, None, None))
+            return quantised_model(model, self.stored_graph, self.quantize, None, device)
+        return load.with_experts_by_rows(model if self.settings else placed(model, device, None, None))
 
 
 def placed(

@@ -1,6 +1,6 @@
 """Which of a model's matrices are quantised, and the copy of the model that holds them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from transformers import PreTrainedModel
@@ -9,7 +9,7 @@ from megac.errors import InputError
 from megac.ir.graph import Format, Graph, MatVec, Rows, Source, Top
 from megac.models.live.twin import twin
 from megac.quantise import rounding
-from megac.quantise.coded import Coded, Use
+from megac.quantise.coded import Coded, Use, tensors_of
 from megac.quantise.lossless import LOSSLESS, lossless
 
 FORMATS = {"lossless": LOSSLESS, "int8": rounding.INT8, "int4": rounding.INT4}  # the finest first
@@ -19,6 +19,11 @@ _LEAST_SIDE = 32  # a narrower matrix, such as a gate or an adapter, would save 
 
 def is_quantised(model: PreTrainedModel) -> bool:
     return any(isinstance(parameter, Coded) for parameter in model.parameters())
+
+
+def footprint(tensors: Iterable[torch.Tensor]) -> int:
+    """The bytes behind these tensors, with those that several share counted once."""
+    return sum({part.data_ptr(): part.nbytes for tensor in tensors for part in tensors_of(tensor)}.values())
 
 
 def uses(graph: Graph) -> dict[str, Use]:
@@ -38,13 +43,31 @@ def _source(graph: Graph, product: MatVec) -> str:
     return graph.copies[product.weight].tensor if product.weight in graph.copies else product.weight
 
 
+def inputs_of(graph: Graph) -> dict[str, int]:
+    """The node that each matrix multiplies."""
+    return {_source(graph, n.operation): n.args[0] for n in graph.nodes if isinstance(n.operation, MatVec)}
+
+
+def head_of(graph: Graph) -> str:
+    return next(_source(graph, n.operation) for n in reversed(graph.nodes) if isinstance(n.operation, MatVec))
+
+
+def routers(graph: Graph) -> set[str]:
+    return {_source(graph, product) for product in _routers(graph)}
+
+
 def formats(graph: Graph, quantize: str) -> dict[str, Format]:
     """Routers stay as they are, since an error there changes the experts. The head is never below int8."""
     products = [node.operation for node in graph.nodes if isinstance(node.operation, MatVec)]
-    routers = {_source(graph, product) for product in _routers(graph)}
     wide = {_source(graph, p) for p in products if min(graph.parameters[p.weight].shape[-2:]) >= _LEAST_SIDE}
-    head = {_source(graph, products[-1]): rounding.INT8} if quantize == "int4" else {}
-    return {name: head.get(name, FORMATS[quantize]) for name in uses(graph) if name in wide - routers}
+    head = {head_of(graph): rounding.INT8} if quantize == "int4" else {}
+    wide -= routers(graph)
+    return {name: head.get(name, FORMATS[quantize]) for name in uses(graph) if name in wide}
+
+
+def left_plain(model: PreTrainedModel, graph: Graph, quantize: str) -> dict[str, Format]:
+    """The formats of the matrices that are not quantised yet."""
+    return {name: f for name, f in formats(graph, quantize).items() if not isinstance(model.get_parameter(name), Coded)}
 
 
 def _routers(graph: Graph) -> Iterator[MatVec]:
@@ -79,10 +102,16 @@ def with_parameters(
 def quantised_model(
     model: PreTrainedModel, graph: Graph, quantize: str, dtype: torch.dtype | None, device: torch.device
 ) -> PreTrainedModel:
-    """`graph` is the model's own. Its weights may lie anywhere, and go to the device tensor by tensor."""
-    if is_quantised(model):
-        raise InputError("This model is quantised already. Leave `quantize` out, or start from the original.")
-    chosen, ways = formats(graph, quantize), uses(graph)
+    """`graph` is the model's own. Its weights may lie anywhere, and go to the device tensor by tensor.
+
+    Matrices that are quantised already keep their codes.
+    """
+    chosen, ways = left_plain(model, graph, quantize), uses(graph)
+    if not chosen and is_quantised(model):
+        raise InputError(
+            "This model is quantised already, and has no other matrix to quantise. "
+            "Leave `quantize` out, or start from the original."
+        )
     if quantize == "lossless":
         chosen = _in_bf16(model, chosen, dtype)
 
