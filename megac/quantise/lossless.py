@@ -12,8 +12,9 @@ The weights lie as the tensor cores take them: [strip of 64 columns][lane][16], 
 weights, and after a rotation by four bits, those of the other four.
 
 About one weight in 10,000 lies outside its span. Its nibble still gives the right low three bits, and a *patch* holds
-its place, times 16, and which of the other four bits to flip. A record that needs more than four is *spilled*: its
-high bytes lie whole in a second tensor, and in place of patches it has their line there, with bit 63 set.
+its place, times 16, and which of the other four bits to flip. A record that needs more than four is *spilled*: a
+line of a second tensor has the flips for each of its high bytes, and in place of patches it has that line's number,
+with bit 63 set.
 """
 
 import torch
@@ -34,7 +35,7 @@ _PIECE = 1 << 24  # numbers that are packed at a time
 
 
 class Lossless(Coded):
-    """`codes` is uint8 [units, records, bytes]. It has no scales, and in their place the spilled high bytes.
+    """`codes` is uint8 [units, records, bytes]. It has no scales, and in their place the spilled lines.
 
     Columns that only pad hold some finite number.
     """
@@ -51,10 +52,9 @@ class Lossless(Coded):
         high.view(len(high), 2, block.UNIT_ROWS, -1).add_(bases[:, None, :, None])
         patches = patches.clone(memory_format=torch.contiguous_format).view(torch.int16)
         flips = torch.zeros_like(high).scatter_add_(1, (patches >> 4 & _WEIGHTS - 1).long(), (patches & 15).byte() << 3)
-        high ^= flips
         spilled = patches[:, -1] < 0
-        high[spilled] = self.scales[patches.view(torch.int32)[spilled, 0]]
-        bits = torch.stack([low, high], 2).view(torch.bfloat16).view(-1, self.codes.shape[1], 2, 8, 4, 8, 2)
+        flips[spilled] = self.scales[patches.view(torch.int32)[spilled, 0]]
+        bits = torch.stack([low, high ^ flips], 2).view(torch.bfloat16).view(-1, self.codes.shape[1], 2, 8, 4, 8, 2)
         return bits.permute(0, 3, 1, 2, 5, 4, 6).flatten(2).flatten(0, 1)[:, : self.stored_shape[-1]]
 
 
@@ -78,7 +78,7 @@ def lossless(weight: torch.Tensor, use: Use, device: torch.device) -> Lossless:
 
 
 def _records(matrices: torch.Tensor, records: int, first_line: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """For [matrices, rows, columns]: the records, and the high bytes of those that are spilled."""
+    """For [matrices, rows, columns]: the records, and the lines of those that are spilled."""
     _, rows, columns = matrices.shape
     bits = pad(matrices.view(torch.int16), (0, records * block.RECORD_COLUMNS - columns, 0, -rows % block.UNIT_ROWS))
     low, high = bits.contiguous().view(torch.uint8).view(-1, records, block.RECORD_COLUMNS, 2).unbind(3)
@@ -87,7 +87,7 @@ def _records(matrices: torch.Tensor, records: int, first_line: int) -> tuple[tor
         real = torch.arange(bits.shape[2], device=bits.device).view(records, -1) < columns
         high = high.where(real, bases)
     offsets = (high & 127) - bases & 7
-    low, high, nibbles, flips = map(_by_lanes, (low, high, high & 128 | offsets, (high & 127 ^ bases + offsets) >> 3))
+    low, nibbles, flips = map(_by_lanes, (low, high & 128 | offsets, (high & 127 ^ bases + offsets) >> 3))
 
     spilled = (flips > 0).sum(1, dtype=torch.int16) > _PATCHES
     places = torch.arange(_WEIGHTS, dtype=torch.int16, device=bits.device)
@@ -96,7 +96,7 @@ def _records(matrices: torch.Tensor, records: int, first_line: int) -> tuple[tor
     first, second = nibbles.unflatten(1, (-1, 2, 4)).unbind(2)
     words = first | second >> 4 | (second.roll(-1, 2) & 7) << 4
     bases = bases.view(-1, block.UNIT_ROWS, records).mT.flatten(0, 1)
-    return torch.cat([bases, patches.view(torch.uint8), low, words.flatten(1)], 1), high[spilled]
+    return torch.cat([bases, patches.view(torch.uint8), low, words.flatten(1)], 1), flips[spilled] << 3
 
 
 def _bases(exponents: torch.Tensor) -> torch.Tensor:

@@ -5,31 +5,47 @@ struct Lossless : bfloat16 {
   static constexpr bool LOSSLESS = true;
   static constexpr int PATCHES = 8, LOW_BYTES = 16, NIBBLES = LOW_BYTES + 1024;  // where they start in a record
 
-  // A warp decodes one of a record's two strips. Lane 4r + q gets columns 2q and 2q + 1 of each 8 in row r.
-  // A record that is not `present` may hold anything, so its patches are not followed.
-  static DEVICE void decode(u32 (&pairs)[8], const u8* record, int strip, int lane, const u64* spilled, bool present = true) {
-    const u32 own = 32 * strip + lane, bases = record[lane / 4] * 0x01010101u;
-    const Quad low = ((const Quad*)(record + LOW_BYTES))[own];
-    const Pair nibbles = ((const Pair*)(record + NIBBLES))[own];
-    u64 patches = present ? *(const u64*)(record + PATCHES) : 0;
-    u32 high[4];
+  // A warp decodes the same strip of UNITS records, which lie `stride` bytes apart. Lane 4r + q gets columns 2q and
+  // 2q + 1 of each 8 in row r. `spills(unit)` is its matrix's spilled lines; or 0 if that record may hold anything.
+  template <int UNITS, class Spills> static DEVICE void decode(u32 (&pairs)[UNITS][8], const u8* record, int stride, int strip, int lane, Spills spills) {
+    const u32 own = 32 * strip + lane;
+    Quad low[UNITS];
+    u32 high[UNITS][4];
+    u64 patches[UNITS], any = 0;
 #pragma unroll
-    for (int j = 0; j < 4; j++) {
-      const u32 word = nibbles.word[j / 2];
-      high[j] = ((j % 2 ? word << 4 | word >> 28 : word) & 0x87878787) + bases;
-    }
-    // All lanes have the same patches. The votes tell the compiler so.
-    if (RARELY(!warp_all(!patches))) {
-      if (warp_all(patches >> 63)) load_constant4(high, (const Quad*)*spilled + 64 * (u64)(u32)patches + own);
-      else {
-        do {
-          const u32 place = (u16)patches >> 4, flips = (patches & 15) << 3 << place % 4 * 8;
+    for (int unit = 0; unit < UNITS; unit++, record += stride) {
+      any |= patches[unit] = *(const u64*)(record + PATCHES);
+      const u32 bases = record[lane / 4] * 0x01010101u;
+      const Pair nibbles = ((const Pair*)(record + NIBBLES))[own];
+      low[unit] = ((const Quad*)(record + LOW_BYTES))[own];
 #pragma unroll
-          for (int j = 0; j < 4; j++) high[j] ^= place / 4 == 4 * own + j ? flips : 0;
-        } while (!warp_all(!(patches >>= 16)));
+      for (int j = 0; j < 4; j++) {
+        const u32 word = nibbles.word[j / 2];
+        high[unit][j] = ((j % 2 ? word << 4 | word >> 28 : word) & 0x87878787) + bases;
       }
     }
+    // All lanes have the same patches. The votes tell the compiler so.
+    if (RARELY(!warp_all(!any))) {
 #pragma unroll
-    for (int k = 0; k < 8; k++) pairs[k] = pick_bytes(low.word[k / 2], high[k / 2], k % 2 ? 0x7362 : 0x5140);
+      for (int unit = 0; unit < UNITS; unit++) patch(high[unit], patches[unit], own, [&] { return spills(unit); });
+    }
+#pragma unroll
+    for (int k = 0; k < 8 * UNITS; k++) pairs[k / 8][k % 8] = pick_bytes(low[k / 8].word[k % 8 / 2], high[k / 8][k % 8 / 2], k % 2 ? 0x7362 : 0x5140);
+  }
+
+  template <class Spills> static DEVICE void patch(u32 (&high)[4], u64 patches, u32 own, Spills spills) {
+    if (warp_all(patches >> 63)) {
+      u32 flips[4] = {};
+      if (const u64 lines = spills()) load_constant4(flips, (const Quad*)lines + 64 * (u64)(u32)patches + own);
+#pragma unroll
+      for (int j = 0; j < 4; j++) high[j] ^= flips[j];
+      return;
+    }
+#pragma unroll 1
+    for (; !warp_all(!patches); patches >>= 16) {
+      const u32 place = (u16)patches >> 4, flips = (patches & 15) << 3 << place % 4 * 8;
+#pragma unroll
+      for (int j = 0; j < 4; j++) high[j] ^= place / 4 == 4 * own + j ? flips : 0;
+    }
   }
 };

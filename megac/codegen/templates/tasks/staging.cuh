@@ -7,7 +7,7 @@ template <class Op> struct Stager {
   static constexpr bool SPLIT = ITEM == 2;  // for the tensor cores, into PARTS 16-bit numbers that sum to the fp32
 
   // The next chunk's operands load while this one multiplies, if they leave that enough registers.
-  static constexpr bool PREFETCHES = Tiling<Op>::CHUNKS > 1 && !T::ORDERED && BATCH * N * sizeof(typename Op::Input) <= 48 * 4;
+  static constexpr bool PREFETCHES = !T::ORDERED && BATCH * N * sizeof(typename Op::Input) <= 48 * 4;
 
   Consumer& c;
   int chunk;
@@ -169,34 +169,27 @@ template <class Op, class Ready> DEVICE void sum_early_totals(Consumer& c, Ready
   }
 }
 
-// The chunks of an input that has several, round after round. `ready` must run once, before the first is fetched.
-template <class Op> struct Chunks : Stager<Op> {
-  using Stager<Op>::Stager;
-  using Stager<Op>::c;
-
-  template <class Ready> DEVICE void begin(Ready ready) {
-    sum_early_totals<Op>(c, ready);
-    if constexpr (Stager<Op>::PREFETCHES) this->request(0, [&] { if (Op::EARLY_TOTALS == 0) ready(); });
-    else if constexpr (Op::Weight::ORDERED && Op::EARLY_TOTALS == 0) ready();
-  }
-
-  template <class Ready> DEVICE void stage(int chunk, bool first_round, bool last_round, float (&scales)[2], Ready ready) {
-    if constexpr (Op::Weight::ORDERED) {
-      c.sync();  // every warp has finished with the last chunk, and any chunk of the input may have columns for this one
+// Stages one of several chunks, unless it lies past the last.
+// `before` ends the warp's work with the last one, which hides this one's loads.
+template <class Op, class Ready, class Before> DEVICE void stage_chunk(Consumer& c, int chunk, bool sums, float (&scales)[2], Ready ready, Before before) {
+  Stager<Op> stager(c);
+  const bool exists = chunk < Op::COLUMNS;
+  if (Stager<Op>::PREFETCHES && exists) stager.request(chunk, ready);
+  before();
+  if (!exists) return;
+  if constexpr (Op::Weight::ORDERED) {
+    ready(), c.sync();  // every warp has finished with the last chunk, and any chunk of the input may have columns for this one
 #pragma unroll 1
-      for (int k = 1; k <= Tiling<Op>::CHUNKS; k++) {
-        this->request((chunk / Op::CHUNK + k) % Tiling<Op>::CHUNKS * Op::CHUNK, [] {}), this->await();
-        if (k < Tiling<Op>::CHUNKS) this->sort_into(chunk);
-      }
-    } else {
-      if constexpr (!Stager<Op>::PREFETCHES) this->request(chunk, [&] { if (Op::EARLY_TOTALS == 0 && first_round && chunk == 0) ready(); });
-      this->await();
+    for (int k = 1; k <= Tiling<Op>::CHUNKS; k++) {
+      stager.request((chunk / Op::CHUNK + k) % Tiling<Op>::CHUNKS * Op::CHUNK, [] {}), stager.await();
+      if (k < Tiling<Op>::CHUNKS) stager.sort_into(chunk);
     }
-#pragma unroll
-    for (int total = Op::EARLY_TOTALS; total < Op::TOTALS; total++)
-      if (first_round) this->add_total(total);
-    this->store(scales);
-    const int next = chunk + Op::CHUNK < Op::COLUMNS ? chunk + Op::CHUNK : 0;
-    if (Stager<Op>::PREFETCHES && (next || !last_round)) this->request(next, [] {});
+  } else {
+    if constexpr (!Stager<Op>::PREFETCHES) stager.request(chunk, ready);
+    stager.await();
   }
-};
+#pragma unroll
+  for (int total = Op::EARLY_TOTALS; total < Op::TOTALS; total++)
+    if (sums) stager.add_total(total);
+  stager.store(scales);
+}

@@ -12,15 +12,13 @@ template <class Op> struct Squares {
   // The task has `rows` rows from this tile on.
   DEVICE void load(const Consumer& c, int slot, int rows) {
     if constexpr (Op::Weight::LOSSLESS) {
+      u32 pairs[UNITS][8];
+      Lossless::decode(pairs, c.shared.ring[slot] + c.warp / 2 * RECORD_BYTES, UNIT_BYTES, c.warp % 2, c.lane, [&](int unit) {
+        const bool landed = !c.ring_failed && (!unit || Op::MATRICES == 2 || rows > UNIT_ROWS);
+        return landed ? c.shared.addresses[(unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + c.layer] : 0;
+      });
 #pragma unroll
-      for (int unit = 0; unit < UNITS; unit++) {
-        const u8* record = c.shared.ring[slot] + unit * UNIT_BYTES + c.warp / 2 * RECORD_BYTES;
-        const bool present = !c.ring_failed && (!unit || Op::MATRICES == 2 || rows > UNIT_ROWS);
-        u32 pairs[8];
-        Lossless::decode(pairs, record, c.warp % 2, c.lane, c.shared.addresses + (unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + c.layer, present);
-#pragma unroll
-        for (int piece = 0; piece < 8; piece++) squares[piece * UNITS / 4][piece * UNITS % 4 + unit] = pairs[piece];
-      }
+      for (int k = 0; k < 8 * UNITS; k++) squares[k / 4][k % 4] = pairs[k % UNITS][k / UNITS];
     } else {
       const int row = c.lane % 8, unit = c.lane / 8 % UNITS;
       const u8* from = c.shared.ring[slot] + unit * UNIT_BYTES + (c.warp * UNIT_ROWS + row) * STRIP_BYTES;
