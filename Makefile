@@ -23,9 +23,11 @@ test-newest: .venv/ready
 		tests/generation tests/models tests/test_families.py tests/speculation/test_generate.py tests/speculation/test_mtp.py
 
 # The references bring a huggingface_hub that is too new. So they come after site-packages, and its plugin stays off.
-test-references: .venv/references/ready
+test-references: .venv/references/ready .venv/quantisers/ready
 	PYTHONPATH="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])'):.venv/references" \
 		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --disable-plugin-autoload tests/speculation/test_references.py
+	PYTHONPATH="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])'):.venv/references:.venv/quantisers" \
+		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --disable-plugin-autoload tests/quantise/test_references.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -45,4 +47,12 @@ gpu: .venv/ready
 	$(BIN)/python -m pip install -q --no-compile --no-deps --target $(@D) speculators==0.9.0 hs-connectors==0.9.0 dflash==0.1.0
 	rm -rf $(@D)/bin
 	$(BIN)/python -m pip install -q --no-compile --no-warn-conflicts --target $(@D) openai==3.76.1 datasets==5.1.0 pydantic-settings==2.16.4
+	touch $@
+
+# These have a folder of their own, since transformers and peft behave differently once they can import them.
+.venv/quantisers/ready: .venv/ready Makefile
+	rm -rf $(@D)
+	$(BIN)/python -m pip install -q --no-compile --no-deps --target $(@D) autoawq==0.2.9 gptqmodel==7.7.0 \
+		defuser==0.0.28 device-smi==0.5.7 logbar==0.4.15 ninja==1.13.2 pypcre==0.6.4 threadpoolctl==3.8.0 \
+		tokenicer==0.0.14 torchao==0.18.0 requests==2.34.2 urllib3==2.8.1 charset-normalizer==3.5.3
 	touch $@

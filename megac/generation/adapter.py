@@ -22,7 +22,8 @@ from megac.generation.report import Stopwatch
 from megac.generation.shortcut import SERVED_MODES, key_of, prompt_in
 from megac.models.live.patches import is_own
 from megac.models.live.state import sees
-from megac.models.load.quantised import is_quantised
+from megac.models.load.quantised import footprint, is_quantised
+from megac.models.load.saving import save_quantised
 from megac.runtime.memory import room_for
 from megac.runtime.weights import Tensors
 
@@ -43,9 +44,13 @@ class _Compiled:
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_quantised(self):
-            raise InputError("A quantised model cannot be saved. Keep the original, and compile it again to load it.")
+            return save_quantised(uncompiled_model(self), *args, **kwargs)
         inherited: Any = super()
         return inherited.save_pretrained(*args, **kwargs)
+
+    def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
+        """transformers would count a quantised matrix as if it were in the model's dtype."""
+        return footprint([*self.parameters(), *(self.buffers() if return_buffers else ())])
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         watch = self._megac.calls.last = Stopwatch()

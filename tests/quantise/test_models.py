@@ -87,7 +87,7 @@ def test_a_folder_a_stored_schedule_and_copies_all_give_the_same_tokens(tmp_path
         megac.compile(model, schedule=tmp_path, quantize="int8")
 
 
-def test_what_cannot_be_done_is_refused(tmp_path):
+def test_what_cannot_be_done_is_refused():
     model = tiny.model("llama")
     compiled = megac.compile(model, quantize="int8")
     for message, act in {
@@ -96,7 +96,6 @@ def test_what_cannot_be_done_is_refused(tmp_path):
         "cannot be changed": lambda: compiled.lm_head.weight.mul_(2),
         "weight cannot": lambda: compiled.lm_head.weight.__setitem__(3, 0),
         "Change the original": lambda: setattr(compiled.lm_head.weight, "data", model.lm_head.weight),
-        "cannot be saved": lambda: compiled.save_pretrained(tmp_path),
         "lm_head.weight holds NaN": lambda: (
             model.lm_head.weight[3].fill_(torch.nan),
             megac.compile(model, quantize="int4"),

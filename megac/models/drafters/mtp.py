@@ -17,8 +17,10 @@ from megac.errors import InputError
 from megac.ir.speculation import Method
 from megac.models import load
 from megac.models.drafters.published import Built, Published, Tensors
+from megac.models.load.methods import method_of
 from megac.models.load.plain import model_of
 from megac.models.load.source import Source
+from megac.models.load.unpack import all_dequantised
 from megac.models.trace import hooks
 
 # The two layouts: under `mtp.`, and as one more of the model's layers. The first pattern that matches renames a tensor.
@@ -34,8 +36,15 @@ _NAMES = {
 
 
 def own_tensors(tensors: Tensors, target: PreTrainedConfig, name: str) -> Tensors:
-    """Those of a checkpoint's that are the prediction layer's, by their names here."""
-    prefix = _PREFIX.format(count=target.get_text_config(decoder=True).num_hidden_layers)
+    """Those of a checkpoint's that are the prediction layer's, by their names here.
+
+    Quantised ones are dequantised. Rounding them can only cost drafts.
+    """
+    text = target.get_text_config(decoder=True)
+    prefix = _PREFIX.format(count=text.num_hidden_layers)
+    if settings := getattr(target, "quantization_config", None):
+        layer = {key: tensor for key, tensor in tensors.items() if re.match(prefix, key)}
+        tensors = all_dequantised(method_of(settings, name), layer, target.dtype or text.dtype or torch.float32)
     own: dict[str, torch.Tensor] = {}
     for key, tensor in tensors.items():
         if start := re.match(prefix, key):

@@ -23,7 +23,8 @@ def is_quantised(model: PreTrainedModel) -> bool:
 
 def footprint(tensors: Iterable[torch.Tensor]) -> int:
     """The bytes behind these tensors, with those that several share counted once."""
-    return sum({part.data_ptr(): part.nbytes for tensor in tensors for part in tensors_of(tensor)}.values())
+    parts = [part for tensor in tensors for part in tensors_of(tensor)]
+    return sum({(part.data_ptr() or id(part), part.nbytes): part.nbytes for part in parts}.values())
 
 
 def uses(graph: Graph) -> dict[str, Use]:

@@ -12,7 +12,7 @@ from megac.quantise.coded import MXFP4, Coded
 
 _DEVIATION = 0.02  # of the weights, as in transformers' initial ones
 _MXFP4_SCALES = (119, 121)  # Random e2m1 codes have a deviation of 2.9, which these exponents bring to 0.018.
-_FP8_DEVIATION = 64
+_FP8_DEVIATION = 64.0
 
 
 def random_model(shell: PreTrainedModel, method: Method, device: torch.device) -> PreTrainedModel:

@@ -33,7 +33,8 @@ class Fp8(Method):
         return not module.head and module not in self._skipped
 
     def holds(self, files: Files, key: str) -> bool:
-        return key in files and files.tensors[key].itemsize == 1 and files.tensors[key].dim() > 1
+        tensor = None if key.endswith(("_scale", "_scale_inv")) else files.tensors.get(key)
+        return tensor is not None and tensor.itemsize == 1 and tensor.dim() > 1
 
     def shape(self, files: Files, key: str, scheme: Scheme) -> tuple[int, ...]:
         return tuple(files.read(key).shape)
