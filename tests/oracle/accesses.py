@@ -28,6 +28,7 @@ class Kernel(NamedTuple):
     vocabulary: int
     sampled: bool
     splits: tuple = ()  # (a split-KV op's output, (its split, its bundle))
+    ordered: frozenset = frozenset()  # the weights in activation order
 
     def split_of(self, op):
         """How a split-KV op or an attention cuts a past, if it does, and how many rows it bundles."""
@@ -38,7 +39,8 @@ def kernel_of(schedule):
     ops = [op for _, op in schedule.ops()]
     vocabulary = next((op.rows for op in ops if isinstance(op, Product) and op.picks), 0)
     sampled = any(isinstance(op, Sample) for op in ops)
-    return Kernel(schedule.sms, schedule.ring.chunk, schedule.batch, vocabulary, sampled, splits_of(ops))
+    ordered = frozenset(weight.name for weight in schedule.weights if weight.format and weight.format.ordered)
+    return Kernel(schedule.sms, schedule.ring.chunk, schedule.batch, vocabulary, sampled, splits_of(ops), ordered)
 
 
 def splits_of(ops):
@@ -118,7 +120,11 @@ def extent(op):
 
 
 def staged_columns(op, kernel):
+    """One row in activation order takes the fewest chunks that the registers allow, whatever the ring's chunk."""
     whole = -(-op.columns // CHUNK_STEP) * CHUNK_STEP
+    if kernel.batch == 1 and whole and not kernel.ordered.isdisjoint(op.matrices):
+        chunks = len(range(0, whole, MAX_CHUNK))
+        return len(range(0, whole, chunks * CHUNK_STEP)) * CHUNK_STEP
     at_once = kernel.batch == 1 and whole <= MAX_CHUNK and _find(Total, op.input, op.result)
     return whole if at_once else min(whole, kernel.chunk)
 

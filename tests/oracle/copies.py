@@ -6,6 +6,7 @@ from tests.oracle.failure import require
 
 WARPS, UNIT_ROWS, STRIP_BYTES, SLOT_BYTES, KV_ROWS = 8, 8, 128, 16384, 16
 PIECE_BYTES = 16  # of a strip. A row of a tensor map is whole pieces, and so is a group of codes.
+RECORD_COLUMNS = 128  # of lossless codes, which are copied in whole records of a unit's rows
 
 
 def slots_filled(op, task, weights):
@@ -16,10 +17,10 @@ def slots_filled(op, task, weights):
 
 
 def scale_bytes(weight):
-    """Beside each slot: a word for each group of each row, in each strip of its two units."""
-    if not weight.format:
+    """Beside each slot: the words of each row's scales, in each strip of its two units."""
+    if _codes(weight) in (None, "lossless"):
         return 0
-    return 4 * max(1, STRIP_BYTES // (weight.format.group or STRIP_BYTES)) * _unit(weight) * WARPS * 2
+    return 4 * max(1, _strip_groups(weight) // _word_groups(weight)) * _unit(weight) * WARPS * 2
 
 
 def past_slots(cache, positions):
@@ -67,35 +68,65 @@ def check_copies(op, task, weights, passes):
         lowest = 0 if op.experts else task.start
         fits = first + lowest >= 0 and first + rows <= height and columns <= shape[-1]
         require(fits, "bounds", f"{op.label} multiplies outside {name}")
-        # The weight's width decides how many sides its map has, and the op's how many a copy names.
-        require(bool(shape[-1] % strip) == bool(op.columns % strip), "bounds", f"{op.label} misreads the map of {name}")
-        _check_alignment(weights[name], shape[-1])
         if weights[name].format:
-            _check_codes(op, task, weights[name], first)
+            _check_format(op, weights[name])
+            _check_codes(op, task, weights[name], first, weights[op.matrices[0]].shape[-1])
         if weights[name].packed:
             whole = len(shape) == 2 and shape[0] % UNIT_ROWS == 0 and shape[1] % strip == 0
             require(whole, "bounds", f"{name} is not whole units by whole strips, so it cannot be packed")
             aligned = task.start >= task.stop or (first + task.start) % UNIT_ROWS == 0
             require(aligned and op.columns == shape[1], "bounds", f"{op.label} misses the units of packed {name}")
+        if _codes(weights[name]) == "lossless":  # it has no map
+            require(op.columns % 4 == 0, "bounds", f"{op.label} stages columns past its last")
+        else:
+            _check_map(op, task, weights[name])
 
 
-def _check_codes(op, task, weight, first_row):
-    """A copy takes the scales of the unit that holds its first row, and finds that unit by the op's own width."""
-    name, form, unit = weight.name, weight.format, _unit(weight)
+def _check_map(op, task, weight):
+    """The weight's width decides the sides and the box of its map. The op's decides what a copy names and expects."""
+    strip, width = _strip(weight), weight.shape[-1]
+    require(bool(width % strip) == bool(op.columns % strip), "bounds", f"{op.label} misreads the map of {weight.name}")
+    _check_alignment(weight, width)
+    if task.start < task.stop and not op.experts and not width % strip:
+        same_box = min(WARPS, width // strip) == min(WARPS, op.columns // strip)
+        require(same_box, "ring", f"a slot of {op.label} gets more bytes than it expects")
+
+
+def _check_format(op, weight):
+    """The kernel heeds every field of the format."""
+    name, form = weight.name, weight.format
     require(not weight.packed, "miscoded", f"{name} has no codes to pack")
+    require(not form.zeros or form.codes in ("int8", "int4"), "miscoded", f"{op.label} ignores the zeros of {name}")
+    if form.codes == "lossless":
+        require(not (form.group or form.ordered), "miscoded", f"{op.label} ignores the groups of {name}")
+        return
     whole_pieces = form.group > 0 and form.group % PIECE_BYTES == 0 and STRIP_BYTES % form.group == 0
     require(whole_pieces or not form.group, "miscoded", f"the groups of {name} do not divide a strip")
-    require(not (form.zeros and form.codes == "fp8"), "miscoded", f"{op.label} ignores the zero points of {name}")
+    whole_words = _strip_groups(weight) % _word_groups(weight) == 0
+    require(whole_words, "miscoded", f"the scales of a strip of {name} do not fill a word")
+
+
+def _check_codes(op, task, weight, first_row, first_width):
+    """A copy takes the scales or the records of the unit that holds its first row.
+
+    It finds that unit by the width of the op's first matrix.
+    """
+    name, form, unit, width = weight.name, weight.format, _unit(weight), weight.shape[-1]
     if task.start >= task.stop:
         return
-    rows, columns = _share(op) if op.experts else (task.stop, op.columns)
+    rows = _share(op)[0] if op.experts else task.stop
     experts = range(weight.shape[0] if op.experts else 1)
     starts = {
         k * weight.shape[-2] + first_row + row % rows for k in experts for row in range(task.start, task.stop, unit)
     }
-    require(not any(row % unit for row in starts), "miscoded", f"{op.label} takes other rows' scales from {name}")
-    same_width = -(-columns // STRIP_BYTES) == -(-weight.shape[-1] // STRIP_BYTES)
-    require(same_width or not form.group, "miscoded", f"{op.label} takes other groups' scales from {name}")
+    require(not any(row % unit for row in starts), "miscoded", f"{op.label} takes other rows' codes from {name}")
+    if form.group or form.codes == "lossless":
+        step = {"lossless": RECORD_COLUMNS, "mxfp4": WARPS * STRIP_BYTES}.get(form.codes, STRIP_BYTES)
+        same_stride = -(-first_width // step) == -(-width // step)
+        require(same_stride, "miscoded", f"{op.label} takes other columns' codes from {name}")
+    if form.ordered:  # A tensor has one order, which gives each of its columns a place among all of them.
+        require(op.columns <= width, "bounds", f"{op.label} loads past the end of the order of {name}")
+        require(op.columns == width, "miscoded", f"{op.label} leaves places in the order of {name} unfilled")
 
 
 def _check_alignment(stored, columns):
@@ -103,14 +134,32 @@ def _check_alignment(stored, columns):
     require(row_bytes % PIECE_BYTES == 0, "bounds", f"{stored.name} has misaligned rows")
 
 
+def _codes(stored):
+    return stored.format.codes if getattr(stored, "format", None) else None
+
+
 def _strip(stored):
-    """The columns in a strip of a weight or a cache. A byte holds one column's code, or in int4 two rows'."""
-    return STRIP_BYTES // (1 if getattr(stored, "format", None) else 4 if stored.dtype == "float32" else 2)
+    """The columns in a strip of a weight or a cache.
+
+    A byte holds one column's code, or with 4 bits two rows'. Lossless codes are multiplied as the bf16 that they give.
+    """
+    if codes := _codes(stored):
+        return STRIP_BYTES // (2 if codes == "lossless" else 1)
+    return STRIP_BYTES // (4 if stored.dtype == "float32" else 2)
 
 
 def _unit(weight):
     """The rows in one copy."""
-    return UNIT_ROWS * (2 if weight.format and weight.format.codes == "int4" else 1)
+    return UNIT_ROWS * (2 if _codes(weight) in ("int4", "mxfp4") else 1)
+
+
+def _strip_groups(weight):
+    return STRIP_BYTES // (weight.format.group or STRIP_BYTES)
+
+
+def _word_groups(weight):
+    """Those whose scales share a word."""
+    return 4 if _codes(weight) == "mxfp4" else 1
 
 
 def _share(op):
@@ -128,11 +177,13 @@ def _reach_in_an_expert(op, task, weights):
     require(part_rows > 0 and part_columns > 0, "undefined", f"an expert gives nothing to {op.label}")
     if task.start >= task.stop:
         return 0, 0
-    strip = _strip(first)
-    box = 1 if first.shape[-1] % strip else gcd(WARPS, first.shape[-1] // strip)
     last = (task.stop - 1) // part_rows + (op.columns - 1) // part_columns
     require(last < count, "bounds", f"{op.label} needs more experts than it chooses")
     rows = _reach(op, task.start, task.stop, _unit(first), part_rows)
+    if _codes(first) == "lossless":  # a copy ends with its expert's last record, and the next starts a record later
+        return rows, _reach(op, 0, op.columns, RECORD_COLUMNS, part_columns)
+    strip = _strip(first)
+    box = 1 if first.shape[-1] % strip else gcd(WARPS, first.shape[-1] // strip)
     columns = _reach(op, 0, op.columns, box * strip, part_columns)
     require(-(-op.columns // strip) % box == 0, "ring", f"a slot of {op.label} gets more bytes than it expects")
     return rows, columns

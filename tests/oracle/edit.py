@@ -8,9 +8,10 @@ from megac.ir.ops import Attention, Choose, SplitKV
 from megac.ir.schedule import Region, Signal, Wait
 from tests.oracle.accesses import accesses
 
+LOSSLESS, MXFP4, ORDERED = Format("lossless", 0, False), Format("mxfp4", 32, False), Format("int4", 32, True, True)
 FORMATS = (
     *(Format("int8", 0, False), Format("int8", 32, True), Format("fp8", 0, False), Format("fp8", 128, False)),
-    *(Format("int4", 128, True), Format("int4", 16, False)),
+    *(Format("int4", 128, True), Format("int4", 16, False), LOSSLESS, MXFP4, ORDERED),
 )
 
 

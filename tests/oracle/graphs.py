@@ -133,7 +133,7 @@ def _with_state(schedule):
 
 
 def quantise_experts(schedule, form):
-    """A strip of codes has four times the columns of one of fp32. The products repeat their input to fill it."""
+    """A strip or a record of codes has the columns of four strips of fp32. The products repeat their input."""
     for place, op in routed(schedule):
         schedule = with_op(schedule, place, op, columns=4 * op.columns)
     return with_weight(schedule, "experts", shape=(EXPERTS, 2 * MIXED, 4 * STRIP), format=form)
@@ -216,7 +216,7 @@ def random_graph(rng):
     if mixes:  # the producer's room runs from one task to a whole step
         schedule = replace(schedule, ring=Ring(rng.choice((2, 2, 4, 8)), 2, CHUNK))
     if mixes and rng.random() < 0.25:
-        schedule = quantise_experts(schedule, rng.choice(FORMATS))
+        schedule = quantise_experts(schedule, rng.choice([form for form in FORMATS if not form.ordered]))
     schedule = connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
     return silenced(schedule) if split_kvs and rng.random() < 0.7 else schedule
 

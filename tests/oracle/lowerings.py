@@ -8,11 +8,13 @@ import torch
 
 from megac.ir.target import TARGETS
 from megac.models.load.prepare import placed
+from megac.models.load.quantised import with_parameters
 from megac.models.trace import trace
+from megac.quantise.coded import Coded
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.plan import plan
 from tests import tiny
-from tests.oracle.edit import FORMATS
+from tests.oracle.edit import FORMATS, MXFP4
 
 MODELS = tiny.CASES | tiny.BATCH_CASES | tiny.NEWER_CASES
 MIXTURES = tuple(name for name, (*_, changes) in MODELS.items() if "num_experts" in changes)
@@ -36,21 +38,36 @@ TURNED = (
 # (the batch, the bundle). The last bundle of a run of 4 or 8 rows is short if a bundle has 3.
 BUNDLES = ((2, 2), (4, 1), (4, 3), (4, 4), (8, 8))
 
+_CPU = torch.device("cpu")
+
 
 @cache
-def _traced(name, layers, quantize):
+def _traced(name, layers, codes):
     model_type, dtype, changes = MODELS[name]
     layers = None if name in tiny.NEWER_CASES else layers  # their kinds of layer come in a given order
     model = tiny.build(model_type, dtype, **changes | ({"num_hidden_layers": layers} if layers else {}))
-    return trace(placed(model, torch.device("cpu"), None, quantize)).graph
+    model = placed(model, _CPU, None, "int4" if codes == "mxfp4" else codes)
+    return trace(with_parameters(model, _as_mxfp4, {}, _CPU) if codes == "mxfp4" else model).graph
+
+
+def _as_mxfp4(_, weight):
+    in_int4 = isinstance(weight, Coded) and weight.format.codes == "int4"
+    return Coded.empty(MXFP4, weight.use, tuple(weight.shape), weight.dtype, _CPU) if in_int4 else weight
 
 
 def _graph(name, layers, form):
-    """A format pads its matrices as int8 or int4 does, so one of those is traced and stands in for it."""
-    codes = form and ("int4" if form.codes == "int4" else "int8")
+    """A format pads its matrices as int8, int4 or MXFP4 does, so one of those is traced and stands in for it.
+
+    Experts have no activation order.
+    """
+    codes = form and (form.codes if form.codes in ("int4", "mxfp4") else "int8")
     graph = _traced(name, layers, codes)
-    stand_ins = {key: p for key, p in graph.parameters.items() if p.format and p.format.codes == codes}
-    return replace(graph, parameters=graph.parameters | {key: replace(p, format=form) for key, p in stand_ins.items()})
+    recoded = {
+        key: replace(p, format=replace(form, ordered=form.ordered and len(p.shape) == 2))
+        for key, p in graph.parameters.items()
+        if p.format and p.format.codes == codes
+    }
+    return replace(graph, parameters=graph.parameters | recoded)
 
 
 @cache

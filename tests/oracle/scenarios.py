@@ -7,7 +7,7 @@ from megac.ir.graph import Format, Heads
 from megac.ir.index import IDENTITY, Index
 from megac.ir.ops import Attention, Map, Split
 from megac.ir.schedule import Ring, Signal, Wait, Weight
-from tests.oracle.edit import silenced, with_arena, with_buffer, with_op, with_tasks, with_weight
+from tests.oracle.edit import routed, silenced, with_arena, with_buffer, with_op, with_tasks, with_weight
 from tests.oracle.graphs import (
     EXPERTS,
     MIXED,
@@ -229,22 +229,31 @@ def coded(form, *tiles, shape=(32, 128), **changes):
     return with_weight(schedule, "experts", packed=False, format=form)
 
 
-def coded_pair(first, second):
-    schedule = coded(first, matrices=("experts", "second"))
-    return replace(schedule, weights=(*schedule.weights, replace(schedule.weights[-1], name="second", format=second)))
+def coded_pair(first, second, second_width=128, width=128):
+    schedule = coded(first, shape=(32, width), columns=width, matrices=("experts", "second"))
+    added = replace(schedule.weights[-1], name="second", shape=(32, second_width), format=second)
+    return replace(schedule, weights=(*schedule.weights, added))
 
 
 def coded_embedding():
     return with_weight(lowering("llama", 2, True), "weight0", format=Format("int8", 0, False))
 
 
-def coded_experts(form, axis, rows=2 * MIXED):
-    """Each expert has so many rows."""
-    return with_weight(quantise_experts(mixing(axis=axis), form), "experts", shape=(EXPERTS, rows, 128))
+def coded_experts(form, axis, rows=2 * MIXED, columns=128):
+    """Each expert has so many rows and columns."""
+    schedule = quantise_experts(mixing(axis=axis), form)
+    ((place, op),) = routed(schedule)
+    schedule = with_op(schedule, place, op, columns=op.columns // 128 * columns)
+    return with_weight(schedule, "experts", shape=(EXPERTS, rows, columns))
+
+
+def staged_wide(form, columns, slots):
+    """The ring's chunk is 1,024 columns."""
+    return replace(coded(form, shape=(32, columns), columns=columns), ring=Ring(slots, 2, 1024))
 
 
 def held_back_by_codes(form):
-    """As `held_back`, with one product of 32 rows before the mixture. In int4 that takes one slot, and in int8 two."""
+    """As `held_back`, with one product of 32 rows before the mixture. In 4 bits that takes one slot, and else two."""
     plain = replace(mixture("b"), experts=None, matrices=("codes",), rows=32, output="other")
     schedule = chain(fill("b", 0), route(), phase(2, (plain, [(1, 0, 32)])), mix())
     schedule = with_arena(with_buffer(schedule, "other", offset=1024, size=32), words=2048)

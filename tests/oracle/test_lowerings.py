@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from megac.schedule.knobs import Variant
+from megac.validator.certify import validate
 from tests.oracle.accesses import kernel_of
-from tests.oracle.edit import FORMATS, declared, quantised, with_tasks
+from tests.oracle.edit import FORMATS, LOSSLESS, MXFP4, ORDERED, declared, quantised, with_tasks
 from tests.oracle.explore import Effort, judge
 from tests.oracle.lowerings import BUNDLES, MIXTURES, MODELS, PLAIN, TURNED, lowering
 
@@ -32,6 +33,14 @@ def test_passes_a_real_lowering_with_bundles(name, batch, bundle):
 def test_passes_a_real_quantised_lowering(name, form):
     schedule = lowering(name, 3, True, 1, PLAIN, form)
     assert form in {weight.format for weight in quantised(schedule)} and judge(schedule).kind is None
+
+
+@pytest.mark.parametrize("form", [LOSSLESS, MXFP4, ORDERED], ids=str)
+@pytest.mark.parametrize("name", ["wide", "experts"])
+def test_passes_real_codes_with_several_rows(name, form):
+    schedule = lowering(name, 3, True, 1, Variant(4), form, chunk=1024)
+    assert form in {weight.format for weight in quantised(schedule)}
+    assert not validate(schedule) and judge(schedule, Effort(states=0, random_runs=1)).kind is None
 
 
 @pytest.mark.parametrize("name", MIXTURES)

@@ -12,7 +12,7 @@ from megac.ir.graph import Format
 from megac.ir.index import Index
 from megac.ir.ops import Experts, Split
 from megac.ir.schedule import Ring, Signal, Wait
-from tests.oracle.edit import guarded, with_arena, with_buffer, with_tasks, with_weight
+from tests.oracle.edit import LOSSLESS, MXFP4, ORDERED, guarded, with_arena, with_buffer, with_tasks, with_weight
 from tests.oracle.explore import Effort, judge
 from tests.oracle.failure import FORM, ORDER
 from tests.oracle.graphs import (
@@ -62,6 +62,7 @@ from tests.oracle.scenarios import (
     route,
     sampling,
     splitting,
+    staged_wide,
     uncleared_lead,
     uncleared_partials,
     unseen_query,
@@ -84,7 +85,8 @@ BROKEN = [
     ("miscoded", lambda: coded(INT8, (0, 0, 4), (1, 4, MIXED))),
     ("miscoded", lambda: coded(INT4, (0, 0, 8), (1, 8, MIXED))),
     ("miscoded", lambda: coded(INT4, first_rows=(8,))),
-    ("miscoded", lambda: coded(INT4, shape=(32, 256))),
+    ("ring", lambda: coded(INT4, shape=(32, 256))),
+    ("miscoded", lambda: coded_pair(INT4, INT4, 1152, 1024)),
     ("miscoded", lambda: coded(Format("int8", 48, False))),
     ("miscoded", lambda: coded(Format("int8", 8, False))),
     ("miscoded", lambda: coded(Format("fp8", 0, True))),
@@ -93,6 +95,24 @@ BROKEN = [
     ("miscoded", lambda: coded_pair(INT8, None)),
     ("miscoded", lambda: coded_experts(INT4, "columns", rows=24)),
     ("miscoded", coded_embedding),
+    ("miscoded", lambda: coded(LOSSLESS, (0, 0, 4), (1, 4, MIXED))),
+    ("miscoded", lambda: coded(replace(LOSSLESS, group=32))),
+    ("miscoded", lambda: coded(replace(LOSSLESS, zeros=True))),
+    ("miscoded", lambda: coded(replace(LOSSLESS, ordered=True))),
+    ("miscoded", lambda: coded_pair(LOSSLESS, None)),
+    ("miscoded", lambda: coded_pair(LOSSLESS, LOSSLESS, 144)),
+    ("miscoded", lambda: coded_experts(LOSSLESS, "columns", rows=20)),
+    ("straddle", lambda: coded_experts(LOSSLESS, "columns", columns=192)),
+    ("miscoded", lambda: coded(MXFP4, (0, 0, 8), (1, 8, MIXED))),
+    ("miscoded", lambda: coded(replace(MXFP4, group=64))),
+    ("miscoded", lambda: coded(replace(MXFP4, group=0))),
+    ("miscoded", lambda: coded(replace(MXFP4, zeros=True))),
+    ("straddle", lambda: coded_experts(MXFP4, "rows")),
+    ("stale-route", lambda: held_back_by_codes(MXFP4)),
+    ("miscoded", lambda: coded(ORDERED, shape=(32, 160), columns=144)),
+    ("miscoded", lambda: coded_pair(ORDERED, replace(ORDERED, ordered=False))),
+    ("bounds", lambda: coded_experts(ORDERED, "columns")),
+    ("resources", lambda: staged_wide(ORDERED, 16384, 8)),
     ("straddle", lambda: coded_experts(INT4, "rows")),
     ("straddle", lambda: with_weight(mixing(axis="columns"), "experts", format=INT8, shape=(EXPERTS, 32, 48))),
     ("bounds", lambda: coded(INT8, shape=(32, 136), columns=136)),
@@ -279,11 +299,24 @@ SAFE_REWRITES_AND_CODES = {
     "int8": lambda: coded(INT8, (0, 0, 8), (1, 8, MIXED), first_rows=(8,)),
     "int4": lambda: coded(INT4, first_rows=(16,)),
     "ragged-rows": lambda: coded(INT4, shape=(20, 144), columns=144),
-    "one-scale-a-row": lambda: coded(INT8, shape=(32, 256)),
+    "one-scale-a-row": lambda: coded_pair(INT8, INT8, 1152, 1024),
+    "wider-weight": lambda: coded(INT4, shape=(32, 1152), columns=1024),
     "pair": lambda: coded_pair(INT4, INT4),
     "experts-by-rows": lambda: coded_experts(INT8, "rows"),
     "experts-by-columns": lambda: coded_experts(INT4, "columns"),
     "full-ring": lambda: held_back_by_codes(INT8),
+    "lossless": lambda: coded(LOSSLESS, (0, 0, 8), (1, 8, MIXED), first_rows=(8,)),
+    "lossless-has-no-map": lambda: coded(LOSSLESS, shape=(20, 272), columns=128),
+    "lossless-experts-by-rows": lambda: coded_experts(LOSSLESS, "rows", columns=192),
+    "lossless-experts-by-columns": lambda: coded_experts(LOSSLESS, "columns", columns=384),
+    "lossless-fills-the-ring": lambda: held_back_by_codes(LOSSLESS),
+    "lossless-has-no-scales": lambda: staged_wide(LOSSLESS, 128, 13),
+    "mxfp4-scales-are-bytes": lambda: staged_wide(MXFP4, 128, 12),
+    "mxfp4-scales-fill-slots": lambda: coded_pair(MXFP4, MXFP4, 1280, 1152),
+    "mxfp4-experts": lambda: coded_experts(MXFP4, "columns", columns=384),
+    "ordered": lambda: coded_pair(ORDERED, ORDERED),
+    "ordered-in-two-chunks": lambda: staged_wide(ORDERED, 17408, 8),
+    "unordered-in-small-chunks": lambda: staged_wide(replace(ORDERED, ordered=False), 16384, 8),
 }
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from megac.ir.ops import Product
-from tests.oracle.edit import FORMATS, ops_of, with_op, with_weight
+from tests.oracle.edit import FORMATS, LOSSLESS, MXFP4, ops_of, with_op, with_weight
 from tests.oracle.mutations.pick import change_op, with_edge
 
 
@@ -23,14 +23,16 @@ def quantise_weight(schedule, rng):
 
 
 def change_format(schedule, rng):
-    """A product's matrices get other codes, groups or zero points, or are packed."""
+    """A product's matrices get other codes, groups, zero points or order, or are packed."""
     if not (found := _quantised(schedule, rng)):
         return schedule
     _, op, weight = found
     changes = (
-        {"format": replace(weight.format, codes=rng.choice(("int8", "int4", "int4", "fp8")))},
-        {"format": replace(weight.format, group=rng.choice((0, 8, 16, 48, 64, 256)))},
+        {"format": replace(weight.format, codes=rng.choice(("int8", "int4", "int4", "fp8", "mxfp4", "lossless")))},
+        {"format": rng.choice((LOSSLESS, MXFP4))},
+        {"format": replace(weight.format, group=rng.choice((0, 8, 16, 32, 48, 64, 256)))},
         {"format": replace(weight.format, zeros=not weight.format.zeros)},
+        {"format": replace(weight.format, ordered=not weight.format.ordered)},
         {"packed": True},
     )
     change = rng.choice(changes)
@@ -40,7 +42,7 @@ def change_format(schedule, rng):
 
 
 def shift_unit(schedule, rng):
-    """Two tasks meet at another row. Half a unit of int4 is a whole one of the other formats."""
+    """Two tasks meet at another row. Half a unit of 4-bit codes is a whole one of the other formats."""
     if not (found := _quantised(schedule, rng)):
         return schedule
     place, op, _ = found
@@ -68,11 +70,25 @@ def grow_codes(schedule, rng):
     return change_op(schedule, rng, place, op, columns=op.columns + more_columns)
 
 
+def resize_codes(schedule, rng):
+    """The matrices, or the last alone, get another width, and the product follows. Two lossless strips are a record."""
+    if not (found := _quantised(schedule, rng)):
+        return schedule
+    place, op, weight = found
+    *sides, columns = weight.shape
+    width = max(16, columns + rng.choice((-64, -64, -16, 64, 64, 128, 1024)))
+    if len(op.matrices) == 2 and rng.random() < 0.3:
+        return with_weight(schedule, op.matrices[-1], shape=(*sides, width))
+    for name in op.matrices:
+        schedule = with_weight(schedule, name, shape=(*sides, width))
+    return change_op(schedule, rng, place, op, columns=max(1, op.columns // columns) * width)
+
+
 def crowd_scales(schedule, rng):
     """The scales beside each slot grow, in a ring that may have been full."""
-    for weight in (weight for weight in schedule.weights if weight.format):
+    for weight in (w for w in schedule.weights if w.format and w.format.codes not in ("lossless", "mxfp4")):
         schedule = with_weight(schedule, weight.name, format=replace(weight.format, group=16))
     return replace(schedule, ring=replace(schedule.ring, slots=schedule.ring.slots - rng.randrange(4)))
 
 
-FORMAT_FORM = (quantise_weight, change_format, change_format, shift_unit, shift_unit, grow_codes, crowd_scales)
+FORMAT_FORM = (quantise_weight, *(change_format, shift_unit, resize_codes) * 2, grow_codes, crowd_scales)
