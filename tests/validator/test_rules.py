@@ -19,7 +19,9 @@ from megac.ir.schedule import Cache, Phase, Region, Signal, Task, Wait
 from megac.schedule.knobs import Variant
 from megac.validator import certify, races
 from tests import tiny
-from tests.oracle.edit import ops_of, with_op
+from tests.oracle.edit import LOSSLESS, MXFP4, ORDERED, ops_of, with_op
+from tests.oracle.lowerings import PLAIN, lowering
+from tests.oracle.scenarios import staged_wide
 from tests.validator import test_speculation
 from tests.validator.build import edit, phase, schedule, tiles, work
 
@@ -30,16 +32,15 @@ MIXED = "stages.1.phases.4.ops.-1."  # gemma's attention
 HEAD, CHOOSE = "stages.2.phases.0.", "stages.2.phases.1."
 
 
+def with_edits(result, edits):
+    for path, change in zip(edits[::2], edits[1::2], strict=True):
+        result = edit(result, path, change)
+    return result
+
+
 def llama(*edits, variant=None, name="llama", **knobs):
     """Builds the tiny Llama's schedule, with (path, change) edits."""
-
-    def make():
-        result = tiny.lowered(name, sms=4, variant=variant, **knobs).schedule
-        for path, change in zip(edits[::2], edits[1::2], strict=True):
-            result = edit(result, path, change)
-        return result
-
-    return make
+    return lambda: with_edits(tiny.lowered(name, sms=4, variant=variant, **knobs).schedule, edits)
 
 
 def sampling(*edits):
@@ -78,6 +79,35 @@ def split(*edits):
 
 def bundled(*edits):
     return llama(*edits, variant=Variant(4), split_step=16, splits=2, bundle=2)
+
+
+def in_format(form, *edits, name="llama", sides=2):
+    """The matrices with so many sides have this format, and any others are in int8."""
+
+    def recode(weight):
+        return replace(weight, format=form) if weight.format and len(weight.shape) == sides else weight
+
+    return llama("weights.*", recode, *edits, name=name, quantize="int8")
+
+
+def coded(form, *edits, name="llama"):
+    """As the scheduler tiles that format."""
+    return lambda: with_edits(lowering(name, 4, True, None, PLAIN, form), edits)
+
+
+def lossless_experts(columns):
+    """The down projection takes so many columns of each of three experts."""
+
+    def narrow(weight):
+        return replace(weight, shape=(40, 64, columns)) if weight.shape == (40, 64, 256) else weight
+
+    return coded(LOSSLESS, "weights.*", narrow, DOWN + "ops.0.columns", 3 * columns, name="experts")
+
+
+def with_one_order(weights):
+    """The up projection loses its order, and the gate keeps its own."""
+    (up,) = (weight for weight in weights if "up_proj" in weight.tensors[0])
+    return tuple(replace(w, format=replace(w.format, ordered=False)) if w is up else w for w in weights)
 
 
 def attention_after_the_head():
@@ -166,6 +196,21 @@ CASES = [
     ("packing", "whole units", llama(OUT + "tasks.0.stop", 8, OUT + "tasks.1.start", 8, quantize="int4")),
     ("shapes", "in a known format", llama("weights.-1.format.group", 48, quantize="int8")),
     ("shapes", "in a known format", llama("weights.0.format", Format("int8", 0, False))),
+    ("shapes", "in a known format", in_format(replace(LOSSLESS, group=128))),
+    ("shapes", "in a known format", in_format(replace(LOSSLESS, zeros=True))),
+    ("shapes", "in a known format", in_format(replace(LOSSLESS, ordered=True))),
+    ("shapes", "in a known format", in_format(replace(MXFP4, group=0))),
+    ("shapes", "in a known format", in_format(replace(MXFP4, group=128))),
+    ("shapes", "in a known format", in_format(replace(MXFP4, zeros=True))),
+    ("shapes", "in a known format", in_format(replace(MXFP4, ordered=True))),
+    ("shapes", "in a known format", in_format(Format("fp8", 128, True))),
+    ("shapes", "in a known format", in_format(Format("fp8", 128, False, ordered=True))),
+    ("shapes", "in a known format", in_format(Format("int8", 32, False, ordered=True), name="experts", sides=3)),
+    ("shapes", "must be an unpacked matrix", coded(LOSSLESS, "weights.-1.packed", True)),
+    ("shapes", "two of one dtype and format", coded(ORDERED, "weights", with_one_order)),
+    ("packing", "whole units", coded(LOSSLESS, OUT + "tasks.0.stop", 4, OUT + "tasks.1.start", 4)),
+    ("packing", "whole units", in_format(MXFP4, OUT + "tasks.0.stop", 8, OUT + "tasks.1.start", 8)),
+    ("experts", "records of columns", lossless_experts(192)),  # which are three whole strips
     ("resources", "A round must have", llama("ring.round_dots", 16)),
     ("resources", "or not supported", llama("target.name", "old", "target.arch", 80)),
     ("packing", "whole units", llama(OUT + "tasks.0.stop", 4, OUT + "tasks.1.start", 4, packed=True)),
@@ -296,6 +341,29 @@ def test_refusal(rule, message, make):
 
 def test_a_rewrite_that_has_acquired_the_last_copies_is_accepted():
     assert not certify.validate(rewriting(fenced=True))
+
+
+@pytest.mark.parametrize("form", [LOSSLESS, MXFP4, ORDERED], ids=str)
+@pytest.mark.parametrize("name", ["llama", "experts"])
+def test_the_formats_that_those_cases_spoil_are_accepted(name, form):
+    sound = coded(form, name=name)()
+    assert form in {weight.format for weight in sound.weights} and not certify.validate(sound)
+
+
+@pytest.mark.parametrize(
+    ("form", "columns", "slots"),
+    [
+        (LOSSLESS, 128, 13),  # no scales
+        (MXFP4, 128, 12),  # a byte for each group
+        (replace(ORDERED, ordered=False), 16384, 10),
+        (ORDERED, 16384, 6),  # one row's input is staged whole
+        (ORDERED, 17408, 8),  # or in two equal chunks
+    ],
+    ids=str,
+)
+def test_a_format_leaves_room_for_so_many_slots(form, columns, slots):
+    assert not certify.validate(staged_wide(form, columns, slots))
+    assert [problem.rule for problem in certify.validate(staged_wide(form, columns, slots + 1))] == ["resources"]
 
 
 def test_a_schedule_too_large_to_order_is_refused_and_not_skipped(monkeypatch):
