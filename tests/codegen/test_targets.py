@@ -16,21 +16,25 @@ from megac.errors import UnsupportedModelError
 from megac.ir.target import MEMORY_BYTES, TARGETS
 from megac.measure.ceiling import read_source
 from megac.models import load
-from megac.models.load.quantised import quantised_model
+from megac.models.load.quantised import quantised_model, uses, with_parameters
 from megac.models.trace import trace
+from megac.quantise.coded import MXFP4, Coded
+from megac.quantise.lossless import LOSSLESS
 from megac.quantise.rounding import INT4
 from megac.runtime import driver
 from megac.runtime.cuda import checksum_source
 from megac.schedule.knobs import Variant
 from tests import real, tiny
+from tests.codegen import formats
+from tests.gpu import memcheck
 from tests.marks import slow
-from tests.twin.executor import TwinExecutor
+from tests.quantise.test_kernel import ORDERED
+from tests.twin.executor import TwinBackend, TwinExecutor
 
 ONE_OF_EACH = {target.arch: target for target in TARGETS.values()}
 
 
-@cache
-def graph_of(shape, quantize=None):
+def shell_of(shape):
     """The first layer of each kind, and two at least, have all the ops of the whole."""
     config = load.load_config(real.SHAPES / shape)
     text = vars(config.get_text_config(decoder=True))
@@ -38,9 +42,27 @@ def graph_of(shape, quantize=None):
     count = text["num_hidden_layers"] = max(2, 1 + max(map(kinds.index, kinds)))
     text |= {name: given[:count] for name, given in text.items() if name.endswith("layer_types") and given}
     text |= {"num_kv_shared_layers": 0} if "num_kv_shared_layers" in text else {}
-    shell = load.load_shell(config, None)
+    return load.load_shell(config, None)
+
+
+@cache
+def graph_of(shape, quantize=None):
+    shell = shell_of(shape)
     graph = trace(shell).graph
     return trace(quantised_model(shell, graph, quantize, None, torch.device("cpu"))).graph if quantize else graph
+
+
+def graph_in(shape, form):
+    """As in checkpoints, only experts are in MXFP4, and the head is not in activation order."""
+    if form == LOSSLESS:
+        return graph_of(shape, "lossless")
+    shell, part = shell_of(shape), ".experts." if form == MXFP4 else ".layers."
+    ways = {name: use for name, use in uses(graph_of(shape)).items() if part in name}
+
+    def make(name, weight):
+        return Coded.empty(form, ways[name], weight.shape, weight.dtype, weight.device) if name in ways else weight
+
+    return trace(with_parameters(shell, make, ways, torch.device("cpu"))).graph
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89, 90, 100, 120])
@@ -51,6 +73,35 @@ def test_the_kernels_compile_without_spills(arch):
     for text in (kernel, read_source(), checksum_source(8), prefill.render_dense(INT4, "bfloat16")):
         compiled = nvrtc.compile_source(text, arch)
         assert compiled.local_bytes == 0 and "warning" not in compiled.log
+
+
+@pytest.mark.parametrize(("arch", "rows"), [(80, 2), (86, 1), (89, 4), (90, 1), (100, 1), (120, 2)])
+@pytest.mark.slow
+def test_lossless_mxfp4_and_ordered_weights_compile_without_spills(arch, rows):
+    target = ONE_OF_EACH[arch]
+    lowered = tiny.lower(formats.all_formats(), "fast", target=target, variant=Variant(rows))
+    assert {weight.format for weight in lowered.schedule.weights} == {None, LOSSLESS, MXFP4, ORDERED}
+    multipliers = (prefill.Multiplier.fitting(tokens, target.shared_bytes).render() for tokens in (16, 32, 64, 128))
+    decoders = (prefill.render_dense(form, "bfloat16") for form in (LOSSLESS, MXFP4, ORDERED))
+    for text in (source.render(lowered.certified), *dict.fromkeys(multipliers), *decoders):
+        compiled = nvrtc.compile_source(text, arch)
+        assert compiled.local_bytes == 0 and "warning" not in compiled.log
+
+
+@pytest.mark.parametrize(
+    ("shape", "form"), [("llama-3.1-8b", LOSSLESS), ("gpt-oss-20b", MXFP4), ("llama-3.1-8b", ORDERED)], ids=str
+)
+@pytest.mark.slow
+def test_those_formats_do_not_spill_on_an_h100_at_real_widths(shape, form):
+    certified = Job(graph_in(shape, form), TARGETS["h100"], "fast", 1 << 15).planned({})
+    assert form in {weight.format for weight in certified.schedule.weights}
+    assert nvrtc.compile_source(source.render(certified), 90).local_bytes == 0
+
+
+@pytest.mark.slow
+def test_what_memcheck_runs_of_those_formats_keeps_in_bounds_on_the_twin():
+    tokens = memcheck.coded_weights("cpu", replace(TARGETS["h100"], name="small", sms=3), TwinExecutor, TwinBackend())
+    assert len(tokens) == 8
 
 
 def test_an_a100_holds_no_more_weights_than_its_registers_take():

@@ -2,14 +2,36 @@
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+
+import torch
 
 import megac
 from megac.measure.verify import greedy
+from megac.runtime.cuda import CudaBackend, CudaExecutor
+from megac.runtime.driver import device_target
+from megac.schedule.knobs import Variant
 from tests import tiny
+from tests.codegen import formats
 from tests.gpu.limits import keep_to_limits
 from tests.speculation import drafters
 from tests.speculation.targets import target
+
+
+def coded_weights(device, gpu, executor_of, backend):
+    """Lossless, MXFP4 and ordered weights in one kernel, and then the prefill's two ways to take a lossless matrix."""
+    model = formats.all_formats().to(device)
+    lowered = tiny.lower(model, "fast", 8, gpu, Variant(2))
+    tokens = lowered.check(executor_of(lowered.certified), [1, 2, 98], 8, tolerance=3e-2).tokens
+    head = model.lm_head.weight.stored()
+    x, y = (torch.ones(5, side, dtype=torch.bfloat16, device=device) for side in reversed(head.shape))
+    with backend.current():
+        backend.multiply(head, 0, x, y, x.new_empty(1 << 16))
+        assert torch.equal(backend.dense(head, x.new_empty(head.padded_size)), head.dense())
+    torch.testing.assert_close(y.float(), x.float() @ head.dense().float().T, rtol=2**-7, atol=1e-3)
+    return tokens
+
 
 if __name__ == "__main__":
     if sys.argv[1:]:
@@ -27,6 +49,8 @@ if __name__ == "__main__":
         prompts = [[k] * 32 + [compiled.config.vocab_size - 1] for k in range(batch)]
         print(name, greedy(compiled, prompts, 3, **settings).tolist())
         print(name, "as rows", greedy(compiled, [[*prompts[0][:28], 1, 2, 3]], 5, **settings).tolist())
+    cuda = torch.device("cuda", 0)
+    print("coded", coded_weights(cuda, device_target(cuda), partial(CudaExecutor, device=cuda), CudaBackend(cuda)))
     with tempfile.TemporaryDirectory() as folder:
         for kind, settings in ("ngram", sampling), ("eagle3", {}), ("dflash", {}):
             drafter = drafters.named(kind, model := target(), Path(folder, kind))

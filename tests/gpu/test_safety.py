@@ -22,6 +22,7 @@ from megac.runtime.request import Member, Request, Run
 from megac.schedule.knobs import Variant
 from megac.validator.certify import Certified
 from tests import real, rows, tiny
+from tests.codegen import formats
 from tests.gpu import edited
 from tests.validator.build import edit
 
@@ -37,6 +38,8 @@ def lower(model, **knobs):
 def soaked(name, llama):
     if name == "pythia-14m":
         return AutoModelForCausalLM.from_pretrained(real.PYTHIA).cuda()
+    if name == "lossless":
+        return formats.lossless_experts().cuda()
     return tiny.model(name).cuda() if name in tiny.CASES | tiny.NEWER_CASES else llama
 
 
@@ -95,16 +98,19 @@ def test_ctrl_c_stops_a_long_generation(llama, interruptible):
 
 @pytest.mark.alone
 @pytest.mark.parametrize(
-    ("name", "tokens"), [("pythia-14m", 1_000_000), ("llama-3.2-1b", 20_000), ("experts", 200_000), ("delta", 200_000)]
+    ("name", "tokens"),
+    [
+        ("pythia-14m", 1_000_000),
+        ("llama-3.2-1b", 20_000),
+        ("experts", 200_000),
+        ("delta", 200_000),
+        ("lossless", 100_000),
+    ],
 )
 def test_random_delays_change_no_bit(name, tokens, llama):
     model, split = soaked(name, llama), dict(split_above=150, split_step=32)  # so that the longer requests are split
-    lowered, fenced = lower(model, **split), lower(model, tagged=False, **split)
-    plain, delayed, with_fences = (
-        edited.executor(lowered),
-        edited.executor(lowered, edited.with_delays),
-        edited.executor(fenced),
-    )
+    lowered = lower(model, **split)
+    plain, delayed = edited.executor(lowered), edited.executor(lowered, edited.with_delays)
     requests = [([11 * k + 1, 7 * k + 2], 100 + 37 * k) for k in range(8)]
     expected = [lowered.decode(plain, *request) for request in requests]
 
@@ -114,7 +120,9 @@ def test_random_delays_change_no_bit(name, tokens, llama):
         assert torch.equal(decoded.logits.view(torch.int32), expected[k].logits.view(torch.int32))
         return len(decoded.logits)
 
-    assert all(check(with_fences, k) for k in range(len(requests)))
+    if name != "lossless":  # whose hand-overs are those of "experts"
+        with_fences = edited.executor(lower(model, tagged=False, **split))
+        assert all(check(with_fences, k) for k in range(len(requests)))
     done, launches, start = 0, 0, time.perf_counter()
     while done < SOAK * tokens:
         done, launches = done + check(delayed, launches % len(requests)), launches + 1
