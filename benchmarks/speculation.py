@@ -1,6 +1,6 @@
 """The tables of docs/speculation.md for one shape and one drafter, on random weights.
 
-python -m benchmarks.speculation benchmarks/shapes/qwen3-8b benchmarks/drafters/qwen3-8b-eagle3
+python -m benchmarks.speculation benchmarks/shapes/qwen3-8b benchmarks/drafters/qwen3-8b-eagle3 [QUANTIZE]
 """
 
 import sys
@@ -17,6 +17,7 @@ from megac.measure.ceiling import ceiling_seconds
 from megac.measure.verify import continuation, random_prompts, verify
 from megac.models import load
 from megac.models.drafters.chosen import RandomWeights
+from megac.models.load.prepare import placed
 
 CONTEXT, SPAN, LONG_SPAN = 128, 128, 256
 
@@ -63,13 +64,14 @@ def measure(plain: Any, drafted: Any) -> None:
     beside_plain("a random prompt", plain, drafted, prompt, SPAN)
 
 
-def main(shape: str, name: str) -> None:
+def main(shape: str, name: str, quantize: str | None = None) -> None:
     model = load.load_random(load.load_config(shape), None, torch.device("cuda")).requires_grad_(False)
+    model = placed(model, model.device, None, quantize)
     drafter: Any = name if name == "ngram" else RandomWeights(load.Source(name))
     plain, drafted = megac.compile(model), megac.compile(model, drafter=drafter)
     print(shape, "with", name, "on", torch.cuda.get_device_name())
     measure(plain, drafted)
-    if name == "ngram":
+    if name == "ngram" and not quantize:
         all_kept(plain, drafted)
 
 

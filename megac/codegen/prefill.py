@@ -9,15 +9,18 @@ from megac.codegen.source import fill
 from megac.ir import block
 from megac.ir.expr import Expr, Load, loads, totals
 from megac.ir.graph import DType, Format, Parameter
+from megac.ir.target import Target
 
 DENSE_NAME = "megac_dense"
 KERNEL_NAME = "megac_formula"
 MULTIPLY_NAME, ADD_SPLITS_NAME = "megac_multiply", "megac_add_splits"
 THREADS = 256
 BLOCK_UNITS = 16  # of a lossless matrix, that one block multiplies
+MULTIPLY_THREADS = 384
 
+_MOST_STAGED = 192 << 10  # bytes. The L1 cache gets the rest of the SM's memory, and copies are slower with less of it.
 _GEOMETRY = {"THREADS": THREADS} | {
-    name: getattr(block, name) for name in ("UNIT_ROWS", "RECORD_COLUMNS", "RECORD_BYTES")
+    name: getattr(block, name) for name in ("UNIT_ROWS", "STRIP_BYTES", "RECORD_COLUMNS", "RECORD_BYTES")
 }
 
 
@@ -87,23 +90,33 @@ class Multiplier:
 
     tokens: int
     stages: int
+    bulk_copies: bool
 
     @staticmethod
-    def fitting(tokens: int, shared_bytes: int) -> "Multiplier":
+    def fitting(tokens: int, target: Target) -> "Multiplier":
         """The smallest that takes all the tokens in one block, or else the largest that has room for two stages."""
-        sizes = [size for size in (16, 32, 64, 128) if Multiplier(size, 2).shared_bytes <= shared_bytes]
+        sizes = [size for size in (16, 32, 64, 128) if 2 * _stage_bytes(size) <= target.shared_bytes]
         size = next((size for size in sizes if size >= tokens), sizes[-1])
-        return Multiplier(size, min(4, shared_bytes // Multiplier(size, 1).shared_bytes))
+        stages = min(4, min(target.shared_bytes, _MOST_STAGED) // _stage_bytes(size))
+        return Multiplier(size, stages, target.bulk_copies)
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (BLOCK_UNITS * block.RECORD_BYTES + 2 * self.tokens * (block.RECORD_COLUMNS + 8) + 16)
+        return self.stages * _stage_bytes(self.tokens)
 
     def render(self) -> str:
         own = {
+            "THREADS": MULTIPLY_THREADS,
             "BLOCK_UNITS": BLOCK_UNITS,
             "TOKENS": self.tokens,
             "STAGES": self.stages,
             "SHARED_BYTES": self.shared_bytes,
         }
-        return fill("prefill/multiply.cu.j2", constants=_GEOMETRY | own, argument=MultiplyLaunch.declaration)
+        argument = MultiplyLaunch.declaration
+        return fill(
+            "prefill/multiply.cu.j2", constants=_GEOMETRY | own, bulk_copies=self.bulk_copies, argument=argument
+        )
+
+
+def _stage_bytes(tokens: int) -> int:
+    return BLOCK_UNITS * block.RECORD_BYTES + 2 * tokens * block.RECORD_COLUMNS + 128

@@ -95,7 +95,8 @@ def read_prompt(
         )
     if mask.shape[1] <= past:
         raise InputError(f"past_key_values holds {past} tokens and input_ids {width}. Give at least one new token.")
-    rows = [[UNKNOWN] * past + row[past - mask.shape[1] :] for row in rows]
+    if past:
+        rows = [[UNKNOWN] * past + row[past - mask.shape[1] :] for row in rows]
     if not mask.all():
         rows = [list(compress(row, kept)) for row, kept in zip(rows, mask.tolist(), strict=True)]
     if not all(rows):

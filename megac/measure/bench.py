@@ -77,7 +77,7 @@ def bench(
         progress("timing")
         steps = {"ceiling": ceiling_seconds(size, model.device)}
         steps |= first_token.medians(
-            {name: partial(_step_seconds, model, prompts, s, SPAN) for name, s in variants.items()},
+            {name: partial(step_seconds, model, prompts, s, SPAN) for name, s in variants.items()},
             3 if brief else 7,
             warm=1,
         )
@@ -88,7 +88,7 @@ def bench(
                 "transformers": _eager_seconds(original, prompts),
             }
         if baselines and compiled:
-            static = partial(_step_seconds, original, prompts, {"cache_implementation": "static"}, SPAN)
+            static = partial(step_seconds, original, prompts, {"cache_implementation": "static"}, SPAN)
             steps |= first_token.medians({"transformers, compiled": static}, 3, warm=1)
         has_room = context + SPAN < schedule.max_context
         if not brief and batch == 1 and has_room and engine_of(model).fits_most_rows(False, context):
@@ -126,14 +126,14 @@ def call_seconds(model: PreTrainedModel, prompts: Rows, new_tokens: int, **setti
     return time.perf_counter() - start
 
 
-def _step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any], span: int) -> float:
+def step_seconds(model: PreTrainedModel, prompts: Rows, settings: dict[str, Any], span: int) -> float:
     """Wall time a step: a call that makes span + 1 tokens, less one that makes 1, so that the prompt cancels."""
     return (call_seconds(model, prompts, span + 1, **settings) - call_seconds(model, prompts, 1, **settings)) / span
 
 
 def _eager_seconds(model: PreTrainedModel, prompts: Rows) -> float:
     """The warm-up must cover every length, since torch's attention makes a plan for each."""
-    return first_token.medians({"": partial(_step_seconds, model, prompts, {}, _EAGER_SPAN)}, 1, warm=1)[""]
+    return first_token.medians({"": partial(step_seconds, model, prompts, {}, _EAGER_SPAN)}, 1, warm=1)[""]
 
 
 @torch.no_grad()

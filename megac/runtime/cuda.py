@@ -70,15 +70,13 @@ class CudaBackend:
         return values
 
     def multiply(self, matrix: Coded, first: int, x: torch.Tensor, y: torch.Tensor, room: torch.Tensor) -> None:
-        kind = prefill.Multiplier.fitting(len(x), self.target.shared_bytes)
+        kind = prefill.Multiplier.fitting(len(x), self.target)
         argument, launches = multiply_launches(kind, self.target.sms, matrix, first, x, y, room)
         for name, blocks in launches.items():
             if (kind, name) not in self.multipliers:
-                cubin, shared_bytes = (
-                    cache.build(kind.render(), self.target.arch).cubin,
-                    kind.shared_bytes * (name == prefill.MULTIPLY_NAME),
-                )
-                self.multipliers[kind, name] = driver.Kernel(cubin, name, prefill.THREADS, shared_bytes, self.device)
+                cubin = cache.build(kind.render(), self.target.arch).cubin
+                shared = kind.shared_bytes * (name == prefill.MULTIPLY_NAME)
+                self.multipliers[kind, name] = driver.Kernel(cubin, name, prefill.MULTIPLY_THREADS, shared, self.device)
             self.multipliers[kind, name].launch(blocks, argument)
 
     def checksum(self, spans: Spans) -> torch.Tensor:

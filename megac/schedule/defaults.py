@@ -4,12 +4,14 @@ from dataclasses import replace
 
 from megac.ir import block
 from megac.ir.ops import Product
+from megac.ir.schedule import Precision
 from megac.ir.target import Target
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.roll import Program
 
 _HELD = 6  # slots
 _LARGE_PHASE = 16  # slots for each SM
+_ROOMY_BYTES = 200 << 10  # of shared memory
 
 
 def _most_held(program: Program, target: Target) -> int:
@@ -19,7 +21,16 @@ def _most_held(program: Program, target: Target) -> int:
     return _HELD if target.bulk_copies else 4
 
 
-def with_defaults(knobs: Knobs, program: Program, target: Target, variant: Variant) -> Knobs:
+def _queue(target: Target, slots_a_phase: float, balanced: bool, alone: bool) -> tuple[int, int]:
+    """`in_flight` and `ahead`. With bulk copies and enough to read, SMs that read ahead yield to those that lag."""
+    if target.bulk_copies and slots_a_phase >= _LARGE_PHASE:
+        return 6 if alone else 4, 2
+    if target.bulk_copies and slots_a_phase >= 1 and alone:
+        return 4, 2
+    return 3 if alone and not balanced else 2, 0
+
+
+def with_defaults(knobs: Knobs, program: Program, target: Target, precision: Precision, variant: Variant) -> Knobs:
     sms = knobs.sms or target.sms
     weights = {weight.name: weight for weight in program.weights}
     layer = max(program.stages, key=lambda stage: stage.repeat * len(stage.phases)).phases
@@ -33,13 +44,18 @@ def with_defaults(knobs: Knobs, program: Program, target: Target, variant: Varia
     # Here hand-overs and weights take about as long, so a shallow queue and full slots pay.
     balanced, alone = 1 <= slots_a_phase < 4 and (all_held or int4), variant.batch == 1
     held = _HELD // 2 if int4 and not balanced else _HELD  # a slot of int4 takes twice the code to multiply
-    # The SMs that read ahead yield to those that lag. That is measured with bulk copies of unquantised weights.
-    large = slots_a_phase >= _LARGE_PHASE
-    plain = target.bulk_copies and not any(weight.format for weight in program.weights)
-    yields = plain and (large or (alone and slots_a_phase >= 1))
+    in_flight, ahead = _queue(target, slots_a_phase, balanced, alone)
+    if any(weight.format and weight.format.lossless for weight in program.weights):  # which fill 3/4 of a slot
+        in_flight, ahead = round(in_flight * 4 / 3), round(ahead * 4 / 3)
+    # Several rows of 8-bit codes are bound by staging their input, so there fewer chunks are worth a shorter ring.
+    has_room = precision == "fast" and target.shared_bytes >= _ROOMY_BYTES
+    bytewide = any(weight.column_bytes == 1 for weight in program.weights) and not int4
     rules = {
-        "in_flight": (6 if large and alone else 4) if yields else 2 if balanced or not alone else 3,
-        "ahead": 2 if yields else 0,
+        "in_flight": in_flight,
+        "ahead": ahead,
+        "chunk": 2 * block.CHUNK_STEP
+        if bytewide and has_room and not alone and 2 * slots_a_phase >= _LARGE_PHASE
+        else None,
         "rows": 2 * block.UNIT_ROWS if balanced else block.UNIT_ROWS,
         "early": 2 if alone else 1,
         "early_attention": 9 if alone else 0,

@@ -37,7 +37,7 @@ def plan(
     program = roll(phases, graph, _may_skip(phases))
     sampler = _add_sampler(program.stages[-1].phases, variant.batch) if variant.samples else None
 
-    knobs = with_defaults(knobs, program, target, variant)
+    knobs = with_defaults(knobs, program, target, precision, variant)
     units = {weight.name: block.unit_rows(weight) for weight in program.weights}
     splitter = Splitter(knobs, sms, variant.batch, max_context, cached, target.shared_bytes)
 

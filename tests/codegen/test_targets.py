@@ -81,7 +81,7 @@ def test_lossless_mxfp4_and_ordered_weights_compile_without_spills(arch, rows):
     target = ONE_OF_EACH[arch]
     lowered = tiny.lower(formats.all_formats(), "fast", target=target, variant=Variant(rows))
     assert {weight.format for weight in lowered.schedule.weights} == {None, LOSSLESS, MXFP4, ORDERED}
-    multipliers = (prefill.Multiplier.fitting(tokens, target.shared_bytes).render() for tokens in (16, 32, 64, 128))
+    multipliers = (prefill.Multiplier.fitting(tokens, target).render() for tokens in (16, 32, 64, 128))
     decoders = (prefill.render_dense(form, "bfloat16") for form in (LOSSLESS, MXFP4, ORDERED))
     for text in (source.render(lowered.certified), *dict.fromkeys(multipliers), *decoders):
         compiled = nvrtc.compile_source(text, arch)

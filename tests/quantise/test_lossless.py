@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -151,9 +152,13 @@ def test_the_kernel_gives_the_logits_of_the_original(name, knobs, device, always
     assert name != "wide" or torch.equal(found, logits(original))
 
 
-@pytest.mark.parametrize(("tokens", "rows", "columns"), [(5, 21, 200), (16, 136, 1040), slow(130, 40, 144)])
-def test_a_short_prompt_is_multiplied_without_unpacking(tokens, rows, columns, device):
+@pytest.mark.parametrize(
+    ("tokens", "rows", "columns", "bulk_copies"),
+    [(5, 21, 200, False), (16, 136, 1040, True), slow(130, 40, 144, True), slow(40, 1100, 700, False)],
+)
+def test_a_short_prompt_is_multiplied_without_unpacking(tokens, rows, columns, bulk_copies, device):
     weight, backend = with_outliers(gaussian(rows + 8, columns)).to(device), backend_on(device)
+    backend.target = replace(backend.target, bulk_copies=bulk_copies and backend.target.bulk_copies)
     packed = lossless(weight, Use(), weight.device).stored()
     x, y = gaussian(tokens, packed.shape[1]).to(device), weight.new_empty(tokens, rows)
     x[:, columns:] = 0

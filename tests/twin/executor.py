@@ -150,6 +150,8 @@ class TwinSpeculator(KernelSpeculator):
 
 
 class TwinBackend(CpuBackend):
+    target = TARGETS["h100"]  # of the prefill's kernels
+
     def speculator(self, certified):
         return TwinSpeculator(certified)
 
@@ -163,7 +165,7 @@ class TwinBackend(CpuBackend):
         return values
 
     def multiply(self, matrix, first, x, y, room):
-        kind = prefill.Multiplier.fitting(len(x), TARGETS["h100"].shared_bytes)
+        kind = prefill.Multiplier.fitting(len(x), self.target)
         argument, launches = multiply_launches(kind, 8, matrix, first, x, y, room)
         for name, blocks in launches.items():
             run(build(kind.render(), name), argument, blocks, kind.shared_bytes, [*tensors_of(matrix), x], 0)

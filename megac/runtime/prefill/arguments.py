@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from megac.codegen.arguments import DenseLaunch, MultiplyLaunch, formula_launch
-from megac.codegen.prefill import ADD_SPLITS_NAME, BLOCK_UNITS, MULTIPLY_NAME, THREADS, Multiplier
+from megac.codegen.prefill import ADD_SPLITS_NAME, BLOCK_UNITS, MULTIPLY_NAME, MULTIPLY_THREADS, Multiplier
 from megac.ir import block
 from megac.quantise.coded import Coded
 
-_LEAST_SPLIT = 4  # records
+_LEAST_SPLIT = 2  # records
 
 
 def dense_argument(matrix: Coded, room: torch.Tensor) -> tuple[Any, torch.Tensor]:
@@ -33,7 +33,9 @@ def multiply_launches(
     tiles = -(-rows // (BLOCK_UNITS * block.UNIT_ROWS)) * -(-tokens // kernel.tokens)
     splits = max(1, min(sms // tiles, records.shape[1] // _LEAST_SPLIT, room.nbytes // (4 * y.numel())))
     pointers = (tensor.data_ptr() for tensor in (records, matrix.scales, x, y, room))
-    blocks = {MULTIPLY_NAME: tiles * splits} | ({ADD_SPLITS_NAME: -(-y.numel() // THREADS)} if splits > 1 else {})
+    blocks = {MULTIPLY_NAME: tiles * splits}
+    if splits > 1:
+        blocks[ADD_SPLITS_NAME] = -(-y.numel() // MULTIPLY_THREADS)
     return MultiplyLaunch(*pointers, tokens, rows, x.shape[1], splits), blocks
 
 

@@ -169,16 +169,23 @@ struct Consumer : Role {
   // Every warp takes every slot of the ring, in order.
   DEVICE void await_slot() { await(cursor); }
   DEVICE void free_slot() {
-    sync_warp();
-    if (lane == 0) barrier_arrive(&shared.empty[cursor.slot]);
+    const int zero = after_loads();
+    if (lane == 0) barrier_arrive(&shared.empty[cursor.slot] + zero);
     cursor.advance();
   }
   // The same for up to SLOTS at once, with a lane for each.
   DEVICE void await_slots(int count) { await(cursor.ahead(lesser(lane, count - 1))), sync_warp(); }
   DEVICE void free_slots(int count) {
-    sync_warp();
-    if (lane < count) barrier_arrive(&shared.empty[cursor.ahead(lane).slot]);
+    const int zero = after_loads();
+    if (lane < count) barrier_arrive(&shared.empty[cursor.ahead(lane).slot] + zero);
     cursor = cursor.ahead(count);
+  }
+  // An arrival can overtake the warp's loads from the slot, and so can the bulk copy that it lets in. Loads from shared
+  // memory return in order, so an arrival whose address needs a later load cannot. A proxy fence would do too, but it
+  // also waits for the loads from global memory that the multiplying is meant to hide.
+  DEVICE int after_loads() const {
+    sync_warp();
+    return BULK_COPIES ? *(volatile int*)&shared.tasks[0].zero : 0;
   }
   DEVICE void await(Cursor at) {
     timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[at.slot], at.lap); }, pause); });

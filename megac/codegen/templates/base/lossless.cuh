@@ -24,28 +24,34 @@ struct Lossless : bfloat16 {
         high[unit][j] = ((j % 2 ? word << 4 | word >> 28 : word) & 0x87878787) + bases;
       }
     }
-    // All lanes have the same patches. The votes tell the compiler so.
-    if (RARELY(!warp_all(!any))) {
-#pragma unroll
-      for (int unit = 0; unit < UNITS; unit++) patch(high[unit], patches[unit], own, [&] { return spills(unit); });
-    }
+    if (RARELY(!warp_all(!any))) patch(high, patches, any, own, spills);
 #pragma unroll
     for (int k = 0; k < 8 * UNITS; k++) pairs[k / 8][k % 8] = pick_bytes(low[k / 8].word[k % 8 / 2], high[k / 8][k % 8 / 2], k % 2 ? 0x7362 : 0x5140);
   }
 
-  template <class Spills> static DEVICE void patch(u32 (&high)[4], u64 patches, u32 own, Spills spills) {
-    if (warp_all(patches >> 63)) {
-      u32 flips[4] = {};
-      if (const u64 lines = spills()) load_constant4(flips, (const Quad*)lines + 64 * (u64)(u32)patches + own);
+  // All lanes have the same patches. The votes tell the compiler so.
+  template <int UNITS, class Spills> static DEVICE void patch(u32 (&high)[UNITS][4], u64 (&patches)[UNITS], u64 any, u32 own, Spills spills) {
+    if (RARELY(warp_all(any >> 63))) {
 #pragma unroll
-      for (int j = 0; j < 4; j++) high[j] ^= flips[j];
-      return;
+      for (int unit = 0; unit < UNITS; unit++) {
+        if (!warp_all(patches[unit] >> 63)) continue;
+        u32 flips[4] = {};
+        if (const u64 lines = spills(unit)) load_constant4(flips, (const Quad*)lines + 64 * (u64)(u32)patches[unit] + own);
+#pragma unroll
+        for (int j = 0; j < 4; j++) high[unit][j] ^= flips[j];
+        patches[unit] = 0;
+      }
     }
 #pragma unroll 1
-    for (; !warp_all(!patches); patches >>= 16) {
-      const u32 place = (u16)patches >> 4, flips = (patches & 15) << 3 << place % 4 * 8;
+    do {
+      any = 0;
 #pragma unroll
-      for (int j = 0; j < 4; j++) high[j] ^= place / 4 == 4 * own + j ? flips : 0;
-    }
+      for (int unit = 0; unit < UNITS; unit++) {
+        const u32 place = (u16)patches[unit] >> 4, flips = (patches[unit] & 15) << 3 << place % 4 * 8;
+#pragma unroll
+        for (int j = 0; j < 4; j++) high[unit][j] ^= place / 4 == 4 * own + j ? flips : 0;
+        any |= patches[unit] >>= 16;
+      }
+    } while (!warp_all(!any));
   }
 };

@@ -244,6 +244,10 @@ DEVICE u32 masked_or(u32 x, u32 mask, u32 others) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(others));
   return x;
 }
+DEVICE u32 pick_bits(u32 where_set, u32 where_clear, u32 mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(where_set) : "r"(where_clear), "r"(mask));
+  return where_set;
+}
 // Each nibble of `which` names one of the eight bytes, those of `low` first.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 which) { return __byte_perm(low, high, which); }
 DEVICE u32 fma_f16_pairs(u32 a, u32 b, u32 c) {

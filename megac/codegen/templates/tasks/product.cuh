@@ -62,15 +62,6 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
   };
 
   float scales[2] = {1, 1};
-  const auto multiply = [&](int round, int chunk) {
-#pragma unroll 1
-    for (int tile = round == start ? Op::HELD_TILES : 0; tile < tiles(round); tile++) {
-      if (EARLY_TILES && chunk == LAST_CHUNK) signal_before(round, tile);
-#pragma unroll 1
-      for (int batch_row = 0; Cut::has_tiles(c, batch_row); batch_row++) multiply_tile<Op>(c, chunk, scales, stop - round, tile, batch_row);
-    }
-  };
-
   if (Op::PICKS && start == stop) Op::wait(c);
   else {
     if constexpr (Cut::CHUNKS == 1) {
@@ -82,16 +73,21 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
     } else sum_early_totals<Op>(c, wait_and_fetch);
 #pragma unroll 1
     for (int round = start;; round += Cut::ROUND_ROWS) {
-      if constexpr (Cut::CHUNKS > 1) {
 #pragma unroll 1
-        for (int chunk = 0; chunk <= Cut::CHUNKS * Op::CHUNK; chunk += Op::CHUNK) {
+      for (int chunk = 0; chunk < Op::COLUMNS && !ALL_HELD; chunk += Op::CHUNK) {
+        if constexpr (Cut::CHUNKS > 1) {
           if constexpr (BATCH > 1) c.find_self();
-          const bool first = round == start && chunk == 0;
-          const auto ready = [&] { if (Op::EARLY_TOTALS == 0 && first) wait_and_fetch(); };
-          stage_chunk<Op>(c, chunk, round == start, scales, ready, [&] { if (chunk) multiply(round, chunk - Op::CHUNK); });
-          if (first) c.mark(FED), c.set_urgent(true);
+          const bool first = Op::EARLY_TOTALS == 0 && round == start && chunk == 0;
+          stage_chunk<Op>(c, chunk, round == start, scales, [&] { if (first) wait_and_fetch(); });
+          if (round == start && chunk == 0) c.mark(FED), c.set_urgent(true);
         }
-      } else if constexpr (!ALL_HELD) multiply(round, 0);
+#pragma unroll 1
+        for (int tile = round == start ? Op::HELD_TILES : 0; tile < tiles(round); tile++) {
+          if (EARLY_TILES && chunk == LAST_CHUNK) signal_before(round, tile);
+#pragma unroll 1
+          for (int batch_row = 0; Cut::has_tiles(c, batch_row); batch_row++) multiply_tile<Op>(c, chunk, scales, stop - round, tile, batch_row);
+        }
+      }
       finisher.settle(round);
       c.sync();
       if (Op::EARLY && !signalled && is_last(round)) Op::signal(c), signalled = true;

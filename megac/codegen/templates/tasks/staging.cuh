@@ -6,9 +6,6 @@ template <class Op> struct Stager {
   static constexpr int N = Op::CHUNK / CHUNK_STEP;  // loads of four columns that a thread makes for a row
   static constexpr bool SPLIT = ITEM == 2;  // for the tensor cores, into PARTS 16-bit numbers that sum to the fp32
 
-  // The next chunk's operands load while this one multiplies, if they leave that enough registers.
-  static constexpr bool PREFETCHES = !T::ORDERED && BATCH * N * sizeof(typename Op::Input) <= 48 * 4;
-
   Consumer& c;
   int chunk;
   typename Op::Input input[BATCH * N];
@@ -34,23 +31,19 @@ template <class Op> struct Stager {
     return (Op::BLOCK_ROWS ? c.first_column : 0) + (inside(n) ? place : Op::COLUMNS - 4);
   }
 
-  template <class Action> DEVICE void each(Action action) {
-#pragma unroll
-    for (int k = 0; k < BATCH * N; k++) action(input[k], At{k / N, column(k % N)});
-  }
-
   // `ready` runs between the loads that need no wait and those that do.
-  template <class Ready> DEVICE void request(int first_column, Ready ready) {
+  template <class Ready> DEVICE void fetch(int first_column, Ready ready) {
     chunk = first_column;
-    each([&](auto& formula, At at) { formula.prefetch(c, at); });
+    const auto place = [&](int k) { return At{k / N, column(k % N)}; };
+#pragma unroll
+    for (int k = 0; k < BATCH * N; k++) input[k].prefetch(c, place(k));
     if constexpr (T::ORDERED) {
 #pragma unroll
       for (int n = 0; n < N; n++) load_constant4(places[n], c.address<float32>(Op::ORDER + c.layer) + column(n));
     }
     ready();
-    each([&](auto& formula, At at) { formula.fetch(c, at); });
+    gather(c, input, place);
   }
-  DEVICE void await() { await_tags(c, [&](auto action) { each(action); }); }
 
   // Adds the warp's share of a total. The early totals before it must be complete.
   DEVICE void add_total(int total) {
@@ -122,18 +115,17 @@ template <class Op> struct Stager {
     sync_warp();
   }
 
-  // Codes are decoded as bytes 0 and 2 of a word, and then 1 and 3. Each of the two pairs has a half of the strip.
+  // Codes are decoded as bytes 0 and 2 of a word, and then 1 and 3.
   static DEVICE constexpr int column_of(int place) { return Tiling<Op>::CODED ? place / 2 + place % 2 * 2 : place; }
+  // Where in its strip a quarter of a piece of codes has its input. One load takes two pieces', and no two rows meet in a bank.
+  static DEVICE int place_of(int piece, int quarter) { return piece / 4 * 64 + quarter * 16 + piece % 4 * 4; }
 
   DEVICE void store_four(int row, int at, float (&x)[4]) {
     if constexpr (SPLIT) {
 #pragma unroll
       for (int part = 0; part < PARTS; part++) {
         const Pair pair = {{T::pack(x[column_of(0)], x[column_of(1)]), T::pack(x[column_of(2)], x[column_of(3)])}};
-        if constexpr (Tiling<Op>::CODED) {
-          u32* first = (u32*)staged(c, part, row, at - 2 * c.lane);
-          first[0] = pair.word[0], first[32] = pair.word[1];
-        } else *(Pair*)staged(c, part, row, at) = pair;
+        *(Pair*)staged(c, part, row, Tiling<Op>::CODED ? at - 4 * c.lane + place_of(c.lane / 4, c.lane % 4) : at) = pair;
 #pragma unroll
         for (int j = 0; j < 4; j++) x[column_of(j)] -= T::at(pair.word, j);
       }
@@ -146,7 +138,7 @@ template <class Op> struct Stager {
 // `staged` runs before the late totals, so that its latency hides theirs.
 template <class Op, class Ready, class Staged> DEVICE void stage_whole(Consumer& c, float (&scales)[2], Ready ready, Staged staged) {
   Stager<Op> stager(c);
-  stager.request(0, ready), stager.await();
+  stager.fetch(0, ready);
   c.mark(FED);
 #pragma unroll
   for (int total = 0; total < Op::EARLY_TOTALS; total++) stager.add_total(total), c.sync();
@@ -163,31 +155,22 @@ template <class Op, class Ready> DEVICE void sum_early_totals(Consumer& c, Ready
 #pragma unroll 1
     for (int chunk = 0; chunk < Op::COLUMNS; chunk += Op::CHUNK) {
       Stager<Op> stager(c);
-      stager.request(chunk, [&] { if (total == 0 && chunk == 0) ready(); }), stager.await(), stager.add_total(total);
+      stager.fetch(chunk, [&] { if (total == 0 && chunk == 0) ready(); }), stager.add_total(total);
     }
     c.sync();
   }
 }
 
-// Stages one of several chunks, unless it lies past the last.
-// `before` ends the warp's work with the last one, which hides this one's loads.
-template <class Op, class Ready, class Before> DEVICE void stage_chunk(Consumer& c, int chunk, bool sums, float (&scales)[2], Ready ready, Before before) {
+template <class Op, class Ready> DEVICE void stage_chunk(Consumer& c, int chunk, bool sums, float (&scales)[2], Ready ready) {
   Stager<Op> stager(c);
-  const bool exists = chunk < Op::COLUMNS;
-  if (Stager<Op>::PREFETCHES && exists) stager.request(chunk, ready);
-  before();
-  if (!exists) return;
   if constexpr (Op::Weight::ORDERED) {
     ready(), c.sync();  // every warp has finished with the last chunk, and any chunk of the input may have columns for this one
 #pragma unroll 1
     for (int k = 1; k <= Tiling<Op>::CHUNKS; k++) {
-      stager.request((chunk / Op::CHUNK + k) % Tiling<Op>::CHUNKS * Op::CHUNK, [] {}), stager.await();
+      stager.fetch((chunk / Op::CHUNK + k) % Tiling<Op>::CHUNKS * Op::CHUNK, [] {});
       if (k < Tiling<Op>::CHUNKS) stager.sort_into(chunk);
     }
-  } else {
-    if constexpr (!Stager<Op>::PREFETCHES) stager.request(chunk, ready);
-    stager.await();
-  }
+  } else stager.fetch(chunk, ready);
 #pragma unroll
   for (int total = Op::EARLY_TOTALS; total < Op::TOTALS; total++)
     if (sums) stager.add_total(total);

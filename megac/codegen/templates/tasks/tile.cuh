@@ -69,7 +69,7 @@ template <class Op> struct Strip<Op, 1> : Squares<Op> {
   }
 
   DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
-    u32 x[PASSES][4];  // for two pieces
+    Quad x[PASSES];  // for two pieces
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
       const auto& words = scales[group / T::WORD_GROUPS];
@@ -77,13 +77,13 @@ template <class Op> struct Strip<Op, 1> : Squares<Op> {
 #pragma unroll
       for (int piece = group * 8 / GROUPS; piece < (group + 1) * 8 / GROUPS; piece++) {
         const auto pair = [&](int plane, int byte) {
-          return plane < PLANES ? T::pair(this->square(piece, plane / T::DEPTH) >> 8 * byte, plane % T::DEPTH, words[plane]) : 0;
+          return plane < PLANES ? T::pair(this->square(piece, plane / T::DEPTH), byte, plane % T::DEPTH, words[plane]) : 0;
         };
 #pragma unroll
         for (int k = 0; k < PASSES * SUMS; k++) {
-          const int row = c.lane % 8, pass = k / SUMS, m = k % SUMS, half = c.lane / 8 % 2, own = piece % 2 * 2;
-          if (!m && !own) load_squares<false>(x[pass], Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : pass, row % BATCH, column + 64 * half + 8 * (piece + c.lane / 16)));
-          T::mma(dots[pass % CHAINS][m], pair(2 * m, 0), pair(2 * m + 1, 0), pair(2 * m, 1), pair(2 * m + 1, 1), x[pass][own], x[pass][own + 1]);
+          const int row = c.lane / 4, pass = k / SUMS, m = k % SUMS, own = piece % 2 * 2;
+          if (!m && !own) x[pass] = *(const Quad*)Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : pass, row % BATCH, column + Stager<Op>::place_of(piece, c.lane % 4));
+          T::mma(dots[pass % CHAINS][m], pair(2 * m, 0), pair(2 * m + 1, 0), pair(2 * m, 1), pair(2 * m + 1, 1), x[pass].word[own], x[pass].word[own + 1]);
         }
       }
 #pragma unroll
