@@ -47,6 +47,44 @@ def test_lossless_writes_the_original_files(tied, tmp_path):
     assert not packed.config.tie_word_embeddings
 
 
+def test_a_head_that_packs_badly_stays_tied(tmp_path):
+    model = tiny.build("llama", num_hidden_layers=1, tie_word_embeddings=True)  # Its rows fill half a record.
+    packed = compiled(model, "lossless")
+    assert formats(packed) and packed.lm_head.weight is packed.model.embed_tokens.weight
+    packed.save_pretrained(tmp_path)
+    assert "lm_head.weight" not in load_file(tmp_path / "model.safetensors")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("quantize", ["int8", "lossless"])
+def test_a_failed_save_leaves_the_folder_as_it_was(quantize, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError("No space left on device")
+
+    tiny.build("llama", hidden_size=128, num_hidden_layers=1).save_pretrained(tmp_path, max_shard_size="100KB")
+    before = contents(tmp_path)
+    monkeypatch.setattr("transformers.modeling_utils.safe_save_file", full)
+    with pytest.raises(OSError, match="No space"):
+        compiled(loaded(tmp_path, quantize)).save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_saving_over_a_checkpoint_replaces_its_weights_and_nothing_else(tmp_path):
+    llama().save_pretrained(folder := tmp_path / "model")
+    others = dict.fromkeys(["tokenizer.json", "model.fp16.safetensors", "adapter_model.safetensors"], b"kept")
+    for name, content in others.items():
+        (folder / name).write_bytes(content)
+    model = compiled(loaded(folder, "int8"))
+    for size in "30KB", "1GB":
+        for each in folder, tmp_path / size:
+            model.save_pretrained(each, max_shard_size=size)
+        assert contents(folder) == contents(tmp_path / size) | others
+        assert_same(loaded(folder), model)
+
+
 def test_an_embedding_that_was_changed_is_not_tied_again(tmp_path):
     model = compiled(tiny.build("llama", hidden_size=128, num_hidden_layers=1, tie_word_embeddings=True), "lossless")
     model.model.embed_tokens.weight[3] = 0

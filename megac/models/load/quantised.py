@@ -113,16 +113,23 @@ def quantised_model(
             "This model is quantised already, and has no other matrix to quantise. "
             "Leave `quantize` out, or start from the original."
         )
-    if quantize == "lossless":
-        chosen = _in_bf16(model, chosen, dtype)
+
+    def place(parameter: torch.Tensor) -> torch.device:
+        return parameter.device if parameter.is_meta else device
+
+    packed: dict[str, Coded] = {}
+    if quantize == "lossless":  # Only the values tell which matrices pay, and a head that does not must stay tied.
+        weights = {name: model.get_parameter(name) for name in _in_bf16(model, chosen, dtype)}
+        packed = {name: made for name, w in weights.items() if (made := lossless(w, ways[name], place(w))).pays()}
+        chosen = dict.fromkeys(packed, LOSSLESS)
 
     def make(name: str, parameter: torch.Tensor) -> torch.Tensor:
-        where = parameter.device if parameter.is_meta else device
-        if name in chosen and not chosen[name].lossless:
-            return rounding.quantised(name, parameter, chosen[name], ways[name], dtype or parameter.dtype, where)
-        if name in chosen and (packed := lossless(parameter, ways[name], where)).pays():
-            return packed
-        return parameter.detach().to(where, dtype)
+        if name in packed:
+            return packed[name]
+        if name in chosen:
+            wanted = dtype or parameter.dtype
+            return rounding.quantised(name, parameter, chosen[name], ways[name], wanted, place(parameter))
+        return parameter.detach().to(place(parameter), dtype)
 
     return with_parameters(model, make, chosen, device)
 

@@ -1,10 +1,13 @@
 """Save a quantised model. Lossless matrices get their own bits back, and other codes become compressed-tensors."""
 
 import inspect
+import os
 import re
 import warnings
 from collections.abc import Iterator
 from math import gcd
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -39,7 +42,7 @@ def save_quantised(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     plain = twin(model, _on_host, lambda buffer: buffer.cpu())
     _tie_again(plain)
     if not coded:
-        return plain.save_pretrained(*args, **kwargs)
+        return _write(plain, given)
     vars(plain).pop("_weight_conversions", None)
     rest = {name: tensor for name, tensor in plain.state_dict().items() if name not in coded}
     tensors = revert_weight_conversion(plain, remove_tied_weights_from_state_dict(rest, plain))
@@ -47,7 +50,33 @@ def save_quantised(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         tensors |= _compressed(matrix, formats[name], layout.keys(name))
     plain.config.quantization_config = _settings(layout, formats)
     given.arguments |= {"state_dict": tensors, "save_original_format": False}
-    return plain.save_pretrained(*given.args, **given.kwargs)
+    return _write(plain, given)
+
+
+def _write(model: PreTrainedModel, given: inspect.BoundArguments) -> None:
+    """A checkpoint that is in the folder already stays whole until the new one is, and then none of it is left.
+
+    transformers writes the config and deletes old shards before it writes any weight. It also leaves an old
+    model.safetensors beside new shards, and that file is the one that loads.
+    """
+    folder = Path(given.arguments["save_directory"])
+    if not folder.is_dir() or given.arguments.get("push_to_hub"):  # It pushes the folder that it wrote to.
+        return model.save_pretrained(*given.args, **given.kwargs)
+    with TemporaryDirectory(prefix=".megac-", dir=folder) as staging:
+        given.arguments["save_directory"] = staging
+        model.save_pretrained(*given.args, **given.kwargs)
+        new = os.listdir(staging)
+        for name in new:
+            os.replace(Path(staging, name), folder / name)
+    replaced = set(map(_unsharded, new))
+    for path in [path for path in folder.iterdir() if path.name not in new and _unsharded(path.name) in replaced]:
+        path.unlink()
+
+
+def _unsharded(file: str) -> str:
+    """For a shard or an index of shards, the one file that would hold all their weights."""
+    file = re.sub(r"\.safetensors\.index(\.[^.]+)?\.json$", r"\1.safetensors", file)
+    return re.sub(r"-\d{5}-of-\d{5}(?=\.safetensors$)", "", file)
 
 
 def _is_lossy(tensor: torch.Tensor) -> bool:
