@@ -122,6 +122,29 @@ def test_gptq_with_overrides_a_file_of_its_own_and_biases_of_zero(tmp_path):
     assert formats(model) == formats(checkpoint.shell) and formats(model)[f"{DOWN}.weight"].codes == "int8"
 
 
+def test_the_two_files_of_gptq_must_agree_on_the_format(tmp_path):
+    reference = quantised(llama(), tmp_path, GPTQ | dict(checkpoint_format="gptq_v2"))
+    (tmp_path / "quantize_config.json").write_text(json.dumps(GPTQ | dict(checkpoint_format="gptq_v2")))
+    edit_json(tmp_path / "config.json", quantization_config=GPTQ | dict(quant_method="GPTQ", checkpoint_format=None))
+    assert_same(loaded(tmp_path), reference)
+    edit_json(tmp_path / "config.json", quantization_config=GPTQ | dict(checkpoint_format="gptq"))
+    with pytest.raises(megac.InputError, match=r"'gptq' in config.json and 'gptq_v2' in quantize_config.json"):
+        loaded(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("build", "settings", "pattern", "quantize"),
+    [(gpt_oss, MXFP4, STACKS, "lossless"), (llama, AWQ, PROJECTIONS, None), (llama, FP8, PROJECTIONS, "int8")],
+)
+def test_a_config_without_a_dtype_takes_that_of_the_tensors(build, settings, pattern, quantize, tmp_path):
+    """gpt-oss is published without one."""
+    quantised(model := build(), tmp_path, settings, pattern)
+    edit_json(tmp_path / "config.json", dtype=None)
+    compiled = megac.compile(tmp_path, quantize=quantize, precision="exact", device="cpu")
+    assert {parameter.dtype for parameter in compiled.parameters()} == {model.dtype}
+    assert continuation(compiled, [1, 2], 2) == continuation(tiny.reference(compiled), [1, 2], 2)
+
+
 def test_compressed_tensors_in_activation_order(tmp_path):
     helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
 

@@ -119,10 +119,11 @@ def load_tokenizer(name: Name) -> PreTrainedTokenizerBase:
 def _from_config(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrainedModel:
     with loading(config.name_or_path or config.model_type, "architecture"):
         config = copy.deepcopy(config)
-        vars(config).pop("quantization_config", None)
+        settings = vars(config).pop("quantization_config", None)
+        usual = method_of(settings, config.name_or_path).dtype if settings else torch.float32
         vars(config).pop(_BESIDE, None)
         auto = AutoModelForImageTextToText if has_vision(config) else AutoModelForCausalLM
-        model = auto.from_config(config, dtype=dtype or config.dtype or config.get_text_config().dtype or torch.float32)
+        model = auto.from_config(config, dtype=dtype or config.dtype or config.get_text_config().dtype or usual)
     return with_experts_by_rows(model.eval().requires_grad_(False))
 
 

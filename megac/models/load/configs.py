@@ -57,15 +57,30 @@ def read_config(source: Source) -> PreTrainedConfig:
     older = vars(config).pop("compression_config", None)  # compressed-tensors' first name, which transformers ignores
     older = {"quant_method": "compressed-tensors"} | older if isinstance(older, dict) else None
     if settings := getattr(config, "quantization_config", None) or nested or older:
-        if isinstance(settings, dict) and settings.get("quant_method") == "gptq":
-            # GPTQ's tools keep their settings in a file of their own, and config.json may have only some of them.
-            settings = (read_settings(source, "quantize_config.json") or {}) | settings
+        if isinstance(settings, dict) and str(settings.get("quant_method")).lower() == "gptq":
+            settings = _with_gptq_file(settings, source)
         config.quantization_config = settings
     kinds = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_vision(config) else MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) not in kinds:
         raise not_causal(f"{source} ({config.model_type})")
     check_config(config, kinds[type(config)], str(source))
     return config
+
+
+def _with_gptq_file(settings: dict[str, Any], source: Source) -> dict[str, Any]:
+    """GPTQ's tools keep their settings in a file of their own, and config.json may have only some of them.
+
+    The shapes of the tensors check most settings. Nothing checks the format, which moves every zero point by one.
+    """
+    own = read_settings(source, "quantize_config.json") or {}
+    merged = own | {key: value for key, value in settings.items() if value is not None}
+    for key in ("checkpoint_format", "format"):
+        if own.get(key) and str(own[key]).lower() != str(merged[key]).lower():
+            raise InputError(
+                f"{source} has {key}={merged[key]!r:.40} in config.json and {own[key]!r:.40} in quantize_config.json, "
+                "so its zero points are in doubt. Make both that of the tensors."
+            )
+    return merged
 
 
 def has_vision(config: PreTrainedConfig) -> bool:

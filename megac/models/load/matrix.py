@@ -25,6 +25,11 @@ class Files:
         self.unused.discard(key)
         return self.tensors[key]
 
+    def plain_dtype(self) -> torch.dtype | None:
+        """That of the largest unquantised weight, which is the embedding."""
+        plain = (t for key, t in self.tensors.items() if key.endswith(".weight") and t.dtype in FLOATS[:3])
+        return getattr(max(plain, key=torch.numel, default=None), "dtype", None)
+
 
 @dataclass(frozen=True)
 class Matrix:

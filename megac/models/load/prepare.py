@@ -9,9 +9,11 @@ from megac.models.live.twin import twin
 from megac.models.load.configs import read_config, read_generation_config
 from megac.models.load.failures import loading
 from megac.models.load.forecast import forecast_shell
+from megac.models.load.matrix import Files
 from megac.models.load.methods import method_of
 from megac.models.load.prequantised import prequantised_model
 from megac.models.load.quantised import quantised_model
+from megac.models.load.shards import read_tensors
 from megac.models.trace import Traced, trace
 
 _CPU = torch.device("cpu")
@@ -53,11 +55,7 @@ class Checkpoint:
         """Matrices that are to be quantised stay on the CPU until then, mapped from their files."""
         if self.settings:
             with loading(self.base, "weights"):
-                method, rest = (
-                    method_of(self.settings, str(self.base)),
-                    _CPU if self.quantize and not self.adapter else device,
-                )
-                model = prequantised_model(self.plain, self.graph, method, self.base, device, rest)
+                model = self._prequantised(device)
         else:
             model = load.load_weights(self.base, self.config, self.dtype)
         model.generation_config = self.generation_config
@@ -66,6 +64,15 @@ class Checkpoint:
         if self.quantize:
             return quantised_model(model, self.stored_graph, self.quantize, None, device)
         return load.with_experts_by_rows(model if self.settings else placed(model, device, None, None))
+
+    def _prequantised(self, device: torch.device) -> PreTrainedModel:
+        """Where no dtype is stated, as in gpt-oss's config, the tensors have the last word."""
+        files, shell = Files(read_tensors(self.base, self.config), self.base, device), self.plain
+        stated = self.dtype or self.config.dtype or self.config.get_text_config().dtype
+        if not stated and (found := files.plain_dtype()) != shell.dtype:
+            shell = load.load_shell(self.config, found)
+        rest = _CPU if self.quantize and not self.adapter else device
+        return prequantised_model(shell, self.graph, method_of(self.settings, str(self.base)), files, rest)
 
 
 def placed(

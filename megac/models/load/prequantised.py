@@ -13,17 +13,15 @@ from megac.models.load.layout import Layout, check_shape, warn_unused
 from megac.models.load.matrix import Files, Matrix
 from megac.models.load.methods.base import Method, Scheme
 from megac.models.load.quantised import with_parameters
-from megac.models.load.shards import read_tensors
-from megac.models.load.source import Source
 from megac.models.load.unpack import dequantised, fill
 from megac.quantise.coded import Coded, Use
 
 
 def prequantised_model(
-    shell: PreTrainedModel, graph: Graph, method: Method, source: Source, device: torch.device, rest: torch.device
+    shell: PreTrainedModel, graph: Graph, method: Method, files: Files, rest: torch.device
 ) -> PreTrainedModel:
-    """`graph` is the unquantised shell's. The codes go to `device`, and the other parameters to `rest`."""
-    files = Files(read_tensors(source, shell.config), source, device)
+    """`graph` is the unquantised shell's. The codes go to the files' device, and the other parameters to `rest`."""
+    device = files.device
     method.check(files)
     stored, ways = _Stored(shell, method, files), codable(graph, method)
     schemes = forecast(shell, graph, method) if method.binding else {n: s for n in ways if (s := stored.scheme(n))}
@@ -46,7 +44,7 @@ def prequantised_model(
     for name in layout.needed(buffers) | set(filter(layout.holds, buffers)):
         path, _, own = name.rpartition(".")
         setattr(model.get_submodule(path), own, stored.plain(name, buffers[name], False).to(device))
-    warn_unused(source, layout.check_scales(stored.unused()))
+    warn_unused(files.name, layout.check_scales(stored.unused()))
     return model
 
 

@@ -14,6 +14,7 @@ from megac.models.load.methods.base import Fields, Method, Module, Scheme
 
 class Awq(Method):
     title = "AWQ"
+    dtype = torch.float16
 
     def read_settings(self) -> None:
         for key in ("version", "format", "checkpoint_format"):

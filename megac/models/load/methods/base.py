@@ -55,6 +55,7 @@ class Method(ABC):
     title: str
     # Whether the settings say exactly which modules are quantised. If not, they give a forecast and the tensors decide.
     binding = False
+    dtype = torch.bfloat16  # of the other tensors, as a forecast where the config states none
 
     def __init__(self, settings: dict[str, Any], name: str) -> None:
         self.settings, self.name = settings, name

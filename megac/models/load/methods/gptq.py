@@ -18,6 +18,7 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 
 class Gptq(Method):
     title = "GPTQ"
+    dtype = torch.float16
 
     def read_settings(self) -> None:
         layouts = {self.setting(key, str, "").lower() for key in ("checkpoint_format", "format")} - {""} or {"gptq"}
