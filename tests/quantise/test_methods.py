@@ -13,6 +13,8 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 import megac
 from megac.cli.memory import RESERVE, Memory, quantize_that_fits
+from megac.generation.adapter import engine_of
+from megac.ir import serial
 from megac.ir.graph import Format
 from megac.ir.target import MEMORY_BYTES
 from megac.measure.verify import continuation, random_prompts, verify
@@ -249,6 +251,14 @@ def test_quantize_applies_to_what_is_left_plain(tmp_path):
     reference = quantised(model, tmp_path / "mxfp4", MXFP4, STACKS)
     assert_same(model := loaded(tmp_path / "mxfp4", "lossless"), reference)
     assert model.lm_head.weight.format.lossless and {f.codes for f in formats(model).values()} == {"mxfp4", "lossless"}
+
+
+@pytest.mark.parametrize(("settings", "quantize"), [(FP8, "int8"), (AWQ, None)], ids=["fp8", "awq"])
+def test_a_schedule_sets_quantize_for_what_is_left_plain(settings, quantize, tmp_path):
+    quantised(llama(), tmp_path, settings)
+    first = megac.compile(tmp_path, quantize=quantize, device="cpu")
+    (tmp_path / serial.FILE_NAME).write_text(serial.dumps(engine_of(first).schedule))
+    assert formats(megac.compile(tmp_path, schedule=tmp_path, device="cpu")) == formats(first)
 
 
 def test_a_saved_adapter_goes_on_top_of_both(tmp_path):

@@ -15,6 +15,7 @@ from megac.models.load.prequantised import prequantised_model
 from megac.models.load.quantised import quantised_model
 from megac.models.load.shards import read_tensors
 from megac.models.trace import Traced, trace
+from megac.quantise.coded import Coded
 
 _CPU = torch.device("cpu")
 
@@ -25,13 +26,12 @@ class Checkpoint:
     def __init__(
         self, name: load.Name, dtype: torch.dtype | None, quantize: str | None, implied: str | None = None
     ) -> None:
-        """`implied` stands for `quantize` unless the checkpoint is quantised."""
+        """`implied` names codes in a given schedule. It stands for `quantize` unless the checkpoint has those."""
         self.name, self.dtype = load.source_of(name), dtype
         self.base, self.adapter = load.find(name)
         self.config: PreTrainedConfig = read_config(self.base)
         self.generation_config = read_generation_config(self.base)
         self.settings = getattr(self.config, "quantization_config", None)
-        self.quantize = quantize or (None if self.settings else implied)
         self.plain = self.stored = load.load_shell(self.config, dtype)  # `stored` is the shell as the files hold it.
         if self.adapter and not self.settings:
             self.adapter.add_to(self.plain)
@@ -46,6 +46,8 @@ class Checkpoint:
             # A graph does not show how a quantised matrix would be read plain, and the files may have it plain after
             # all. So the unquantised model's graph serves, unless an adapter has renamed the matrices.
             self.stored_graph = self.traced.graph if self.adapter else self.graph
+        own = {parameter.format.codes for parameter in self.stored.parameters() if isinstance(parameter, Coded)}
+        self.quantize = quantize or (None if implied in own else implied)
         self.shell = self.stored
         if self.quantize:
             self.shell = quantised_model(self.stored, self.stored_graph, self.quantize, None, _CPU)
