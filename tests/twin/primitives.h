@@ -191,6 +191,7 @@ inline u32 to_f16(float x) {
 inline u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 inline u32 pack_f16(float low, float high) { return to_f16(low) | to_f16(high) << 16; }
 inline u32 masked_or(u32 x, u32 mask, u32 others) { return (x & mask) | others; }
+inline u32 shift_out(u32 x, u32 places) { return places < 32 ? x << places : 0; }
 inline u32 pick_bits(u32 where_set, u32 where_clear, u32 mask) { return (where_set & mask) | (where_clear & ~mask); }
 inline u32 pick_bytes(u32 low, u32 high, u32 which) {
   u32 picked = 0;

@@ -47,9 +47,9 @@ struct Lossless : bfloat16 {
       any = 0;
 #pragma unroll
       for (int unit = 0; unit < UNITS; unit++) {
-        const u32 place = (u16)patches[unit] >> 4, flips = (patches[unit] & 15) << 3 << place % 4 * 8;
+        const u32 bit = ((u16)patches[unit] >> 4) * 8 + 3 - 128 * own;  // of this lane's high bytes, if it is below 128
 #pragma unroll
-        for (int j = 0; j < 4; j++) high[unit][j] ^= place / 4 == 4 * own + j ? flips : 0;
+        for (int j = 0; j < 4; j++) high[unit][j] ^= shift_out(patches[unit] & 15, bit - 32 * j);
         any |= patches[unit] >>= 16;
       }
     } while (!warp_all(!any));

@@ -244,6 +244,8 @@ DEVICE u32 masked_or(u32 x, u32 mask, u32 others) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(others));
   return x;
 }
+// From 32 places on it gives 0.
+DEVICE u32 shift_out(u32 x, u32 places) { return __funnelshift_lc(0, x, places); }
 DEVICE u32 pick_bits(u32 where_set, u32 where_clear, u32 mask) {
   asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(where_set) : "r"(where_clear), "r"(mask));
   return where_set;
