@@ -27,10 +27,9 @@ from megac.models import load
 from megac.models.drafters.chosen import Chosen, choose, exported_for, refitted
 from megac.models.live import adapters
 from megac.models.load import prepare
-from megac.models.load.quantised import is_quantised
+from megac.models.load.quantised import footprint, is_quantised
 from megac.models.load.source import locate
 from megac.models.trace import Traced, trace
-from megac.quantise.coded import tensors_of
 from megac.runtime.backend import Backend
 from megac.runtime.cpu import CpuBackend
 from megac.runtime.cuda import CudaBackend
@@ -262,7 +261,7 @@ def _quantize_of(given: Certified | None) -> str | None:
 
 
 def _room_for_weights(device: torch.device, like: PreTrainedModel | None) -> AbstractContextManager[None]:
-    size = like and sum(part.nbytes for parameter in like.parameters() for part in tensors_of(parameter))
+    size = like and footprint(like.parameters())
     return room_for("the model's weights", size, device, "Free some, take a smaller model or dtype, or quantise it.")
 
 

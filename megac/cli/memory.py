@@ -52,7 +52,8 @@ def quantize_that_fits(checkpoint: Any, memory: Memory, target: str) -> str | No
 
 def _sizes(shell: Any, graph: Any) -> tuple[int, int]:
     """Of all the weights, and of the copies. A quantised matrix is stored as the kernel reads it, and needs none."""
-    from megac.quantise.coded import Coded, tensors_of
+    from megac.models.load.quantised import footprint
+    from megac.quantise.coded import Coded
     from megac.runtime.weights import transposed_views
 
     plain = {
@@ -62,5 +63,4 @@ def _sizes(shell: Any, graph: Any) -> tuple[int, int]:
     copied = (
         graph.parameters[name] for name, copy in graph.copies.items() if copy.tensor in plain and name not in views
     )
-    weights = sum(part.nbytes for parameter in shell.parameters() for part in tensors_of(parameter))
-    return weights, sum(prod(copy.shape) * ITEM_BYTES[copy.dtype] for copy in copied)
+    return footprint(shell.parameters()), sum(prod(copy.shape) * ITEM_BYTES[copy.dtype] for copy in copied)

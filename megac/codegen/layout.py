@@ -24,8 +24,8 @@ class Layout:
         self.matrices = [w for w in schedule.weights if w.name in multiplied and not (w.format and w.format.lossless)]
         self.quantised = [weight for weight in schedule.weights if weight.format]
         self.vector_slots, end = _slots(self.vectors + self.quantised)
-        self.seconds = [weight for weight in self.quantised if weight.format and weight.format.addresses == 2]
-        self.second_slots, end = _slots(self.seconds, end)
+        self.with_second = [weight for weight in self.quantised if weight.format and weight.format.addresses == 2]
+        self.second_slots, end = _slots(self.with_second, end)
         self.map_slots, self.maps = _slots(self.matrices)
         *starts, self.addresses = accumulate((len(table.sources()) for table in schedule.tables), initial=end)
         self.table_slots = {table.name: start for table, start in zip(schedule.tables, starts, strict=True)}

@@ -171,7 +171,7 @@ class ProgramMemory:
         bound = bound_weights(self.schedule, weights, self.device)
         addresses = [tensor.data_ptr() for weight in self.layout.vectors for tensor in bound[weight.name]]
         addresses += [tensors_of(t)[1].data_ptr() for weight in self.layout.quantised for t in bound[weight.name]]
-        for weight in self.layout.seconds:  # the order, or else the records
+        for weight in self.layout.with_second:  # the order, or else the records
             addresses += [
                 (t.codes if t.order is None else t.order).data_ptr() for t in cast(list[Coded], bound[weight.name])
             ]

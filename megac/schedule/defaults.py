@@ -50,12 +50,11 @@ def with_defaults(knobs: Knobs, program: Program, target: Target, precision: Pre
     # Several rows of 8-bit codes are bound by staging their input, so there fewer chunks are worth a shorter ring.
     has_room = precision == "fast" and target.shared_bytes >= _ROOMY_BYTES
     bytewide = any(weight.column_bytes == 1 for weight in program.weights) and not int4
+    bound_by_staging = bytewide and not alone and 2 * slots_a_phase >= _LARGE_PHASE
     rules = {
         "in_flight": in_flight,
         "ahead": ahead,
-        "chunk": 2 * block.CHUNK_STEP
-        if bytewide and has_room and not alone and 2 * slots_a_phase >= _LARGE_PHASE
-        else None,
+        "chunk": 2 * block.CHUNK_STEP if bound_by_staging and has_room else None,
         "rows": 2 * block.UNIT_ROWS if balanced else block.UNIT_ROWS,
         "early": 2 if alone else 1,
         "early_attention": 9 if alone else 0,

@@ -9,12 +9,11 @@ import torch
 
 from megac.errors import UnsupportedModelError
 from megac.models.load.matrix import Files, Matrix, beside, unpack_bits
-from megac.models.load.methods.base import Fields, Method, Module, Scheme
+from megac.models.load.methods.base import Fields, Module, QweightMethod, Scheme
 
 
-class Awq(Method):
+class Awq(QweightMethod):
     title = "AWQ"
-    dtype = torch.float16
 
     def read_settings(self) -> None:
         for key in ("version", "format", "checkpoint_format"):
@@ -35,12 +34,6 @@ class Awq(Method):
 
     def expects(self, module: Module) -> bool:
         return not module.head and module not in self._skipped
-
-    def weight_of(self, key: str) -> str:
-        return beside(key, "weight") if key.endswith(".qweight") else key
-
-    def holds(self, files: Files, key: str) -> bool:
-        return key.endswith(".weight") and beside(key, "qweight") in files
 
     def shape(self, files: Files, key: str, scheme: Scheme) -> tuple[int, ...]:
         columns, words = files.read(beside(key, "qweight")).shape

@@ -11,7 +11,7 @@ import torch
 from megac.errors import InputError, UnsupportedModelError
 from megac.ir import block
 from megac.ir.graph import Codes, Format
-from megac.models.load.matrix import Files, Matrix
+from megac.models.load.matrix import Files, Matrix, beside
 from megac.models.load.patterns import Patterns
 
 MOST_GROUPS = 4096  # of settings, in one quantization_config
@@ -116,6 +116,18 @@ class Method(ABC):
 
     def names(self, *keys: str) -> "Names":
         return Names([name for key in keys for name in self.setting(key, list, [])], self.patterns)
+
+
+class QweightMethod(Method):
+    """AWQ and GPTQ, whose modules have `qweight` in place of `weight`."""
+
+    dtype = torch.float16
+
+    def weight_of(self, key: str) -> str:
+        return beside(key, "weight") if key.endswith(".qweight") else key
+
+    def holds(self, files: Files, key: str) -> bool:
+        return key.endswith(".weight") and beside(key, "qweight") in files
 
 
 class Names:

@@ -9,16 +9,15 @@ import torch
 
 from megac.errors import InputError
 from megac.models.load.matrix import Files, Matrix, beside, unpack_bits
-from megac.models.load.methods.base import MOST_GROUPS, Fields, Method, Module, Scheme, checked_order
+from megac.models.load.methods.base import MOST_GROUPS, Fields, Module, QweightMethod, Scheme, checked_order
 
 # The first format stores zero points less one. That is subtracted from the whole word, so a zero point of 0 borrows
 # from its neighbour, and only adding it to the whole word again gives both back.
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
-class Gptq(Method):
+class Gptq(QweightMethod):
     title = "GPTQ"
-    dtype = torch.float16
 
     def read_settings(self) -> None:
         layouts = {self.setting(key, str, "").lower() for key in ("checkpoint_format", "format")} - {""} or {"gptq"}
@@ -66,12 +65,6 @@ class Gptq(Method):
         if module in self._skipped or any(self._matches(pattern, module) for pattern in self._negative):
             return False
         return self._head if module.head else not self._listed or module in self._listed
-
-    def weight_of(self, key: str) -> str:
-        return beside(key, "weight") if key.endswith(".qweight") else key
-
-    def holds(self, files: Files, key: str) -> bool:
-        return key.endswith(".weight") and beside(key, "qweight") in files
 
     def shape(self, files: Files, key: str, scheme: Scheme) -> tuple[int, ...]:
         words, rows = files.read(beside(key, "qweight")).shape
