@@ -3,10 +3,13 @@ BIN := .venv/bin
 # pip compiles no bytecode, so Python must keep that of the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-newest test-references lint gpu
+.PHONY: demo serve test test-all test-newest test-references lint gpu
 
 demo: .venv/ready
 	$(BIN)/megac generate HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?" --max-new-tokens 64
+
+serve: .venv/ready
+	$(BIN)/megac serve HuggingFaceTB/SmolLM2-135M-Instruct
 
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not alone and not slow"

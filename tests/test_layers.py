@@ -39,11 +39,13 @@ ALLOWED = {
     "compiler.__init__": {"api"},  # for old pickles
     "engine": _PLANNING | {"quantise", "codegen", "runtime", "torch"},
     "generation": _RUNNING | {"compiler.options", "models.load"},
-    "measure": _RUNNING | {"generation", "models.load"},
+    "serve": _RUNNING | {"compiler.options", "generation"},
+    "measure": _RUNNING | {"generation", "serve", "models.load"},
     "tuning": _RUNNING | {"compiler", "generation", "measure"},
     "api": _RUNNING | {"compiler", "compiler.options", "generation", "models.load"},
     "__init__": {"api"},
-    "cli": _RUNNING | {"compiler", "compiler.options", "generation", "measure", "tuning", "models.load", "api"},
+    "cli": _RUNNING
+    | {"compiler", "compiler.options", "generation", "serve", "measure", "tuning", "models.load", "api"},
     "__main__": {"cli"},
 }
 

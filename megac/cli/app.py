@@ -6,7 +6,7 @@ import sys
 import typer
 
 from megac import __version__
-from megac.cli import build, doctor, measure, profile, talk, terminal, tune
+from megac.cli import build, doctor, measure, profile, serve, talk, terminal, tune
 from megac.errors import MegacError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ for command in (
     build.compile,
     talk.generate,
     talk.chat,
+    serve.serve,
     measure.verify,
     build.validate,
     measure.bench,

@@ -5,25 +5,9 @@ from typing import Any
 from megac.cli.shared import Recipe
 from megac.errors import InputError
 from megac.ir import serial
+from megac.serve.lengths import PIECE, surely_more
 
 Messages = list[dict[str, str]]
-
-_PIECE = 1 << 15  # characters that are counted at a time
-_SEAM = 64  # more tokens than a cut between two pieces can add
-
-
-def surely_more(tokenizer: Any, text: str, tokens: int) -> bool:
-    """Whether the text has more tokens than this. It may miss a text that has only a few more.
-
-    A tokenizer takes hundreds of bytes for each character, so the text is counted piece by piece. A cut changes only
-    the tokens near it, and the last piece is left to the exact count that follows.
-    """
-    count = 0
-    for end in range(_PIECE, len(text), _PIECE):
-        count += max(0, len(tokenizer(text[end - _PIECE : end], add_special_tokens=False).input_ids) - _SEAM)
-        if count > tokens:
-            return True
-    return False
 
 
 class Prompter:
@@ -53,7 +37,7 @@ class Prompter:
 
         apply = self.tokenizer.apply_chat_template
         try:
-            if sum(len(message["content"]) for message in messages) > _PIECE:  # A template may drop some of them.
+            if sum(len(message["content"]) for message in messages) > PIECE:  # A template may drop some of them.
                 self._refuse_long(apply(messages, add_generation_prompt=True, tokenize=False))
             ids = apply(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True).input_ids
         except TemplateError as error:
