@@ -32,10 +32,13 @@ _TYPES: dict[str, Any] = {
 
 
 class Mark(IntEnum):
-    """The bits of the byte that the sampler keeps for each token of the vocabulary."""
+    """The sampler keeps 64 bits for each token of the vocabulary: these, and in the upper half its bias."""
 
-    SEEN = 1
-    BANNED = 2
+    SEEN = 1  # by the repetition penalty
+    BANNED = 2  # for the launch's first `banned_steps` choices
+    NOT_FIRST = 4  # banned for its first choice
+    SUPPRESSED = 8  # for all
+    COUNTED = 16  # once for each time that it was chosen
 
 
 class Awaited(IntEnum):
@@ -95,6 +98,8 @@ SamplingArgument = _struct(
   u32 first_draw;  // the number that keys the noise of the launch's first choice
   u32 draw_stride;  // and how much that of each later one adds
   float penalty;
+  float frequency;
+  float presence;
   float temperature;
   float top_p;
   float min_p;
@@ -109,7 +114,8 @@ SequenceArgument = _struct(
   u8* cache;
   u32* state;  // the recurrent one
   const TensorMap* maps;  // one for each of the schedule's caches
-  u8* marks;  // one for each token of the vocabulary, or null
+  u64* marks;  // one for each token of the vocabulary, or null
+  const u64* mask;  // in the host's memory, or null: a bit for each of 32 tokens, below a number above the choice's
   const u32* stops;
   int stop_count;
   int capacity;  // of the cache, in positions; 0 for no sequence
@@ -125,9 +131,11 @@ Launch = _struct(
   u32* arena;
   const u64* addresses;  // of the vector weights and the tables
   const TensorMap* maps;
-  u64* halt;  // RUNNING; else the complement of the earliest place at which a wait gave up, or of 0 once cancelled
+  u64* halt;  // RUNNING; else the complement of the earliest place at which a wait gave up, or of 0 to cancel rounds
+  u32* end;  // 0; else twice the number of steps after which all SMs leave, and 1 more if the last chooses nothing
   const u32* cancel;  // in the host's memory, which is the only place where PTX lets the host write during a launch
   const Row* given;  // [given_steps, BATCH]: the rows of the steps after the first
+  const u64* fed;  // by sequence: the tokens of the first step, in place of those in `rows`; or null
   u32* tokens;  // [steps - given_steps, BATCH], by sequence, in the host's memory; with drafts, each has a note
   float* logits;  // [steps, BATCH, VOCABULARY], by row; or null
   u32* timeline;  // [steps, TURNS, SMS, MOMENTS], if the kernel was generated to record one

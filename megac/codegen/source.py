@@ -22,6 +22,7 @@ from megac.validator.speculation import CertifiedSpeculation
 
 KERNEL_NAME = "megac_decode"
 PATIENCE_SECONDS = 2  # how long a thread waits for one thing before the kernel gives up
+_MASK_PATIENCE_NS = 10**7  # and for a mask from the host, before it ends the launch
 
 _GEOMETRY = (
     "WARPS",
@@ -46,6 +47,7 @@ _HEADERS = (
     "base/copies",
     "base/producer",
     "tasks/choose",
+    "tasks/logits",
     "tasks/sample",
     "tasks/staging",
     "tasks/tile",
@@ -177,6 +179,7 @@ class _Kernel:
             "SCALE_BYTES": block.scale_bytes(schedule),
             "SHARED_BYTES": block.shared_bytes(schedule),
             "PATIENCE_NS": PATIENCE_SECONDS * 10**9,
+            "MASK_PATIENCE_NS": _MASK_PATIENCE_NS,
         }
         return {"constants": constants, "ops": self.structs, "queues": self.queues, "stages": stages}
 

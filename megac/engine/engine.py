@@ -90,13 +90,17 @@ class Engine:
             self.executors[id(certified.schedule)] = self.backend.executor(certified)
         return self.executors[id(certified.schedule)]
 
+    def fits_rows(self, rows: int, samples: bool, length: int) -> bool:
+        """Whether the model can have a kernel of so many rows."""
+        try:
+            self.planner(Variant(rows, samples), length)
+        except (UnsupportedModelError, UnsafeScheduleError):  # it is past this GPU's limits, or the validator's
+            return False
+        return True
+
     def fits_most_rows(self, samples: bool, length: int) -> bool:
-        """Whether the model can have a kernel of MOST_ROWS rows."""
-        if self._most_rows:
-            try:
-                self.planner(Variant(MOST_ROWS, samples), length)
-            except (UnsupportedModelError, UnsafeScheduleError):  # it is past this GPU's limits, or the validator's
-                self._most_rows = 0
+        if self._most_rows and not self.fits_rows(MOST_ROWS, samples, length):
+            self._most_rows = 0
         return self._most_rows > 0
 
     def takes_as_rows(self, tokens: int, samples: bool, length: int) -> bool:

@@ -32,11 +32,16 @@ _RESERVED = 4096  # new positions that a cache makes room for at a time
 
 
 @dataclass
-class _Launch:
+class Launch:
     sequences: list[Sequence]
     tokens: Iterator[list[int]]
     left: int  # steps
     context: ExitStack
+
+    def give(self, sequence: Sequence, token: int) -> None:
+        sequence.append(token)
+        if self.left == 1 or token in sequence.rules.stops:  # the kernel takes it no further
+            sequence.cache.stands_at(len(sequence.cache.tokens))
 
 
 @contextmanager
@@ -59,7 +64,7 @@ class Session:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.device = engine, engine.backend.device
         self.sequences: list[Sequence] = []
-        self._launch: _Launch | None = None
+        self._launch: Launch | None = None
         self._reused_on_trust = False
         # Kernels round differently. So while any sequence is unfinished, a session keeps to the one that these choose.
         self._rows, self._length = 1, 0
@@ -71,7 +76,7 @@ class Session:
         self.sequences.append(sequence := Sequence(prompt, rules))
         if cache:
             sequence.cache, sequence.admitted, sequence.reused = cache, True, len(cache.tokens)
-            cache.long = self._is_long(sequence)
+            cache.long = self.is_long(sequence)
         return sequence
 
     def step(self, ahead: bool = True) -> list[Sequence]:
@@ -87,18 +92,13 @@ class Session:
         if any(token == NO_DRAW for _, token in stepped):
             raise SamplingError
         for sequence, token in stepped:
-            sequence.append(token)
-            if launch.left == 1 or token in sequence.rules.stops:  # the kernel takes it no further
-                sequence.cache.stands_at(len(sequence.cache.tokens))
-        launch.left -= 1
-        if not launch.left:
-            next(launch.tokens, None)  # it is then complete, and nobody waits for its exit
-            self.pause()
+            launch.give(sequence, token)
+        self._end_step(launch)
         return [sequence for sequence, _ in stepped]
 
     def start(self, ahead: bool = True) -> None:
         """Queue the launch for the next `step`, unless it runs already."""
-        batch = self._next_batch([sequence for sequence in self.sequences if not sequence.finished])
+        batch = self.next_batch([sequence for sequence in self.sequences if not sequence.finished])
         if self._launch and not (batch and set(batch) <= set(self._launch.sequences)):
             self.pause()
         if batch and not self._launch:
@@ -124,29 +124,6 @@ class Session:
         launch, self._launch = self._launch, None
         if launch:
             launch.context.close()
-
-    @contextmanager
-    def logits(self) -> Iterator[torch.Tensor]:
-        """fp32 [sequences, vocabulary], for a caller that chooses by itself, and appends a token to each afterwards.
-
-        On a GPU, what the caller does with them is queued while the kernel runs.
-        """
-        self.pause()
-        self.confirm()
-        found: dict[Sequence, torch.Tensor] = {}
-        with ExitStack() as launches:
-            flights = []
-            while batch := self._next_batch([sequence for sequence in self.sequences if sequence not in found]):
-                sequences, executor, request = self._prepare(batch, ahead=False)
-                flights.append(launches.enter_context(executor.launch(replace(request, keep_logits=True))))
-                last = flights[-1].logits()[-1]
-                found |= {sequence: last[row] for sequence, row in zip(sequences, request.last_rows(), strict=True)}
-            self.engine.weights.start_checksum()
-            yield torch.stack([found[sequence] for sequence in self.sequences])
-            for flight in flights:
-                list(flight)  # raises if the kernel gave up
-            for sequence in self.sequences:
-                sequence.cache.stands_at(len(sequence.tokens))
 
     def fill(self, wanted: dict[Sequence, list[int]]) -> None:
         """Make each sequence's cache hold just these tokens, by a prefill of those that it lacks."""
@@ -174,6 +151,12 @@ class Session:
         if self._caches_hold() and not self.engine.weights.on_trust:
             self.engine.pool.keep([sequence.cache for sequence in self.sequences if sequence.admitted])
 
+    def _end_step(self, launch: Launch) -> None:
+        launch.left -= 1
+        if not launch.left:
+            next(launch.tokens, None)  # it is then complete, and nobody waits for its exit
+            self.pause()
+
     def _ready(self, sequence: Sequence, drafting: Drafting, models: Models) -> speculate.Ready | None:
         samples = sequence.rules.sampling is not None
         return speculate.ready(self.engine, drafting, models, samples, self._length, len(sequence.tokens))
@@ -189,15 +172,15 @@ class Session:
     def _caches_hold(self) -> bool:
         return not self._reused_on_trust or self.engine.weights.verify()
 
-    def _is_long(self, sequence: Sequence) -> bool:
+    def is_long(self, sequence: Sequence) -> bool:
         return sequence.padded_length > self.engine.traced.tables.switch
 
-    def _next_batch(self, waiting: list[Sequence]) -> list[Sequence]:
+    def next_batch(self, waiting: list[Sequence]) -> list[Sequence]:
         """A launch has one set of tables."""
-        long = bool(waiting) and self._is_long(waiting[0])
-        return [sequence for sequence in waiting if self._is_long(sequence) == long][:MOST_ROWS]
+        long = bool(waiting) and self.is_long(waiting[0])
+        return [sequence for sequence in waiting if self.is_long(sequence) == long][:MOST_ROWS]
 
-    def _new_launch(self, batch: list[Sequence], ahead: bool) -> _Launch:
+    def _new_launch(self, batch: list[Sequence], ahead: bool) -> Launch:
         """The checksum goes behind the first token, and ahead of what the caller may do to the weights on seeing it.
 
         Queuing it may block until the GPU is idle, as when CUDA first loads a kernel. So that launch makes one token.
@@ -206,18 +189,18 @@ class Session:
         ahead, drafts = ahead and not weights.checksum_is_due(), len(self.sequences) == 1 and batch[0].rules.drafting
         with ExitStack() as context:
             if ahead and drafts and (rounds := self.rounds(batch[0])):
-                return _Launch(batch, context.enter_context(rounds.tokens()), rounds.new_tokens, context.pop_all())
+                return Launch(batch, context.enter_context(rounds.tokens()), rounds.new_tokens, context.pop_all())
             # The first token takes no drafts, and so does not wait for a drafter's prefill.
             later_drafts = None if batch[0].made else drafts
-            sequences, executor, request = self._prepare(batch, ahead and not later_drafts)
+            sequences, executor, request = self.prepare(batch, ahead and not later_drafts)
             flight = context.enter_context(executor.launch(request))
             weights.start_checksum()
             if later_drafts and batch[0].rules.new_tokens > 1:
                 self.confirm()  # If there is a kernel to compile, the wait comes before the reply and not within it.
                 self._ready(batch[0], later_drafts, later_drafts.drafter.models())
-            return _Launch(sequences, iter(flight), request.new_tokens, context.pop_all())
+            return Launch(sequences, iter(flight), request.new_tokens, context.pop_all())
 
-    def _prepare(self, batch: list[Sequence], ahead: bool) -> tuple[list[Sequence], Executor, Request]:
+    def prepare(self, batch: list[Sequence], ahead: bool) -> tuple[list[Sequence], Executor, Request]:
         """The next launch, and the sequences that it serves. A few pending tokens are its rows; more are prefilled."""
         engine, samples = self.engine, any(sequence.rules.sampling for sequence in batch)
         new_tokens = min([self._make_room(sequence) for sequence in batch])
@@ -292,7 +275,7 @@ class Session:
 
     def _give_cache(self, sequence: Sequence, new_tokens: int = 0) -> None:
         """One that has room for the sequence's tokens and so many more, and that was made with the right tables."""
-        pool, long, positions = self.engine.pool, self._is_long(sequence), len(sequence.tokens) + new_tokens
+        pool, long, positions = self.engine.pool, self.is_long(sequence), len(sequence.tokens) + new_tokens
         if not sequence.admitted and sequence.rules.embeddings is not None:
             sequence.cache, sequence.admitted = pool.new(positions), True
         if not sequence.admitted:
@@ -312,7 +295,7 @@ class Session:
                 f"The reply had not ended at {end} tokens, and more do not fit this model's {end}: there its learned "
                 "positions end, or it changes its RoPE. Shorten the prompt, or lower max_new_tokens."
             )
-        end = end if self._is_long(sequence) else min(end, self.engine.traced.tables.switch + 1)
+        end = end if self.is_long(sequence) else min(end, self.engine.traced.tables.switch + 1)
         left = min(sequence.rules.new_tokens - sequence.made, end - length)
         has_room = sequence.admitted and sequence.cache.capacity > len(sequence.tokens)
         self._give_cache(sequence, 1 if has_room and left > _RESERVED else min(left, _RESERVED))

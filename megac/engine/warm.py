@@ -1,13 +1,17 @@
 """Build ahead all that a session could have to wait for."""
 
 from megac.engine import speculate
+from megac.engine.batcher import Batcher
 from megac.engine.drafter import Drafting
 from megac.engine.engine import MOST_ROWS, Engine
+from megac.engine.sequence import Rules
 from megac.engine.session import open_session
 from megac.ir import block
 from megac.runtime.prefill import BUCKETS, MOST_WHOLE
 from megac.runtime.weights import Tensors
 from megac.schedule.knobs import Variant
+
+_SERVED_LENGTH = 32768  # tokens. A longer sequence waits once for longer tables, or for a kernel that was tuned for it.
 
 
 def warm_up(
@@ -34,6 +38,20 @@ def warm_up(
             with own.serving(tensors):
                 read = speculate.drafter_tables(own, length, engine.pool.new(length), own.pool.new(1))
                 _prefills(own, read, 1, length)
+
+
+def warm_batcher(engine: Engine, weights: Tensors, drafting: Drafting | None) -> None:
+    """Every kernel of a `Batcher`; and a short conversation, for those that torch loads on their first use."""
+    batcher = Batcher(engine)
+    for rows in (rows for rows in block.BATCHES if rows <= batcher.capacity):
+        warm_up(engine, weights, rows, True, _SERVED_LENGTH, drafting if rows == 1 else None)
+    with engine.serving(weights):
+        engine.weights.verify()
+        for length in (n for n in (2 * MOST_ROWS, 8 * MOST_ROWS) if n < engine.schedule.max_context):
+            batcher.join([0] * length, Rules(1, bias={0: 1.0}, top_logprobs=2))
+            while batcher.sequences:
+                batcher.advance()
+    engine.pool.kept.clear()
 
 
 def _prefills(engine: Engine, tables: Tensors, sequences: int, length: int) -> None:

@@ -13,7 +13,9 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, Sto
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from megac.engine.engine import Engine
-from megac.errors import InputError
+from megac.engine.pool import History
+from megac.engine.session import Session
+from megac.errors import InputError, MegacError
 from megac.generation import drafts, fallback, past, serve
 from megac.generation.call import Call
 from megac.generation.engines import Build, Engines
@@ -243,6 +245,26 @@ def compiled_model(model: PreTrainedModel, engine: Engine | None, build: Build) 
     if engine:
         compiled._megac.add(compiled._megac.watcher.look(compiled), engine)
     return compiled
+
+
+def cache_for_media(model: Any, session: Session, inputs: dict[str, torch.Tensor]) -> tuple[list[int], History]:
+    """For a caller of the engine: transformers prepares a processor's output, and runs all but its last token."""
+
+    def loop(
+        _: Any, ids: torch.Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **others: Any
+    ) -> Any:
+        call = Call(ids, logits_processor, stopping_criteria, generation_config, None)
+        arguments = {name: value for name, value in others.items() if name not in past.NAMES}
+        return serve.run_media(session, model, uncompiled_model(model), call, arguments)
+
+    plain = dict(max_new_tokens=1, do_sample=False, num_beams=1, num_return_sequences=1, custom_generate=loop)
+    try:
+        with room_for("the prompt's images", None, model.device, "Send fewer or smaller ones."):
+            return _original_class(model).generate(model, **{n: x.to(model.device) for n, x in inputs.items()}, **plain)
+    except MegacError:
+        raise
+    except (ValueError, RuntimeError, IndexError) as error:  # as when an image has more placeholders than it fills
+        raise InputError(f"The model cannot take this prompt: {error}") from None
 
 
 def compiled_within(model: object, function: str) -> PreTrainedModel:

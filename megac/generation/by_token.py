@@ -2,6 +2,7 @@
 
 import torch
 
+from megac.engine.lockstep import lockstep
 from megac.engine.session import Session
 from megac.errors import SamplingError
 from megac.generation.call import Call, Result
@@ -15,10 +16,9 @@ def decode(session: Session, call: Call, watch: Stopwatch) -> Result:
     scores: tuple[torch.Tensor, ...] | None = () if call.wants("output_scores") else None
     raw: tuple[torch.Tensor, ...] | None = () if call.wants("output_logits") else None
     ended = [0] * len(ids)
-    for _ in range(call.new_tokens):
-        running = ended.count(0)
-        with session.logits() as found:  # only `tolist` waits for a GPU
-            logits = found.to(ids.device)
+    with lockstep(session) as steps:
+        for _ in range(call.new_tokens):
+            running, logits = ended.count(0), steps.logits().to(ids.device)
             processed = call.processors(ids, logits)
             scores = None if scores is None else (*scores, processed)
             raw = None if raw is None else (*raw, logits)
@@ -26,17 +26,16 @@ def decode(session: Session, call: Call, watch: Stopwatch) -> Result:
             tokens = tokens if pad is None else tokens.masked_fill(finished, pad)
             ids = torch.cat([ids, tokens[:, None]], 1)
             finished = finished | call.criteria(ids, scores)
-            chosen, ended, failures = torch.stack([tokens, finished, failed]).tolist()
-        if any(failures):
-            raise SamplingError
-        watch.count(running)
-        for sequence, token in zip(session.sequences, chosen, strict=True):
-            sequence.append(token)
-        if call.streamer is not None:
-            call.streamer.put(torch.tensor(chosen, device="cpu"))
-        if all(ended):
-            break
-        check_tokens([[token] for token in chosen], session.engine.schedule.vocabulary())
+            told = torch.stack([tokens, finished, failed]).to(session.device)
+            chosen, ended, failures = steps.take(told)  # only this waits for a GPU
+            if any(failures):
+                raise SamplingError
+            watch.count(running)
+            if call.streamer is not None:
+                call.streamer.put(torch.tensor(chosen, device="cpu"))
+            if all(ended):
+                break
+            check_tokens([[token] for token in chosen], session.engine.schedule.vocabulary())
     return Result(ids, scores, raw)
 
 

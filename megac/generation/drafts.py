@@ -98,6 +98,12 @@ def drafting_for(model: PreTrainedModel, engine: Engine, config: Any, given: dic
     return Drafting(drafter, most, stated(_SCHEDULE, model, given) == "constant", size) if most else None
 
 
+def own_drafting(model: PreTrainedModel, engine: Engine) -> Drafting | None:
+    """That of the model's own drafter, for a call that asks for nothing else."""
+    drafting = drafting_for(model, engine, GenerationConfig(), {})
+    return drafting if isinstance(drafting, Drafting) else None
+
+
 def _count(name: str, value: Any, least: int = 1) -> int:
     """transformers' own schedule leaves a float in an assistant's config."""
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < inf:

@@ -17,7 +17,7 @@ from megac.generation.settings import Settings
 def draw_seeds(prompt: Prompt, settings: Settings, peek: bool = False) -> list[int]:
     """One for each MOST_ROWS sequences. With `peek`, torch's generator stays as it is."""
     groups = range(0, len(prompt.rows), MOST_ROWS)
-    if not settings.sampling or not settings.sampling.temperature:
+    if not settings.rules.sampling or not settings.rules.sampling.temperature:
         return [0 for _ in groups]
     generator = torch.default_generator.clone_state() if peek else None
     return [int(torch.randint(2**62, (), generator=generator, device="cpu")) for _ in groups]
@@ -25,8 +25,7 @@ def draw_seeds(prompt: Prompt, settings: Settings, peek: bool = False) -> list[i
 
 def rules_for(call: Call, prompt: Prompt, settings: Settings, seeds: list[int]) -> list[Rules]:
     """Each MOST_ROWS sequences share a seed, and take its draws in turn."""
-    sampling, count = settings.sampling, len(prompt.rows)
-    plain = Rules(call.new_tokens, settings.stops, banned=settings.banned)
+    plain, sampling, count = settings.rules, settings.rules.sampling, len(prompt.rows)
     if sampling is None:
         return [plain] * count
     ids = prompt.input_ids.cpu()

@@ -12,10 +12,11 @@ from transformers import DynamicCache, PreTrainedModel
 from megac.engine.drafter import Drafting
 from megac.engine.embedded import EmbeddedPrefill
 from megac.engine.engine import Engine
+from megac.engine.pool import History
 from megac.engine.sequence import Rules
-from megac.engine.session import open_session
+from megac.engine.session import Session, open_session
 from megac.engine.weights import Look, OutdatedError
-from megac.errors import MegacError, UnsupportedModelError
+from megac.errors import InputError, MegacError, UnsupportedModelError
 from megac.generation import by_token, drafts, fallback, in_kernel, media, past
 from megac.generation.call import Call, Result
 from megac.generation.prompt import Prompt, check_forced, check_length, read_embeddings, read_prompt
@@ -82,6 +83,19 @@ def prepare(
         return prompt
     drafting = drafts.drafting_for(model, engine, call.config, model._megac.calls.last.given)
     return drafting if isinstance(drafting, str) else (engine, weights, prompt, drafting, run_prompt)
+
+
+def run_media(
+    session: Session, model: PreTrainedModel, original: PreTrainedModel, call: Call, arguments: dict[str, Any]
+) -> tuple[list[int], History]:
+    """For one prompt with images: its tokens as the engine knows them, and a cache with all but the last."""
+    engine, cache = session.engine, DynamicCache(config=model.config)
+    reason = media.obstacle(model, call, arguments) or _unlike_cache(engine, call, arguments, True)
+    prompt = reason or _served_prompt(engine, call.input_ids, call.mask(arguments), arguments, True)
+    if isinstance(prompt, str):
+        raise InputError(f"megac's kernel cannot serve {prompt}.")
+    media.run_prompt(original, call, arguments, engine.dtype is torch.float32, cache)
+    return prompt.rows[0], next(past.take(session, prompt, cache))
 
 
 def _gives_cache(call: Call, cache: Any) -> bool:
@@ -157,7 +171,7 @@ def _decode(
     if isinstance(settings, str):
         watch.route, watch.reason, rules = "by_token", settings, [Rules(call.new_tokens)] * len(prompt.rows)
     else:
-        watch.route, watch.samples = "kernel", bool(settings.sampling)
+        watch.route, watch.samples = "kernel", bool(settings.rules.sampling)
         seeds = in_kernel.draw_seeds(prompt, settings, peek=callable(weights))  # a wrong guess must draw nothing
         rules = in_kernel.rules_for(call, prompt, settings, seeds)
         if drafting and len(rules) == 1:  # a batch does without drafts

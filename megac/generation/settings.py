@@ -8,25 +8,30 @@ import torch
 import transformers as hf
 
 from megac.engine.engine import MOST_ROWS
+from megac.engine.sequence import Rules
 from megac.generation.call import Call
 from megac.generation.prompt import Prompt
 from megac.runtime.request import Sampling
 
 _WARPERS = (hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper)
+_BIASES = (hf.SequenceBiasLogitsProcessor, hf.NoBadWordsLogitsProcessor)
 _ORDER = (
+    hf.SequenceBiasLogitsProcessor,
     hf.RepetitionPenaltyLogitsProcessor,
+    hf.NoBadWordsLogitsProcessor,  # its bias is minus infinity, so it may as well come before the penalty
     hf.MinLengthLogitsProcessor,
     hf.MinNewTokensLengthLogitsProcessor,
+    hf.SuppressTokensLogitsProcessor,
+    hf.SuppressTokensAtBeginLogitsProcessor,
     *_WARPERS,
+    hf.LogitNormalization,  # which changes no choice
 )
 _IN_KERNEL = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
 
 
 @dataclass(frozen=True)
 class Settings:
-    sampling: Sampling | None  # None for plain greedy decoding
-    banned: tuple[int, ...]  # until the minimum length
-    stops: tuple[int, ...]
+    rules: Rules  # of every sequence, but for its seed and what it has seen
     watched: list[Any]  # the criteria that the host tests while the kernel runs on
     penalised: torch.Tensor | None  # bool, as `input_ids` is shaped: which of them the penalty covers; None for all
 
@@ -68,8 +73,33 @@ def kernel_settings(call: Call, prompt: Prompt, exact: bool, vocabulary: int) ->
         sampling = replace(sampling, **{name: getattr(p, name) for name in names if hasattr(p, name)})
     if len(bans) > 1:
         return "minimum lengths with different EOS tokens"
+    if isinstance(marks := _marks(call, vocabulary), str):
+        return marks
     sampling = replace(sampling, top_k=sampling.top_k * (sampling.top_k < vocabulary))
     stops = [t for c in call.criteria if type(c) is hf.EosTokenCriteria for t in c.eos_token_id.flatten().tolist()]
+    needed = None if sampling == Sampling() and not any(marks.values()) else sampling
     return Settings(
-        None if sampling == Sampling() else sampling, max(bans, default=()), tuple(stops), watched, penalised
+        Rules(call.new_tokens, tuple(stops), needed, banned=max(bans, default=()), **marks), watched, penalised
     )
+
+
+def _marks(call: Call, vocabulary: int) -> dict[str, Any] | str:
+    """The fields of `Rules` for the processors that name single tokens."""
+
+    def listed(tokens: torch.Tensor) -> tuple[int, ...]:
+        return tuple(int(token) for token in tokens.flatten().tolist() if 0 <= token < vocabulary and token % 1 == 0)
+
+    marks: dict[str, Any] = {"bias": {}}
+    for p in call.processors:
+        if isinstance(p, _BIASES):
+            if any(len(tokens) != 1 or tokens[0] >= vocabulary for tokens in p.sequence_bias):
+                return f"{type(p).__name__} on more than single tokens of the vocabulary"
+            for (token,), bias in p.sequence_bias.items():
+                marks["bias"][token] = marks["bias"].get(token, 0.0) + bias
+        elif isinstance(p, hf.SuppressTokensLogitsProcessor):
+            marks["suppressed"] = listed(p.suppress_tokens)
+        elif isinstance(p, hf.SuppressTokensAtBeginLogitsProcessor):
+            if p.begin_index != call.input_ids.shape[1]:
+                return f"the settings of {type(p).__name__}"
+            marks["not_first"] = listed(p.begin_suppress_tokens)
+    return marks

@@ -10,6 +10,7 @@ import torch
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from megac.engine.drafter import Drafting
+from megac.engine.lockstep import lockstep
 from megac.engine.sequence import Rules
 from megac.engine.session import open_session
 from megac.generation.adapter import engine_and_weights, engine_of, uncompiled_model
@@ -150,13 +151,12 @@ def _in_rounds(
                 with rounds.launch(keep_logits=TARGET_PROGRAMS) as (flight, made):
                     taken = list(made)
                 found.append(token_logits(flight, taken))
-                tokens = [new.token for new in taken]
+                for new in taken:
+                    sequence.append(new.token)
             else:
-                with session.logits() as logits:
-                    found.append(logits)
-                tokens = logits.argmax(1).tolist()
-            for token in tokens:
-                sequence.append(token)
+                with lockstep(session) as steps:
+                    found.append(steps.logits())
+                    steps.take(found[-1].argmax(1)[None], goes_on=False)
     return sequence.tokens, torch.cat(found)
 
 

@@ -19,7 +19,10 @@ Spans = dict[int, int]  # of the device's memory: the bytes at each address
 
 class Flight(Protocol):
     def __iter__(self) -> Iterator[list[int]]:
-        """The members' new tokens, step by step as they come."""
+        """The members' new tokens, step by step as they come. They end early if a mask came late."""
+
+    def wind_down(self) -> None:
+        """Ask the launch to end soon. Its tokens still come, and leave every cache and state in step with them."""
 
     def logits(self) -> torch.Tensor:
         """fp32 [steps, rows, vocabulary], before any processor. On a GPU they are ready in stream order."""

@@ -34,10 +34,13 @@ def chosen(
     logits: torch.Tensor, marks: torch.Tensor | None, sampling: Sampling, made: int, gumbel: Callable[[], torch.Tensor]
 ) -> int:
     if marks is not None:
+        bits, counts = marks[:, 0], marks[:, 0] // Mark.COUNTED
+        logits = logits + marks.view(torch.float32)[:, 1]
         penalised = torch.where(logits < 0, logits * sampling.penalty, logits / sampling.penalty)
-        logits = torch.where((marks & Mark.SEEN).bool(), penalised, logits)
-        if made < sampling.banned_steps:
-            logits = logits.masked_fill((marks & Mark.BANNED).bool(), -torch.inf)
+        logits = torch.where((bits & Mark.SEEN).bool(), penalised, logits)
+        logits = torch.where(counts > 0, logits - (counts.float() * sampling.frequency + sampling.presence), logits)
+        bars = Mark.SUPPRESSED | Mark.BANNED * (made < sampling.banned_steps) | Mark.NOT_FIRST * (made == 0)
+        logits = logits.masked_fill((bits & bars).bool(), -torch.inf)
     if not sampling.temperature:
         return int(logits.argmax())
     if not logits.max().isfinite():

@@ -77,10 +77,16 @@ class _Flight:
 
     def __init__(self, machine: Machine, request: Request) -> None:
         self.kept: list[torch.Tensor] = []
-        self.steps = _run(machine, request, self.kept)
+        self.steps, self.wanted = _run(machine, request, self.kept), True
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.steps
+        for tokens in self.steps:
+            yield tokens
+            if not self.wanted:
+                return
+
+    def wind_down(self) -> None:
+        self.wanted = False
 
     def logits(self) -> torch.Tensor:
         self.steps = iter(list(self.steps))
@@ -98,7 +104,11 @@ def _run(machine: Machine, request: Request, kept: list[torch.Tensor]) -> Iterat
             kept.append(torch.nn.functional.pad(logits, (0, 0, 0, machine.schedule.batch - len(logits))))
         return logits
 
-    for runs in request.given:
+    first, *others = request.given
+    if request.fed is not None:
+        fed = request.fed.where((request.fed >= 0) & (request.fed < machine.schedule.vocabulary()), 0).tolist()
+        first = [Run(run.member, run.position, [fed[run.member]] * len(run.tokens)) for run in first]
+    for runs in first, *others:
         logits = step(runs)
     runs, logits = request.last_runs(), logits[request.last_rows()]
     for made in range(request.new_tokens):
@@ -113,7 +123,8 @@ def _run(machine: Machine, request: Request, kept: list[torch.Tensor]) -> Iterat
 
 def _choose(logits: torch.Tensor, member: Member, run: Run, made: int, noise: Noise) -> int:
     sampling, marks = member.sampling or Sampling(), member.marks
-    if marks is not None:
-        marks[run.tokens[-1]] |= Mark.SEEN
-        marks = marks[: len(logits)]
+    if marks is not None and made:
+        marks[run.tokens[-1], 0] = (marks[run.tokens[-1], 0] | Mark.SEEN) + Mark.COUNTED
+    if member.mask:
+        logits = logits.masked_fill(~member.mask.allowed(), -torch.inf)
     return chosen(logits, marks, sampling, made, lambda: noise.gumbel(sampling, made))

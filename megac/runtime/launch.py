@@ -93,8 +93,8 @@ class KernelFlight(Mailbox):
         self.schedule, self.request, members, size = schedule, request, request.members, schedule.vocabulary()
         self.given = [_row_arguments(runs, schedule.batch) for runs in request.given]
         self.stops = [[token for token in member.stops if 0 <= token < size] for member in members]
-        # What goes to the GPU: the halt word, the rows after the first step's, and the members' stops.
-        words = [0, 0, *np.frombuffer(b"".join(map(bytes, self.given[1:])), np.int32), *chain(*self.stops)]
+        # What goes to the GPU: the words `halt` and `end`, the rows after the first step's, and the members' stops.
+        words = [0, 0, 0, *np.frombuffer(b"".join(map(bytes, self.given[1:])), np.int32), *chain(*self.stops)]
         super().__init__(upload(np.array(words, np.int32), device), request.new_tokens, schedule.batch, len(members))
         shape = request.steps, schedule.batch, size
         self.kept = self.words.new_empty(shape, dtype=torch.float32) if request.keep_logits else None
@@ -104,7 +104,9 @@ class KernelFlight(Mailbox):
         request, given_steps = self.request, len(self.request.given) - 1
         launch = Launch(
             **self.pointers(),
-            given=self.words.data_ptr() + 8,
+            end=self.words.data_ptr() + 8,
+            given=self.words.data_ptr() + 12,
+            fed=address(request.fed),
             logits=address(self.kept),
             timeline=address(self.timeline),
             given_steps=given_steps,
@@ -118,6 +120,7 @@ class KernelFlight(Mailbox):
                 state=state_address(member.cache),
                 maps=address(maps[k]),
                 marks=address(member.marks),
+                mask=member.mask and member.mask.shared.data_ptr(),
                 stops=stops,
                 stop_count=len(self.stops[k]),
                 capacity=member.cache.capacity if member.cache else self.schedule.max_context,
@@ -134,6 +137,9 @@ class KernelFlight(Mailbox):
             self.schedule,
             f"at position {given[number][0].position if number < len(given) else end + number - len(given)}",
         )
+
+    def wind_down(self) -> None:
+        self.cancelled[:] = 1
 
     def logits(self) -> torch.Tensor:
         assert self.kept is not None

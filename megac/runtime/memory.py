@@ -9,6 +9,7 @@ import torch
 from megac.errors import DeviceError, MegacError
 
 _NO_GPU_MEMORY = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")  # outside torch's own allocator
+_SHORTAGE = "There is too little"
 _ALWAYS_ASYNCHRONOUS = 64 << 10  # bytes: the driver takes so many from pageable memory at once, and does not wait
 
 
@@ -35,15 +36,20 @@ def room_for(what: str, size: int | None, device: torch.device, advice: str) -> 
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         if isinstance(error, torch.OutOfMemoryError) or any(sign in cause for sign in _NO_GPU_MEMORY):
-            raise DeviceError(f"There is too little GPU memory for {what}{_free(device)}. {advice}") from None
+            raise DeviceError(f"{_SHORTAGE} GPU memory for {what}{_free(device)}. {advice}") from None
         if "can't allocate memory" in cause:
-            raise DeviceError(f"There is too little main memory for {what}. {advice}") from None
+            raise DeviceError(f"{_SHORTAGE} main memory for {what}. {advice}") from None
         if isinstance(error, torch.AcceleratorError) or cause.startswith("CUDA error"):
             raise DeviceError(
                 f"The GPU failed ({cause}). After a fault, by megac or by other code, CUDA does not let a process use "
                 "the GPU again: restart it."
             ) from error
         raise
+
+
+def is_shortage(error: Exception) -> bool:
+    """Whether `room_for` raised it for a lack of memory, after which the device still works."""
+    return isinstance(error, DeviceError) and str(error).startswith(_SHORTAGE)
 
 
 def _free(device: torch.device) -> str:

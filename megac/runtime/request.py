@@ -9,6 +9,7 @@ import torch
 from megac.ir import block
 from megac.ir.schedule import Schedule
 from megac.runtime.kv import KVCache
+from megac.runtime.marks import Mask
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Sampling:
     seed: int = 0
     first_draw: int = 0
     draw_stride: int = 1
+    # OpenAI's penalties, after the repetition penalty: for each time that a token was chosen, and if it ever was.
+    frequency: float = 0.0
+    presence: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,8 @@ class Member:
     cache: KVCache | None  # None for a schedule that keeps nothing
     stops: tuple[int, ...] = ()
     sampling: Sampling | None = None
-    marks: torch.Tensor | None = None  # uint8, one for each token of the vocabulary; the launch marks what it chooses
+    marks: torch.Tensor | None = None  # from `marks_for`; the launch marks what it chooses
+    mask: Mask | None = None  # with the first choice's posted
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ class Request:
     new_tokens: int = 1  # at most; the launch ends once every member has chosen one of its stops
     keep_logits: bool = False
     timed: bool = False  # by the GPU's own clock
+    # int64 on the device: each member's first token, in place of its run's, so that the host need not wait for it.
+    fed: torch.Tensor | None = None
 
     @property
     def steps(self) -> int:
@@ -132,6 +139,8 @@ def check_request(schedule: Schedule, request: Request) -> None:
             member.cache is not None or not (schedule.caches or schedule.recurrent)
         )
         fits &= member.cache is None or member.cache.shift <= 0
-        fits &= member.sampling is None or schedule.samples()
+        fits &= (member.sampling is None and member.mask is None) or schedule.samples()
+        fits &= member.marks is None or member.marks.shape == (size, 2)
+    fits &= request.fed is None or request.fed.shape == (len(members),)
     if not fits:
         raise AssertionError("a launch lies outside what its schedule was certified for")

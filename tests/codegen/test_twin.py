@@ -91,4 +91,6 @@ def test_a_cancelled_launch_ends_on_every_sm_within_a_step(seed):
     executor.start = lambda launch, flight: (flight.cancelled.fill(1), start(launch, flight))[1]
     member = Member(KVCache(lowered.schedule, 60, executor.device))
     with executor.launch(Request([member], [[Run(0, 0, [1])]], 60)) as flight:
-        assert flight.words[:2].tolist() == [-1, -1] and (flight.arrived[1:] < 0).all()
+        made = [token for (token,) in flight]
+    assert 1 <= len(made) <= 2 and flight.words[:3].tolist() == [0, 0, 2 * len(made)]
+    assert made == lowered.decode(twin(lowered), [1], len(made)).tokens[1:]

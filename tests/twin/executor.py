@@ -109,6 +109,7 @@ class TwinExecutor(KernelExecutor):
         for positions in unwritten:
             positions.fill_(torch.nan)
         own = [self.arena, self.addresses, self.maps, flight.shared, flight.words]
+        own += [m.mask.shared for m in request.members if m.mask] + [request.fed] * (request.fed is not None)
         own += [self.cache_maps(cache) for cache in caches if cache.caches] + [flight.timeline] * self.records_timeline
         self.seed += 1
         tensors = own + self.inputs + [cache.storage for cache in caches] + states_of(caches)

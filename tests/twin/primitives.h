@@ -64,7 +64,7 @@ inline void store_relaxed4(u32* p, const u32* words) {
 inline void increment_relaxed(u32* p) { twin::check_global(p, 4, 4), twin::later(twin::latency(), [p] { ++*p; }); }
 inline void increment_release(u32* p) { twin::land_all(twin::sm()), increment_relaxed(p); }
 inline void store_to_host(u32* p, u32 word) { twin::store(p, word, 4); }
-inline u32 load_from_host(const u32* p) { return load_relaxed(p); }
+template <class Word> inline Word load_from_host(const Word* p) { return load_relaxed(p); }
 inline void set_bits(u32* p, u32 bits) { twin::check_global(p, 4, 4), *p |= bits; }
 inline void raise_to(u64* p, u64 x) { twin::check_global(p, 8, 8), *p = std::max(*p, x); }
 

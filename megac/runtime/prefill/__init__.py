@@ -54,6 +54,7 @@ class Prefill:
         self._recorded: dict[Form, tuple[Frame, list[Callable[[], object]]]] = {}
         self._memory: tuple[torch.Tensor, torch.Tensor] | None = None  # their workspace and scratch
         self._can_record = True
+        self.most_tokens = watchdog.PREFILL_TOKENS if backend.watchdog else _CHUNK[backend.device.type]  # in one pass
 
     def with_ops(self, ops: list[Work], graph: Graph) -> "Prefill":
         """For another forward of the same model."""
@@ -101,7 +102,7 @@ class Prefill:
         return [found[cache] for cache, _ in job]
 
     def _chunks(self, job: Job) -> Iterator[Job]:
-        size, chunk = watchdog.PREFILL_TOKENS if self._backend.watchdog else _CHUNK[self._backend.device.type], Job()
+        size, chunk = self.most_tokens, Job()
         for cache, tokens in job:
             for first in range(0, len(tokens), size):
                 piece = tokens[first : first + size]

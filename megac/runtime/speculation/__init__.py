@@ -111,7 +111,8 @@ def check_request(speculation: Speculation, request: DraftRequest) -> None:
     fits &= has_room(member.cache, programs[:2], end) and bool(member.cache and len(member.cache.tokens) == length - 1)
     fits &= len(request.pace.lengths) == Pacing.LEVELS and min(request.pace.lengths) >= 0 and longest <= MOST_DRAFTS
     fits &= all(program.samples() == (member.sampling is not None) for program in programs)
-    fits &= member.marks is None or len(member.marks) >= size + -size % 4
+    fits &= (member.marks is None or member.marks.shape == (size, 2)) and member.mask is None
+    fits &= member.sampling is None or not (member.sampling.frequency or member.sampling.presence)
     if method is Method.LOOKUP:
         fits &= 1 <= request.ngram_size <= MOST_NGRAM
     else:

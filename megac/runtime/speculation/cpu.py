@@ -91,7 +91,7 @@ class _Flight:
             self.followed = min(self.followed, (length if self.method is Method.STATE_CHAIN else len(text)) - 1)
             for k, token in enumerate(text[length:]):
                 if request.member.marks is not None:
-                    request.member.marks[max(token, 0)] |= Mark.SEEN
+                    request.member.marks[max(token, 0), 0] |= Mark.SEEN
                 yield NewToken(token, 0 if k else len(drafts), k < kept, self.followed)
             if stop is not None:
                 return
@@ -137,7 +137,7 @@ class _Flight:
         made, marks = len(self.text) - len(self.request.text) + max(ahead, len(drafts)), member.marks
         if marks is not None:
             marks = marks.clone()
-            marks[drafts] |= Mark.SEEN
+            marks[drafts, 0] |= Mark.SEEN
             marks = marks[places]
         sampling = member.sampling or Sampling()
         return chosen(logits, marks, sampling, made, lambda: self.noise.gumbel(sampling, made)[places])

@@ -21,6 +21,7 @@ struct Shared {
   Row rows[BATCH];  // of the consumers' step
   u32 ended[BATCH];  // for each sequence
   u32 steps_done, steps_issued;  // by the consumers and by the producer; FINISHED once they take no more
+  volatile u32 cancelled;  // as the first SM's producer has heard from the host
   volatile int urgent_turn;  // of the product whose weights hold the consumers up. It steers only how much is in flight.
   int routes[BATCH * CHOSEN + 1];  // the producer's own: each row's experts
 

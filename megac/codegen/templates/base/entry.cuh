@@ -12,7 +12,11 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
   }
   if (thread < SLOTS) barrier_init(&shared.full[thread], COPIERS), barrier_init(&shared.empty[thread], WARPS);
   if (thread < BATCH) shared.rows[thread] = launch.rows[thread], shared.ended[thread] = !launch.sequences[thread].capacity;
-  if (thread == 0) shared.steps_done = 0;
+  if (thread < BATCH && launch.fed) {
+    const u64 token = load_relaxed(launch.fed + launch.rows[thread].sequence);
+    shared.rows[thread].token = token < VOCABULARY ? token : 0;
+  }
+  if (thread == 0) shared.steps_done = 0, shared.cancelled = 0;
   if (thread == 0 && BATCH > 1) shared.steps_issued = 0;
   sync_block();
 
@@ -27,7 +31,7 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
     Producer p(shared, launch);
     for (; p.step < launch.steps && !p.ended && !p.finished(); p.step++) {
       // One producer asks the host once a step. Its ring is still full of the last step's head, which hides the trip.
-      if (p.step && block_index() == 0 && load_from_host(launch.cancel)) raise_to(launch.halt, ~0ull);
+      if (p.step && block_index() == 0 && load_from_host(launch.cancel)) shared.cancelled = 1;
       run_step(p);
       p.release_rows(p.step + 1);
     }

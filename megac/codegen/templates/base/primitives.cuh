@@ -106,6 +106,11 @@ DEVICE u32 load_from_host(const u32* p) {
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(word) : "l"(p) : "memory");
   return word;
 }
+DEVICE u64 load_from_host(const u64* p) {
+  u64 word;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(p) : "memory");
+  return word;
+}
 DEVICE void set_bits(u32* p, u32 bits) { asm volatile("red.relaxed.gpu.global.or.b32 [%0], %1;" ::"l"(p), "r"(bits) : "memory"); }
 DEVICE void raise_to(u64* p, u64 x) { asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(p), "l"(x) : "memory"); }
 

@@ -95,7 +95,7 @@ struct Rounds {
 
     // Every SM writes the same text and marks, and so needs to see no other SM's writes.
     if (lane < taken) store_relaxed(speculation.text + length + lane, token);
-    if (lane < taken && sequence().marks) set_bits((u32*)sequence().marks + token / 4, SEEN << token % 4 * 8);
+    if (lane < taken && sequence().marks) set_bits((u32*)(sequence().marks + token), SEEN);
     if (lane < taken && block_index() == 0) {
       u32* told = speculation.programs[PLAIN].tokens + 2 * (made + lane);
       store_to_host(told, pick == NO_DRAW ? NO_DRAW : token);

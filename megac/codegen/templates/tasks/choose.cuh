@@ -27,6 +27,13 @@ struct Pick {
     for (int w = 1; w < COUNT; w++)
       if (c.warp % COUNT == 0) offer(c.shared.best[0][c.warp + w], c.shared.best[1][c.warp + w]);
   }
+  // Leaves the best of all with every consumer.
+  DEVICE void settle_in_block(Consumer& c) {
+    settle_in_warps<1>(c);
+#pragma unroll
+    for (int w = 0; w < WARPS; w++) offer(c.shared.best[0][w], c.shared.best[1][w]);
+    c.sync();
+  }
   DEVICE void store(u32* to) const { store_relaxed(to, ordinal), store_relaxed(to + 1, id); }
 
   // The best of COUNT stored picks, in every lane.
@@ -40,42 +47,6 @@ struct Pick {
     return pick;
   }
 };
-
-// When speculating, the marks have the text, and a row sees the drafts before its choice as well.
-DEVICE u8 mark_with_drafts(const Consumer& c, At at, const u8* marks) {
-  const Control& control = c.control();
-  const u32 token = control.target_token(at.i);
-  const int drafts = lesser(c.choice(at.row) - control.made, control.count);
-  u8 mark = load_relaxed((const u32*)marks + token / 4) >> token % 4 * 8;
-#pragma unroll
-  for (int k = 0; k < MOST_DRAFTS; k++) mark |= k < drafts && control.tokens[1 + k] == token ? SEEN : 0;
-  return mark;
-}
-
-// The repetition penalty and the ban on early stops. Without drafts they are for a run's last row: the host has marked the
-// tokens of its other rows, and in a step only this thread touches this token's mark.
-DEVICE float adjusted(const Consumer& c, At at, float logit) {
-  const Sampling& sampling = c.sequence(at.row).sampling;
-  u8* marks = c.sequence(at.row).marks;
-  if (!marks || (!SPECULATES && !c.ends_run(at.row))) return logit;
-  u8 mark = SPECULATES ? mark_with_drafts(c, at, marks) : marks[at.i];
-  if (!SPECULATES && at.i == c.row(at.row).token) marks[at.i] = mark |= SEEN;
-  if (mark & SEEN) logit = logit < 0 ? logit * sampling.penalty : divide(logit, sampling.penalty);
-  return mark & BANNED && c.choice(at.row) < sampling.banned_steps ? from_bits(0xff800000) : logit;
-}
-
-template <class Op> DEVICE void take_logit(Consumer& c, Pick& pick, At at, float logit) {
-  if (c.launch.logits) c.launch.logits[((u64)c.step * BATCH + at.row) * VOCABULARY + at.i] = logit;
-  const u32 ordinal = ordinal_of(Op::ORDINALS ? adjusted(c, at, logit) : logit);
-  if constexpr (Op::ORDINALS) store_relaxed(c.launch.arena + Op::ordinals(at), ordinal);
-  pick.offer(ordinal, at.i);
-}
-
-template <class Op> DEVICE void publish_pick(Consumer& c, Pick pick) {
-  pick.settle_in_warps<TEAM / 32>(c);
-  if (c.member() == 0) pick.store(c.launch.arena + Op::output(At{c.own_row(), 2 * block_index()}));
-  c.sync();
-}
 
 // Row k of the next step: as the host gave it, or else sequence k's, still without its token.
 DEVICE Row next_row(const Consumer& c, int k) {
@@ -122,8 +93,9 @@ template <class Op> DEVICE void choose(Consumer& c, int, int) {
   bool halted = c.gave_up || c.ring_failed, goes_on = false;
   if (serves) {
     const u64 halt = load_relaxed(launch.halt);
+    const u32 end = load_relaxed(launch.end);
     const Pick pick = Pick::best_of<Op::COUNT>(c, launch.arena + Op::picks(At{row, Op::SAMPLED ? 2 * row : 0}));
-    halted |= halt != RUNNING;
+    halted |= halt != RUNNING || end == 2 * (c.step + 1) + 1;
     if (chooses) next.token = pick.id < VOCABULARY ? pick.id : 0;
     u32 ends = next.token == stop;
     for (int n = 32 + c.lane; n < sequence.stop_count; n += 32) ends |= next.token == load_constant(sequence.stops + n);
@@ -131,6 +103,7 @@ template <class Op> DEVICE void choose(Consumer& c, int, int) {
     if (c.lane == 0) c.shared.ended[k] = !goes_on;
     if (c.lane == 0 && block_index() == 0 && !halted && chooses)
       store_to_host(launch.tokens + (c.step - launch.given_steps) * BATCH + k, Op::SAMPLED && pick.id == NO_DRAW ? NO_DRAW : next.token);
+    halted |= end == 2 * (c.step + 1);
   }
   if constexpr (BATCH == 1) {
     if (c.thread == 0) c.shared.rows[0].token = next.token;

@@ -10,7 +10,7 @@ template <class Op> struct Finisher {
   Consumer& c;
   const int stop;
   typename Op::Result results[N];
-  Pick pick;
+  Picker<Op> picker;
 
   DEVICE Finisher(Consumer& c, int stop) : c(c), stop(stop) {}
 
@@ -35,7 +35,7 @@ template <class Op> struct Finisher {
 #pragma unroll
       for (int m = 0; m < Op::MATRICES; m++) dots[m] = tree_sum<WARPS>([&](int w) { return c.shared.dots[w][at.row][first + m * UNIT]; });
       const float y = result.value(at.i, 0, Totals<Op::TOTALS>(c, at.row).of, dots);
-      if constexpr (Op::PICKS) take_logit<Op>(c, pick, at, y);
+      if constexpr (Op::PICKS) picker.take(c, at, y);
       else c.put<Op>(at, y);
     });
   }
@@ -97,7 +97,7 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
       if (is_last(round)) break;
     }
   }
-  if constexpr (Op::PICKS) publish_pick<Op>(c, finisher.pick);
+  if constexpr (Op::PICKS) finisher.picker.publish(c);
   if (!signalled) Op::signal(c);
 }
 

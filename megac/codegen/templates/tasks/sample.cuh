@@ -1,15 +1,20 @@
 // Temperature, top-k, top-p and min-p, in transformers' order, on one SM for each row.
 //
-// Each filter keeps the ordinals from some floor up, so the work is to find floors. All sums are of
-// integers, and the draw is a Gumbel-max over hashes of the ids, so no result depends on timing.
+// A draw is a Gumbel-max over hashes of the ids, and all sums are of integers, so no result depends on timing.
+//
+// Each filter keeps the logits from some floor up. Top-k's floor is found by radix selection. Those of top-p and min-p
+// are never needed: if the best noisy logit passes them it is the draw, and if not, the draw lies among the greater logits.
+// A top-p of 0.9 thus takes 1.1 tries on average.
+//
 // The code runs once a token, so it is short, and a warp stays together in every loop that loads or adds.
 
 template <class Op> struct Sampler {
   static constexpr int BINS = 256;
+  static constexpr float LOG2_E = 1.44269504f;
   struct Scratch {
     alignas(16) u32 bins[BINS];
     u32 ordinals[SAMPLE_LIST], ids[SAMPLE_LIST], count, floor;
-    u64 masses[WARPS];
+    u64 sums[WARPS];
   };
   static_assert(sizeof(Scratch) <= STAGING_BYTES && BINS == CONSUMERS && SMS <= SAMPLE_LIST && SAMPLE_LIST % CONSUMERS == 0, "the sampler does not fit");
 
@@ -19,14 +24,14 @@ template <class Op> struct Sampler {
   Scratch& scratch = *(Scratch*)c.shared.staging;
   u32 floor = 1;
   int listed = 0;  // how many tokens the list holds; 0 while the whole vocabulary is in play
-  float top;
+  float top, rate;  // the greatest logit; and what turns a distance from it into a power of two
 
   DEVICE Sampler(Consumer& c, int row) : c(c), row(row) {}
 
   // N loads of four ordinals, in flight together. Past the vocabulary they give anything.
   template <int N> struct Run {
     u32 ordinals[4 * N];
-    const int first;
+    int first;
 
     DEVICE int id(int k) const { return first + k / 4 * 4 * CONSUMERS + k % 4; }
     DEVICE Run(const Sampler& s, int start) : first(start + 4 * s.c.thread) {
@@ -43,15 +48,20 @@ template <class Op> struct Sampler {
       const int k = first + c.thread;
       action(scratch.ordinals[k], scratch.ids[k], k < listed && scratch.ordinals[k] >= floor);
     }
+    if (listed) return;
+    Run<4> next(*this, 0);
 #pragma unroll 1
-    for (int first = 0; first < VOCABULARY && !listed; first += 16 * CONSUMERS) {
-      const Run<4> run(*this, first);
+    for (int first = 0; first < VOCABULARY; first += 16 * CONSUMERS) {
+      const Run<4> run = next;
+      next = Run<4>(*this, first + 16 * CONSUMERS);
 #pragma unroll
       for (int k = 0; k < 16; k++) action(run.ordinals[k], run.id(k), run.id(k) < VOCABULARY && run.ordinals[k] >= floor);
     }
   }
 
   DEVICE float below_top(u32 ordinal) const { return divide(logit_of(ordinal) - top, options.temperature); }
+  DEVICE float log2_weight(u32 ordinal) const { return (logit_of(ordinal) - top) * rate; }
+  DEVICE u32 ordinal_at(u32 id) const { return id < VOCABULARY ? load_relaxed(c.launch.arena + Op::ordinals(At{row, (int)id})) : 0; }
 
   // The k-th best of the SMs' picks is a floor under the top k. What lies above it nearly always fits the list.
   DEVICE void shortlist() {
@@ -87,16 +97,15 @@ template <class Op> struct Sampler {
     }
   }
 
-  // Raises the floor as far as leaves `target` of weight at or above it, a byte of the ordinal at a time.
-  template <class Weight> DEVICE void keep(u32 target, Weight weight) {
-    u32 prefix = 0;
+  // Raises the floor as far as leaves k logits at or above it, a byte of the ordinal at a time.
+  DEVICE void keep_top_k() {
+    u32 prefix = 0, target = options.top_k;
 #pragma unroll 1
     for (int shift = 24; shift >= 0; shift -= 8) {
       scratch.bins[c.thread] = 0;
       c.sync();
       each([&](u32 ordinal, u32, bool in_play) {
-        const u32 amount = weight(ordinal);
-        if (in_play && (ordinal ^ prefix) >> shift < BINS) add_shared(&scratch.bins[ordinal >> shift & (BINS - 1)], amount);
+        if (in_play && (ordinal ^ prefix) >> shift < BINS) add_shared(&scratch.bins[ordinal >> shift & (BINS - 1)], 1);
         sync_warp();
       });
       c.sync();
@@ -118,42 +127,61 @@ template <class Op> struct Sampler {
     floor = prefix > floor ? prefix : floor;
   }
 
-  DEVICE void keep_top_p() {
-    u64 mass = 0;
-    each([&](u32 ordinal, u32, bool in_play) { mass += (u64)(in_play ? expf(below_top(ordinal)) * 0x1p36f : 0); });
-    for (int lanes = 1; lanes < 32; lanes *= 2) mass += (u64)shuffle_xor((u32)(mass >> 32), lanes) << 32 | shuffle_xor((u32)mass, lanes);
-    if (c.lane == 0) scratch.masses[c.warp] = mass;
+  // Whether the greater logits have less than top-p of the probability.
+  DEVICE bool is_in_top_p(u32 candidate) {
+    const float gain = options.top_p * 0x1p40f, loss = gain - 0x1p40f;
+    u64 sum = 0;
+    each([&](u32 ordinal, u32, bool in_play) {
+      sum += (long long)(in_play ? power_of_two(log2_weight(ordinal)) * (ordinal > candidate ? loss : gain) : 0);
+    });
+    for (int lanes = 1; lanes < 32; lanes *= 2) sum += (u64)shuffle_xor((u32)(sum >> 32), lanes) << 32 | shuffle_xor((u32)sum, lanes);
+    if (c.lane == 0) scratch.sums[c.warp] = sum;
     c.sync();
-    mass = 0;
-    for (const u64 share : scratch.masses) mass += share;
-    const float unit = divide(0x1p67f, (float)mass);  // the probabilities sum to 2^31
-    keep((u32)fmaxf(options.top_p * 0x1p31f, 1), [&](u32 ordinal) { return (u32)(expf(below_top(ordinal)) * unit + 0.5f); });
+    sum = 0;
+    for (const u64 share : scratch.sums) sum += share;
+    return (long long)sum > 0;
   }
 
-  DEVICE float gumbel(u32 id) const {
-    const u32 draw = options.first_draw + c.choice(row) * options.draw_stride;
-    if constexpr (SPECULATES) id = c.control().target_token(id);  // a drafter that shares the target's noise agrees more often
-    u64 x = options.seed + 0x9e3779b97f4a7c15 * ((u64)draw << 32 | id);  // SplitMix64
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9, x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return -logf(-log1pf(-fminf(((u32)(x >> 32) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f)));
-  }
-
-  // The first warp gets the result.
-  DEVICE Pick draw() {
-    const Pick best = Pick::best_of<SMS>(c, c.launch.arena + Op::picks(At{row, 0}));
-    top = logit_of(best.ordinal);
-    if (options.temperature == 0) return best;
-    if (top - top != 0) return {best.ordinal, NO_DRAW};  // it is NaN or infinite, so there is no distribution
-    if (options.top_k) shortlist(), keep(options.top_k, [](u32) { return 1u; });
-    if (options.top_p < 1) keep_top_p();
-    const float least = logf(options.min_p);
+  // The best noisy logit among those above a beaten one. Without a top-k, each SM's pick names the best of its own logits.
+  DEVICE Pick best_above(u32 beaten, float least) {
     Pick pick;
+    if (!options.top_k) {
+      for (int sm = c.thread; sm < SMS; sm += CONSUMERS) {
+        const u32 id = load_relaxed(c.launch.arena + Op::picks(At{row, 2 * sm + 1})), ordinal = ordinal_at(id);
+        if (ordinal > beaten && (!beaten || below_top(ordinal) >= least)) pick.offer(ordinal_of(below_top(ordinal) + gumbel(uniform(c, row, id))), id);
+      }
+      pick.settle_in_block(c);
+      if (!beaten) return pick;
+    }
+    // The noise is at most -log(uniform). So few tokens could beat that pick, and only those need their logarithms.
+    const float bar = (pick.ordinal ? logit_of(pick.ordinal) : from_bits(MINUS_INFINITY)) * LOG2_E - 1;
     each([&](u32 ordinal, u32 id, bool in_play) {
-      if (in_play && below_top(ordinal) >= least) pick.offer(ordinal_of(below_top(ordinal) + gumbel(id)), id);
+      const float noise = uniform(c, row, id);
+      if (RARELY(in_play && ordinal > beaten && noise <= power_of_two(log2_weight(ordinal) - bar)) && below_top(ordinal) >= least)
+        pick.offer(ordinal_of(below_top(ordinal) + gumbel(noise)), id);
       sync_warp();
     });
-    pick.settle_in_warps<WARPS>(c);
+    pick.settle_in_block(c);
     return pick;
+  }
+
+  DEVICE Pick draw() {
+    const Pick best = Pick::best_of<SMS>(c, c.launch.arena + Op::picks(At{row, 0}));
+    if (options.temperature == 0) return best;
+    top = logit_of(best.ordinal), rate = fminf(divide(LOG2_E, options.temperature), 0x1p127f);
+    if (top - top != 0) return {best.ordinal, NO_DRAW};  // it is NaN or infinite, so there is no distribution
+    if (options.top_k) shortlist(), keep_top_k();
+    const float least = logf(options.min_p);
+    // Each try beats a greater logit than the last, and the greatest passes every filter.
+#pragma unroll 1
+    for (u32 beaten = 0;;) {
+      const Pick pick = best_above(beaten, least);
+      const u32 ordinal = ordinal_at(pick.id);
+      // The threads vote, since after a wait that gave up they may see different logits.
+      if (sync_threads_any<CONSUMERS>(ordinal <= beaten || ordinal >= best.ordinal)) return pick;
+      if (!sync_threads_any<CONSUMERS>(below_top(ordinal) < least) && (options.top_p >= 1 || is_in_top_p(ordinal))) return pick;
+      beaten = ordinal;
+    }
   }
 };
 
