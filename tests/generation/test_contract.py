@@ -95,6 +95,14 @@ IN_KERNEL = {
     ),
     "repetition": dict(repetition_penalty=1.5, max_new_tokens=40),
     "repetition with padding": dict(PADDED, repetition_penalty=0.3),
+    "suppressed tokens": dict(suppress_tokens=[*range(1, 256, 2), 999], begin_suppress_tokens=list(range(0, 250, 2))),
+    "biases before a penalty": dict(
+        PADDED,
+        sequence_bias={(3,): 9.0, (4,): 8.0, (9,): 8.5},
+        repetition_penalty=1.8,
+        bad_words_ids=[[4], [200]],
+        renormalize_logits=True,
+    ),
     "left padding": dict(PADDED),
     "holes in an inferred mask": dict(
         input_ids=[[5, 0, 0, 6, 7]], attention_mask=None, pad_token_id=0, eos_token_id=255
@@ -132,6 +140,7 @@ BY_TOKEN = {
         renormalize_logits=True,
         logits_processor=[Favour()],
     ),
+    "a bias on a pair of tokens": dict(sequence_bias={(3,): 9.0, (3, 4): 20.0}),
     "a user's processor in greedy": dict(PADDED, logits_processor=hf.LogitsProcessorList([Favour()])),
     "a user's processor replaces the built-in": dict(
         repetition_penalty=9.0, logits_processor=[hf.RepetitionPenaltyLogitsProcessor(1.3, prompt_ignore_length=2)]

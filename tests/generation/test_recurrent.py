@@ -157,6 +157,13 @@ def test_a_stop_on_the_host_and_an_error_leave_no_wrong_state(model):
     computed(model, [*continuation(tiny.reference(model), text, 3), 7])
 
 
+def test_a_step_that_was_queued_behind_a_host_processor_is_taken_back(model):
+    (prompt,) = random_prompts(model, [20])
+    settings = dict(stopping_criteria=[After(25)], logits_processor=[lambda ids, scores: scores])
+    (stopped,) = greedy(model, [prompt], 40, **settings).tolist()
+    assert computed(model, [*stopped[:-1], 255 - stopped[-1], 7])[1] == 2
+
+
 def check_drafts(model):
     """The lookup is told that the prompt is the reply with every fifth token changed, so it keeps and drops drafts."""
     prompt, more = random_prompts(model, [30, 12])

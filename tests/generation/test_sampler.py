@@ -2,12 +2,18 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 import megac
+from megac.engine.sequence import Rules
+from megac.engine.session import open_session
+from megac.generation.adapter import engine_and_weights
 from megac.measure.verify import greedy
+from megac.runtime.choice import chosen
+from megac.runtime.request import Sampling
 from tests import tiny
 from tests.marks import slow_but
 from tests.twin.executor import TwinBackend
@@ -64,6 +70,28 @@ def test_distribution(where, steps, case):
     seen, due = (torch.bincount(bins, x[expected > 0]) for x in (counts, expected * drawn.numel()))
     statistic = ((seen - due) ** 2 / due.clamp(min=5)).sum()
     assert torch.special.gammaincc(torch.tensor((len(due) - 1) / 2), statistic / 2) > 1e-4
+
+
+def released_noise(seed, draw, size):
+    """SplitMix64 of the draw's number and the token's id. A seed keeps its tokens from release to release."""
+    x = np.uint64(seed) + np.uint64(0x9E3779B97F4A7C15) * (np.arange(size, dtype=np.uint64) | np.uint64(draw << 32))
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
+    return torch.from_numpy(-np.log(-np.log1p(-((x >> np.uint64(32)) + 0.5) / 2**32))).float()
+
+
+@pytest.mark.parametrize(("where", "steps"), [("twin", 12), pytest.param("cuda", 200, marks=pytest.mark.gpu)])
+def test_a_draw_is_the_best_noisy_logit_among_those_that_the_filters_keep(where, steps):
+    model, filters = steady(where), [*FILTERS.values(), dict(top_p=0.05, min_p=0.001, temperature=3.0)]
+    logits = model(torch.tensor([[1]], device=model.device)).logits[0, 0].cpu()
+    samplings = [Sampling(**{"temperature": 1.0} | own, seed=k) for k, own in enumerate(filters)]
+    with open_session(*engine_and_weights(model)) as session:
+        sequences = [session.add([1], Rules(steps, sampling=sampling)) for sampling in samplings]
+        while session.step():
+            pass
+    for sequence, own in zip(sequences, samplings, strict=True):
+        noises = [released_noise(own.seed, made, len(logits)) for made in range(steps)]
+        assert sequence.new == [chosen(logits, None, own, 0, noise.clone) for noise in noises]
 
 
 def test_sampling_repeats_under_a_seed(pair):
