@@ -12,9 +12,10 @@ import torch
 from megac.engine.batcher import Batcher, Logprobs, Outcome
 from megac.engine.sequence import Rules, Sequence
 from megac.engine.warm import warm_batcher
-from megac.errors import DeviceError, MegacError
+from megac.errors import DeviceError, MegacError, UnsupportedModelError
 from megac.generation.adapter import cache_for_media, engine_and_weights
 from megac.generation.drafts import own_drafting
+from megac.generation.fallback import reason_in_trace
 from megac.runtime.memory import room_for
 
 
@@ -57,6 +58,10 @@ class Worker:
     def __init__(self, model: Any, max_queue: int) -> None:
         self._model, self._max_queue = model, max_queue
         self._engine, self._weights = engine_and_weights(model)
+        if reason := reason_in_trace(self._engine.traced, rows=1):
+            raise UnsupportedModelError(
+                f"megac's kernel cannot serve {reason}, and the server has no other way to run."
+            )
         self._drafting = own_drafting(model, self._engine)
         self._batcher = Batcher(self._engine)
         self.vocabulary, self.context = self._engine.schedule.vocabulary(), self._engine.schedule.max_context
