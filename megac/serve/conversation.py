@@ -6,11 +6,12 @@ from typing import Any
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
+Content = str | list[dict[str, Any]]
 
 _INSTRUCTIONS = """You can use these functions, each described by one line of JSON:
 {tools}
 
-To use one, write this, and its result will come back to you between <tool_response> tags:
+To use one, write this, and you will be told what it returned:
 <tool_call>
 {{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
@@ -24,7 +25,7 @@ def completed(messages: list[Message], reasoning_keys: Sequence[str]) -> list[Me
     """
     names, done = {}, []
     for given in messages:
-        message = {key: value for key, value in given.items() if value} | {"content": given.get("content") or ""}
+        message: Message = {"content": ""} | {key: value for key, value in given.items() if value}
         if "reasoning_content" in message:
             message |= dict.fromkeys(reasoning_keys, message["reasoning_content"])
         for call in message.get("tool_calls", ()):
@@ -67,7 +68,8 @@ def with_calls_as_text(messages: list[Message]) -> list[Message]:
             message = message | {"content": _joined(message["content"], *calls)}
             del message["tool_calls"]
         elif is_result:
-            message = {"role": "user", "content": _joined("<tool_response>", message["content"], "</tool_response>")}
+            head = f"The function {message['name']} returned:" if "name" in message else "The function returned:"
+            message = {"role": "user", "content": _joined(head, message["content"])}
         if after_result and message["role"] == "user":
             message = message | {"content": _joined(done.pop()["content"], message["content"])}
         done.append(message)
@@ -88,21 +90,33 @@ def with_tools_as_text(messages: list[Message], tools: list[Tool], writes_system
     return [messages[0] | {"content": content}, *messages[1:]]
 
 
-def for_harmony(messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
-    """gpt-oss's template needs a description of each tool, and takes either words or reasoning before a call."""
+def with_words_as_thinking(messages: list[Message]) -> list[Message]:
+    """gpt-oss's template takes either words or reasoning before a call, and writes both as reasoning."""
     return [
         message | {"thinking": _joined(message["thinking"], message["content"]), "content": ""}
         if "tool_calls" in message and "thinking" in message
         else message
         for message in messages
-    ], [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+    ]
 
 
-def _joined(*contents: str | list[dict[str, Any]], by: str = "\n") -> str | list[dict[str, Any]]:
+def with_parts(messages: list[Message]) -> list[Message]:
+    """For a vision model's template that reads content only as a list of parts."""
+    return [message | {"content": _parts(message["content"])} for message in messages]
+
+
+def in_full(tools: list[Tool]) -> list[Tool]:
+    """For a template that fails on a tool without a description or parameters."""
+    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [tool | {"function": tool["function"] | usual | tool["function"]} for tool in tools]
+
+
+def _parts(content: Content) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _joined(*contents: Content, by: str = "\n") -> Content:
     texts = [content for content in contents if content]
     if all(isinstance(text, str) for text in texts):
         return by.join(map(str, texts))
-    parts: list[dict[str, Any]] = []
-    for text in texts:
-        parts += [{"type": "text", "text": by}, *([{"type": "text", "text": text}] if isinstance(text, str) else text)]
-    return parts[1:]
+    return [part for text in texts for part in _parts(by) + _parts(text)][1:]

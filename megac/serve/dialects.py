@@ -67,9 +67,12 @@ class Dialect:
     think: tuple[str, str] | None = None  # what opens and closes reasoning at the start of a reply
     stops: tuple[int, ...] = ()  # tokens that end a turn
     controls: dict[int, str] = field(default_factory=dict)  # the text that the parser gets for these special tokens
-    lists_tools: bool = False  # whether the chat template writes the tools,
-    written_calls: int = 0  # how many of a message's two calls,
-    writes_system: bool = False  # and a system message
+    # What the chat template can do. `prompt` makes up for the rest.
+    lists_tools: bool = False
+    takes_brief_tools: bool = False  # those that have only a name
+    written_calls: int = 0  # of a message that has two
+    writes_system: bool = False
+    needs_parts: bool = False
 
     @staticmethod
     def of(tokenizer: Any) -> "Dialect":
@@ -96,8 +99,11 @@ class Dialect:
             stops=tuple(token for token, name in special.items() if any(end.startswith(name) for end in ends)),
             controls={t: named.get(name, name) for t, name in special.items() if name in named or name in markers},
             lists_tools=lists_tools,
+            takes_brief_tools=bool(_sample(tokenizer, [_ASK], [{"type": "function", "function": {"name": "f"}}])),
             written_calls=written_calls,
             writes_system="sample_rule" in _sample(tokenizer, [{"role": "system", "content": "sample_rule"}, _ASK]),
+            needs_parts=_ASK["content"] not in _sample(tokenizer, [_ASK])
+            and _ASK["content"] in _sample(tokenizer, conversation.with_parts([_ASK])),
         )
 
     def prompt(self, messages: list[Message], tools: list[Tool] | None, /, **template_arguments: Any) -> str:
@@ -117,9 +123,13 @@ class Dialect:
         elif self.written_calls == 1:
             messages = conversation.with_single_calls(messages)
         if self.form is Form.HARMONY:
-            messages, tools = conversation.for_harmony(messages, tools or [])
+            messages = conversation.with_words_as_thinking(messages)
         if tools and not self.lists_tools:
             messages, tools = conversation.with_tools_as_text(messages, tools, self.writes_system), None
+        elif tools and not self.takes_brief_tools:
+            tools = conversation.in_full(tools)
+        if self.needs_parts:
+            messages = conversation.with_parts(messages)
         try:
             return _render(self.tokenizer, messages, tools, add_generation_prompt=True, **template_arguments)
         except Exception as error:  # A template is a program, and may fail in any way.

@@ -1,7 +1,9 @@
 """Masks of the tokens that keep a reply within its grammar, computed by llguidance."""
 
 import re
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -11,9 +13,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from megac.errors import InputError
 from megac.serve.conversation import Tool
 from megac.serve.dialects import Dialect
+from megac.serve.schemas import MOST_SCHEMA_BYTES
 from megac.serve.syntax import Syntax
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_STACK_BYTES = 1024 * MOST_SCHEMA_BYTES  # of addresses. Only the pages that are reached take memory.
+_STACK_LOCK = threading.Lock()
 
 
 class Guide:
@@ -78,7 +83,7 @@ class Grammars:
         # must not be one that the model lacks, or a special one.
         if self._vocabulary < self._tokens.vocab_size or syntax.spells_special:
             grammar += '\n%llguidance {"no_forcing": true}'
-        matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
+        matcher = _compiled(self._tokens, grammar)
         if matcher.is_error():
             raise InputError(
                 f"The schema of {syntax.owner(matcher.get_error())} cannot be enforced: {_cause(matcher.get_error())}. "
@@ -105,8 +110,24 @@ def _tokens_of(tokenizer: Any, vocabulary: int, stops: tuple[int, ...]) -> tuple
     }
 
 
+def _compiled(tokens: LLTokenizer, grammar: str) -> LLMatcher:
+    """Compiles on a thread whose stack no schema within the size limit can fill.
+
+    llguidance recurses along chains of $ref. A thousand definitions that each hold the next overflow a usual stack,
+    and that kills the process.
+    """
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                matcher = pool.submit(LLMatcher, tokens, grammar, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()
+
+
 def _cause(message: str) -> str:
     """llguidance's message without its places in the grammar, which the user never saw."""
-    message = re.split(r"\n *\d+ \| |\n<state>|\n<non-verbose|\. Enable '", message)[0]
+    message = re.split(r"\n *\d+ \| |\n<state>|\n<non-verbose|<backtrace>|; either increase|\. Enable '", message)[0]
     message = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", message)
     return " ".join(message.split())[:300]

@@ -197,11 +197,12 @@ class TagParser(Parser):
                 self.arguments('"')
         else:
             pieces: list[str] = []
-            while (yield from self.scanner.until(ends, pieces.append)) == ends[1]:
+            while (end := (yield from self.scanner.until(ends, pieces.append))) == ends[1]:
                 if parameter.raw or not _OPEN_STRING.match("".join(pieces)):
                     break
-                pieces.append(ends[1])
-            self.arguments(parameter.as_json("".join(pieces)))
+                pieces.append(end)
+            text = "".join(pieces)
+            self.arguments(parameter.as_json(text) if end else _quoted(text)[:-1] if parameter.raw else text)
 
 
 class HarmonyParser(Parser):

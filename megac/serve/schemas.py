@@ -9,7 +9,7 @@ from megac.errors import InputError
 
 MOST_SCHEMA_BYTES = 1 << 19  # of all the schemas that one request has enforced
 MOST_SCHEMA_DEPTH = 64  # JSON objects and arrays inside each other. One level of properties takes two.
-MOST_REFERENCES = 1000  # different $ref targets in one schema
+MOST_PROPERTIES = 5000  # in one schema. The time to compile optional ones grows with their square.
 
 _HOLD_SCHEMAS = {"items", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf", "prefixItems"}
 _HOLD_NAMED = {"properties", "patternProperties", "$defs", "definitions"}
@@ -26,16 +26,18 @@ def checked(schema: Any, name: str) -> dict[str, Any]:
     """A copy for llguidance, without the keys that would make it ignore keywords: its options, and an old draft."""
     if not isinstance(schema, dict):
         raise InputError(f'The schema of {name} is not a JSON object. Give one, such as {{"type": "object"}}.')
-    level, count, references = [schema], 0, set()
+    level: list[Any] = [schema]
+    count = properties = 0
     for _ in range(MOST_SCHEMA_DEPTH):
-        references |= {node["$ref"] for node in level if isinstance(node, dict) and isinstance(node.get("$ref"), str)}
+        listed = [node.get("properties") for node in level if isinstance(node, dict)]
+        properties += sum(len(each) for each in listed if isinstance(each, dict))
         values = [value for node in level for value in (node.values() if isinstance(node, dict) else node)]
         refuse_large(count := count + len(values), name)
         level = [value for value in values if isinstance(value, dict | list)]
     if level:
         raise InputError(f"The schema of {name} nests deeper than {MOST_SCHEMA_DEPTH} levels. Flatten it with $defs.")
-    if len(references) > MOST_REFERENCES:
-        raise InputError(f"The schema of {name} has more than {MOST_REFERENCES} different $ref targets. Simplify it.")
+    if properties > MOST_PROPERTIES:
+        raise InputError(f"The schema of {name} has more than {MOST_PROPERTIES} properties. Send a smaller one.")
     return _mapped(schema, lambda inner: _cleaned(inner, name))
 
 

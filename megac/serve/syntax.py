@@ -40,8 +40,10 @@ class Syntax:
     ) -> str | None:
         offered = {tool["function"]["name"]: tool["function"] for tool in tools}
         functions, forced = _chosen(offered, choice)
-        # Llama's template takes one call a turn, and in gpt-oss a call ends the turn.
+        # Llama's template takes one call a turn, and in gpt-oss a call ends the turn. A model whose template has no
+        # tools never learnt when to stop calling, and would repeat a forced call up to max_tokens.
         several = parallel and not isinstance(choice, dict) and self.form in (Form.TAGGED, Form.XML)
+        several = several and (not forced or bool(self.dialect and self.dialect.lists_tools))
         demands = {
             "a forced tool_choice": forced,
             "a strict function": any(function.get("strict") for function in functions.values()),
@@ -90,9 +92,9 @@ class Syntax:
         call = self._rule(f"({' | '.join(write(*each) for each in calls.items())}) {self._marker(CLOSE_CALL)}")
         if free:
             call, text = f"{self._up_to(OPEN_CALL)} {call}", self._without(OPEN_CALL)
-            return f"({call})* {text}" if several else f"{call} | {text}"
+            return f"({call})* {text}" if several else f'{call} "\\n"? | {text}'
         call = f"{self._marker(OPEN_CALL)} {call}"
-        body = f'{call} ("\\n" {call})*' if several else call
+        body = f'{call} ("\\n" {call})* "\\n"?' if several else f'{call} "\\n"?'
         return body if answer is None else f"{body} | {self._json(answer, 'response_format')}"
 
     def _json_call(self, name: str, parameters: Schema | None) -> str:

@@ -43,7 +43,8 @@ _HARMONY = (
     "{% for m in messages %}{% if 'tool_calls' in m %}{% set f = m.tool_calls[0].function %}"
     "{% if m.content and m.thinking %}{{ raise_exception('Not both.') }}{% endif %}"
     "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
-    "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
+    "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json"
+    "<|message|>{{ f.arguments | tojson }}<|call|>"
     "{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
@@ -66,6 +67,7 @@ _NO_SYSTEM = (
     "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('Take turns.') }}{% endif %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
 )
+_PARTS = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}<|im_end|>{% endfor %}"
 
 _TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _LLAMA = ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>", "<|python_tag|>")
@@ -81,6 +83,7 @@ _MODELS = {
     "harmony": (_HARMONY, _GPT_OSS, ()),
     "declared": (_OTHER, ("<|use|>", "<|used|>", "<|wait|>"), _TAGS[:2]),
     "unknown": (_OTHER, (), ()),
+    "parts": (_PARTS, (), ()),
     "no-system": (_NO_SYSTEM, (), ()),
 }
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from megac.errors import InputError
 from megac.serve.grammar import Grammars
-from megac.serve.schemas import MOST_REFERENCES, MOST_SCHEMA_BYTES, MOST_SCHEMA_DEPTH
+from megac.serve.schemas import MOST_PROPERTIES, MOST_SCHEMA_BYTES, MOST_SCHEMA_DEPTH
 from tests.serve.templates import TOOLS, WEATHER, dialect_of, encode, parsed, prompt_of, read, sentencepiece, tool
 
 WIDTH = 49200
@@ -133,7 +133,7 @@ def test_calls_are_counted(model):
     for choice in ("auto", "required", NAMED):
         guide = guide_of(model, tools=TOOLS, choice=choice, parallel=choice == NAMED)
         assert accepts(model, guide, once) and not accepts(model, guide, twice)
-    assert accepts(model, guide_of(model, tools=TOOLS, choice="required"), twice) == (model != "bare")
+    assert accepts(model, guide_of(model, tools=TOOLS, choice="required"), twice) == (model in ("tagged", "xml"))
 
 
 @pytest.mark.parametrize("model", FORMS)
@@ -220,13 +220,19 @@ def nested(depth):
         ({"$ref": "#/$defs/missing"}, "missing"),
         (nested(MOST_SCHEMA_DEPTH), "deeper"),
         ({"const": "a" * MOST_SCHEMA_BYTES}, "exceed"),
-        ({"anyOf": [{"$ref": f"#/{k}"} for k in range(MOST_REFERENCES + 1)]}, "targets"),
+        ({"properties": dict.fromkeys(map(str, range(MOST_PROPERTIES + 1)), True)}, "properties"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_by_name(schema, cause):
     with pytest.raises(InputError, match=f"response_format.*{cause}"):
         guide_of("smollm2", schema)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    links = {str(k): {"type": "array", "items": {"$ref": f"#/$defs/{k + 1}"}} for k in range(3000)}
+    guide = guide_of("smollm2", {"$ref": "#/$defs/0", "$defs": links | {"3000": {}}})
+    assert accepts("smollm2", guide, "[[[]]]") and not accepts("smollm2", guide, "[[[1]]]")
 
 
 def test_keywords_are_told_from_names_and_from_keywords_that_ask_nothing():
