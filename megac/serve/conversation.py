@@ -11,7 +11,7 @@ Content = str | list[dict[str, Any]]
 _INSTRUCTIONS = """You can use these functions, each described by one line of JSON:
 {tools}
 
-To use one, write this, and you will be told what it returned:
+To use one, write this, and its result will come back to you between <tool_response> tags:
 <tool_call>
 {{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
@@ -68,8 +68,7 @@ def with_calls_as_text(messages: list[Message]) -> list[Message]:
             message = message | {"content": _joined(message["content"], *calls)}
             del message["tool_calls"]
         elif is_result:
-            head = f"The function {message['name']} returned:" if "name" in message else "The function returned:"
-            message = {"role": "user", "content": _joined(head, message["content"])}
+            message = {"role": "user", "content": _joined("<tool_response>", message["content"], "</tool_response>")}
         if after_result and message["role"] == "user":
             message = message | {"content": _joined(done.pop()["content"], message["content"])}
         done.append(message)

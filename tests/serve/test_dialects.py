@@ -72,7 +72,7 @@ def test_tools_that_the_template_ignores_join_the_system_message():
     system, _, calls, results, _ = text.split("<|im_end|>")
     assert system.startswith("<|im_start|>system\nBe brief.\n\n") and '{"name": "now"}' in system
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Å"}}\n</tool_call>' in calls
-    assert results.endswith("user\nThe function weather returned:\nsnow\nThe function weather returned:\nrain")
+    assert results.startswith("\n<|im_start|>user\n<tool_response>\nsnow\n</tool_response>\n<tool_response>")
 
 
 def test_images_stay_parts_when_tools_join_their_message():
