@@ -67,6 +67,8 @@ class Service:
                 status = await reply.send(scope, receive, send)
                 reply.record(self._metrics)
             self._metrics.requests.labels(status).inc()
+        except asyncio.CancelledError:
+            pass  # At shutdown uvicorn cancels the requests of clients that have stalled, and would log a traceback.
         finally:
             self.open -= 1
 

@@ -9,6 +9,8 @@ _STALL_SECONDS = 60
 
 def listen(host: str, port: int) -> socket.socket:
     """Port 0 takes a free one. Connections wait in the socket's queue until the server begins."""
+    if not host:  # To a socket that means every address, and it is more likely a shell's variable that is not set.
+        raise InputError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for all.")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)

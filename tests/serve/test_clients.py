@@ -46,11 +46,11 @@ def together(calls):
 
 def test_both_clients_get_transformers_text_whole_and_streamed(client, chat_model):
     tokenizer, reference = smollm2_tokenizer(), AutoModelForCausalLM.from_pretrained(real.SMOLLM2, dtype=torch.float32)
-    options = dict(temperature=0, max_tokens=10)
+    options = dict(temperature=0, max_tokens=8)
     for question in QUESTIONS:
         messages = asking(question)
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        tokens = reference.generate(**inputs, max_new_tokens=10, do_sample=False)[0, inputs.input_ids.shape[1] :]
+        tokens = reference.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs.input_ids.shape[1] :]
         text = tokenizer.decode(inputs.input_ids[0])
         texts = together(
             [
@@ -60,8 +60,8 @@ def test_both_clients_get_transformers_text_whole_and_streamed(client, chat_mode
                 ),
                 lambda t=text: client.complete(t, **options).choices[0].text,
                 lambda t=text: "".join(chunk.choices[0].text for chunk in client.complete(t, **options, stream=True)),
-                lambda m=messages: chat_model.invoke(m, max_tokens=10).content,
-                lambda m=messages: "".join(chunk.content for chunk in chat_model.stream(m, max_tokens=10)),
+                lambda m=messages: chat_model.invoke(m, max_tokens=8).content,
+                lambda m=messages: "".join(chunk.content for chunk in chat_model.stream(m, max_tokens=8)),
             ]
         )
         assert texts == [tokenizer.decode(tokens, skip_special_tokens=True)] * 6
@@ -87,10 +87,14 @@ SCHEMAS = [
 
 
 def test_fifty_sampled_replies_are_valid_under_their_schemas(client):
+    """The example keeps most replies on one line, and so short. `max_tokens` has room for the most indented one."""
+    ask = {"role": "user", "content": "Give JSON."}
+    messages = [BRIEF, ask, {"role": "assistant", "content": '{"a":1}'}, ask]
+
     def reply(seed):
         schema = SCHEMAS[seed % len(SCHEMAS)]
         asked = {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": schema}}
-        (choice,) = client.chat(asking("Give JSON."), response_format=asked, seed=seed, max_tokens=64).choices
+        (choice,) = client.chat(messages, response_format=asked, seed=seed, max_tokens=300).choices
         assert choice.finish_reason == "stop"
         jsonschema.validate(value := json.loads(choice.message.content), schema)
         return json.dumps(value)

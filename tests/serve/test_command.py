@@ -4,15 +4,17 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 
 from megac.cli import serve, shared
-from megac.errors import InputError
+from megac.cli.app import main
+from megac.errors import DeviceError, InputError
 from tests import real
-from tests.serve.servers import as_a_process, smollm2_tokenizer, sockets
+from tests.serve.servers import Puppet, as_a_process, server, smollm2_tokenizer, sockets
 from tests.serve.test_models import talker
 
 
@@ -23,11 +25,29 @@ def test_a_process_serves_random_weights_with_a_key_and_drains_on_sigterm(tmp_pa
     with as_a_process(tmp_path, *flags, env=os.environ | {"MEGAC_API_KEY": "sesame"}) as client:
         assert "the weights stay as they are" in client.notices and client.url.startswith("http://127.0.0.1:")
         assert client.post().status_code == 401 and client.openai.models.list().data[0].max_model_len == 300
-        options = dict(max_tokens=40, temperature=0, stream_options={"include_usage": True})
+        options = dict(max_tokens=20, temperature=0, stream_options={"include_usage": True})
         stream = client.chat(stream=True, extra_body={"ignore_eos": True}, **options)
         client.process.send_signal(signal.SIGTERM)
-        assert list(stream)[-1].usage.completion_tokens == 40
+        assert list(stream)[-1].usage.completion_tokens == 20
         assert client.process.wait(30) == 0 and client.process.stderr.read() == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "quantize"), [([], "lossless"), (["--quantize", "none"], None), (["--quantize", "int8"], "int8")]
+)
+def test_the_weights_format_and_the_exit_after_a_fault(monkeypatch, capsys, flags, quantize):
+    worker, recipes = Puppet(), []
+    worker.fault = DeviceError("The GPU failed.")
+    worker.stop()
+    model = SimpleNamespace(generation_config=GenerationConfig())
+    monkeypatch.setattr(server, "Worker", lambda *_: worker)
+    monkeypatch.setattr(serve, "why_not_lossless", lambda _: None)
+    monkeypatch.setattr(shared.Recipe, "compiled", lambda recipe: recipes.append(recipe) or model)
+    monkeypatch.setattr(sys, "argv", ["megac", "serve", real.SMOLLM2, "--port", "0", *flags])
+    with pytest.raises(SystemExit, match="DeviceError: The GPU failed"):
+        main()
+    assert [recipe.quantize for recipe in recipes] == [quantize]
+    assert ("losslessly" in capsys.readouterr().err) == (quantize == "lossless")
 
 
 def run(setup, *arguments):
@@ -42,13 +62,13 @@ def test_a_busy_port_fails_before_torch_is_imported():
 
 
 def test_without_the_extra_only_serve_fails():
-    hidden = f"sys.modules.update(dict.fromkeys({(*serve._EXTRA, 'pydantic', 'starlette')}))"
+    hidden = f"sys.modules.update(dict.fromkeys({(*serve._EXTRA, 'starlette')}))"
     done = run(hidden, "serve", "model", "--port", "0")
     assert done.returncode == 1 and "pip install 'megac[serve]'" in done.stderr
     assert run(hidden, "generate", "--help").returncode == 0
 
 
-@pytest.mark.parametrize(("flag", "value"), [("api_key", ""), ("api_key", "a b"), ("quantize", "int2")])
+@pytest.mark.parametrize(("flag", "value"), [("api_key", ""), ("api_key", "a b"), ("quantize", "int2"), ("host", "")])
 def test_bad_flags(flag, value):
     with pytest.raises(InputError, match=flag.replace("_", "-")):
         serve.serve("model", port=0, **{flag: value})

@@ -196,14 +196,16 @@ def test_it_is_healthy_only_between_warming_and_draining():
         assert client.ended.result(10) is None
 
 
-def test_draining_has_a_bound(monkeypatch):
+def test_draining_has_a_bound(monkeypatch, caplog):
     monkeypatch.setattr(server, "DRAIN_SECONDS", 0.2)
-    with with_a_puppet() as client:
+    monkeypatch.setattr(server, "_FLUSH_SECONDS", 0.5)
+    with with_a_puppet() as client, socket.create_connection(("127.0.0.1", client.port)) as stalled:
+        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n\r\n{")
         stream = client.chat(stream=True)
         client.stop.set()
         with pytest.raises(openai.APIError, match="stopped"):
             next(stream)
-        assert client.ended.result(10) is None
+        assert client.ended.result(10) is None and "Traceback" not in caplog.text
 
 
 def test_a_fault_fails_the_open_requests_and_is_raised():
