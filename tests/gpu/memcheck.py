@@ -8,12 +8,15 @@ from pathlib import Path
 import torch
 
 import megac
+from megac.engine.sequence import Rules
 from megac.measure.verify import greedy
 from megac.runtime.cuda import CudaBackend, CudaExecutor
 from megac.runtime.driver import device_target
+from megac.runtime.request import Sampling
 from megac.schedule.knobs import Variant
 from tests import tiny
 from tests.codegen import formats
+from tests.engine.test_batcher import Residues, batcher_of, outcomes
 from tests.gpu.limits import keep_to_limits
 from tests.speculation import drafters
 from tests.speculation.targets import target
@@ -33,6 +36,16 @@ def coded_weights(device, gpu, executor_of, backend):
     return tokens
 
 
+def masked(compiled, prompts):
+    """With marks on the vocabulary's last token, and top-p alone."""
+    sampling = Sampling(temperature=1, top_p=0.3, frequency=1)
+    with batcher_of(compiled) as batcher:
+        rules = (Rules(3, sampling=sampling, bias={255: 1.0}, guide=Residues()) for _ in prompts)
+        sequences = list(map(batcher.join, prompts, rules))
+        assert not any(outcome.error for outcome in outcomes(batcher))
+    return [sequence.new for sequence in sequences]
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
         keep_to_limits(sys.argv[1])
@@ -49,6 +62,10 @@ if __name__ == "__main__":
         prompts = [[k] * 32 + [compiled.config.vocab_size - 1] for k in range(batch)]
         print(name, greedy(compiled, prompts, 3, **settings).tolist())
         print(name, "as rows", greedy(compiled, [[*prompts[0][:28], 1, 2, 3]], 5, **settings).tolist())
+        if batch == 2:
+            print(name, "fed", greedy(compiled, prompts, 3, logits_processor=[lambda _, scores: scores]).tolist())
+        if settings:
+            print(name, "masked", masked(compiled, prompts))
     cuda = torch.device("cuda", 0)
     print("coded", coded_weights(cuda, device_target(cuda), partial(CudaExecutor, device=cuda), CudaBackend(cuda)))
     with tempfile.TemporaryDirectory() as folder:
