@@ -40,7 +40,7 @@ ALLOWED = {
     "engine": _PLANNING | {"quantise", "codegen", "runtime", "torch"},
     "generation": _RUNNING | {"compiler.options", "models.load"},
     "serve": _RUNNING | {"compiler.options", "generation"},
-    "measure": _RUNNING | {"generation", "serve", "models.load"},
+    "measure": _RUNNING | {"compiler.options", "generation", "serve", "models.load"},
     "tuning": _RUNNING | {"compiler", "generation", "measure"},
     "api": _RUNNING | {"compiler", "compiler.options", "generation", "models.load"},
     "__init__": {"api"},

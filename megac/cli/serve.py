@@ -43,8 +43,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve the OpenAI API: chat and completions, with tools, structured output and images."""
-    if missing := [package for package in _EXTRA if find_spec(package) is None]:
-        raise InputError(f"megac serve needs {', '.join(missing)}. Run `pip install 'megac[serve]'`.")
+    check_extra()
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise InputError("--api-key is empty, or is not all visible ASCII, so no client could send it. Give another.")
     if quantize not in (None, "none", "lossless", "int8", "int4"):
@@ -57,18 +56,12 @@ def serve(
         from megac.models import load
         from megac.serve import server
 
-        chosen = None if quantize == "none" else quantize
         recipe = shared.Recipe(
-            model, revision, precision, device, dtype, chosen, schedule, max_context, random_weights, drafter
+            model, revision, precision, device, dtype, quantize, schedule, max_context, random_weights, drafter
         )
+        recipe = with_default_format(recipe)
         tokenizer, processor = load.load_tokenizer(recipe.source()), _processor(recipe)
         tokenizer.chat_template = tokenizer.chat_template or getattr(processor, "chat_template", None)
-        if quantize is None and schedule is None:
-            if reason := why_not_lossless(recipe):
-                terminal.progress(f"the weights stay as they are, since {reason}")
-            else:
-                terminal.progress("packing the weights losslessly, which is faster here; --quantize none declines")
-                recipe = replace(recipe, quantize="lossless")
         compiled = recipe.compiled()
         terminal.progress("warming up")
         server.serve(
@@ -82,6 +75,24 @@ def serve(
             max_body=max_body_mib << 20,
             on_ready=lambda: print(f"serving {terminal.visible(name)} at {url_of(listener)}", file=sys.stderr),
         )
+
+
+def check_extra() -> None:
+    if missing := [package for package in _EXTRA if find_spec(package) is None]:
+        raise InputError(f"megac serve needs {', '.join(missing)}. Run `pip install 'megac[serve]'`.")
+
+
+def with_default_format(recipe: shared.Recipe) -> shared.Recipe:
+    """The recipe with the format that a server takes where the flags name none. "none" declines that."""
+    if recipe.quantize == "none":
+        return replace(recipe, quantize=None)
+    if recipe.quantize or recipe.schedule:
+        return recipe
+    if reason := why_not_lossless(recipe):
+        terminal.progress(f"the weights stay as they are, since {reason}")
+        return recipe
+    terminal.progress("packing the weights losslessly, which is faster here; --quantize none declines")
+    return replace(recipe, quantize="lossless")
 
 
 def why_not_lossless(recipe: shared.Recipe) -> str | None:
