@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from megac.cli import shared, terminal, text
+from megac.cli.bench_server import bench_server
 from megac.cli.prompts import surely_more
 from megac.errors import DeviceError, InputError
 
@@ -114,6 +115,10 @@ def bench(
     batch: shared.Batch = 1,
     compiled: Annotated[bool, typer.Option("--compiled", help="Also time transformers under torch.compile.")] = False,
     brief: Annotated[bool, typer.Option("--brief", help="Time only greedy decoding and its baselines.")] = False,
+    serve: Annotated[bool, typer.Option("--serve", help="Time the server beside generate(), and no baseline.")] = False,
+    requests: Annotated[
+        int, typer.Option(min=0, max=10**7, help="With --serve, also check so many mixed requests from 64 clients.")
+    ] = 0,
     revision: shared.Revision = None,
     precision: shared.Precision = None,
     device: shared.Device = None,
@@ -125,15 +130,20 @@ def bench(
 ) -> None:
     """Check generate(), then time it beside the ceiling, cuBLAS and transformers. Needs a GPU."""
     shared.check_alone(batch, drafter)
+    if serve and (batch > 1 or compiled or brief):
+        raise InputError("--serve times one stream and eight. Leave out --batch, --compiled and --brief.")
+    if requests and not serve:
+        raise InputError("--requests go to the server. Add --serve, or leave them out.")
     from megac.compiler.options import parse_device
     from megac.measure import bench as measure
     from megac.models.load.quantised import is_quantised
 
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac bench` needs a GPU. `megac generate` prints the CPU executor's speed.")
-    built = shared.Recipe(
-        model, revision, precision, device, dtype, quantize, schedule, None, random_weights, drafter
-    ).compiled()
+    recipe = shared.Recipe(model, revision, precision, device, dtype, quantize, schedule, None, random_weights, drafter)
+    if serve:
+        return bench_server(recipe, context, requests, as_json)
+    built = recipe.compiled()
     result = measure.bench(built, context, batch, compiled, terminal.progress, brief)
     if as_json:
         terminal.show_json({"model": model, "random_weights": random_weights, "quantize": quantize, **asdict(result)})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, MaxLengthCriteria
+from transformers import EosTokenCriteria, GenerationConfig, MaxLengthCriteria
 
 from megac.models.live.patches import STOCK
 from megac.models.live.values import home
@@ -28,6 +28,18 @@ class Call:
     @property
     def may_stop_early(self) -> bool:
         return any(type(criterion) is not MaxLengthCriteria for criterion in self.criteria)
+
+    @property
+    def stops(self) -> tuple[int, ...]:
+        ends = (criterion for criterion in self.criteria if type(criterion) is EosTokenCriteria)
+        return tuple(token for criterion in ends for token in criterion.eos_token_id.flatten().tolist())
+
+    @property
+    def other_criteria(self) -> list[Any]:
+        """Than those which `new_tokens` and `stops` stand for. A subclass may differ, so types must be exact."""
+        return [
+            criterion for criterion in self.criteria if type(criterion) not in (MaxLengthCriteria, EosTokenCriteria)
+        ]
 
     @property
     def runs_users_code(self) -> bool:

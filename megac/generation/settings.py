@@ -26,7 +26,6 @@ _ORDER = (
     *_WARPERS,
     hf.LogitNormalization,  # which changes no choice
 )
-_IN_KERNEL = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def kernel_settings(call: Call, prompt: Prompt, exact: bool, vocabulary: int) ->
         return f"the logits processor {getattr(other, '__name__', type(other).__name__)}"
     if kinds != [kind for kind in _ORDER if kind in kinds]:
         return "logits processors that repeat, or come in another order than transformers' own"
-    watched = [criterion for criterion in call.criteria if type(criterion) not in _IN_KERNEL]
+    watched = call.other_criteria
     if len(call.input_ids) > MOST_ROWS and (watched or call.streamer is not None):  # these need all rows at each step
         return f"a streamer or stopping criterion on more than {MOST_ROWS} sequences"
 
@@ -76,10 +75,9 @@ def kernel_settings(call: Call, prompt: Prompt, exact: bool, vocabulary: int) ->
     if isinstance(marks := _marks(call, vocabulary), str):
         return marks
     sampling = replace(sampling, top_k=sampling.top_k * (sampling.top_k < vocabulary))
-    stops = [t for c in call.criteria if type(c) is hf.EosTokenCriteria for t in c.eos_token_id.flatten().tolist()]
     needed = None if sampling == Sampling() and not any(marks.values()) else sampling
     return Settings(
-        Rules(call.new_tokens, tuple(stops), needed, banned=max(bans, default=()), **marks), watched, penalised
+        Rules(call.new_tokens, call.stops, needed, banned=max(bans, default=()), **marks), watched, penalised
     )
 
 

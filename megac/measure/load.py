@@ -15,12 +15,14 @@ TOP_P = {"temperature": 1.0, "top_p": 0.9}
 
 _REPEATS = 7
 _SETTLED = 24  # tokens, by which all the streams have joined, and before which none leaves
-_ITEM = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
-_LIST = {  # It cannot end within the tokens that are timed.
-    "type": "array",
-    "minItems": 100,
-    "items": {"type": "object", "properties": _ITEM, "required": list(_ITEM), "additionalProperties": False},
-}
+
+
+def _people(name: Json) -> Json:
+    """A response format that cannot end within the tokens that are timed."""
+    fields = {"name": name, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
+    person = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    schema = {"type": "array", "minItems": 100, "items": person}
+    return {"type": "json_schema", "json_schema": {"name": "people", "schema": schema}}
 
 
 def timings(client: Client, vocabulary: int, context: int, span: int, room: int) -> dict[str, float]:
@@ -45,11 +47,11 @@ def timings(client: Client, vocabulary: int, context: int, span: int, room: int)
             streams = [found[_SETTLED:-_SETTLED] for found in threads.map(times, bodies)]
         return median((found[-1] - found[0]) / (len(found) - 1) for found in streams)
 
-    schema = {"type": "json_schema", "json_schema": {"name": "people", "schema": _LIST}}
     timers: dict[str, Callable[[], float]] = {
         "one stream": one,
         "top-p": lambda: one(**TOP_P),
-        "a JSON grammar": lambda: one(response_format=schema, ignore_eos=False),
+        "a JSON grammar": lambda: one(response_format=_people({"type": "string"}), ignore_eos=False),
+        "with maxLength": lambda: one(response_format=_people({"type": "string", "maxLength": 40}), ignore_eos=False),
         f"{STREAMS} streams": together,
         "first token": lambda: times(request(context, 2))[0],
     }

@@ -22,7 +22,7 @@ from megac.measure import first_token, load
 from megac.measure.bench import SPAN, step_seconds
 from megac.measure.client import Client
 from megac.measure.soak import Soak, soak
-from megac.measure.verify import Parity, random_prompts, verify
+from megac.measure.verify import Parity, Rows, random_prompts, verify
 from megac.serve.server import serve
 from megac.serve.sockets import listen, url_of
 
@@ -68,7 +68,7 @@ def bench_serving(
 
 def _generate_seconds(model: PreTrainedModel, context: int) -> dict[str, float]:
     one, several = random_prompts(model, [context - 1]), random_prompts(model, [context - 1] * load.STREAMS)
-    calls = {
+    calls: dict[str, tuple[Rows, dict[str, Any]]] = {
         "one stream": (one, {}),
         "top-p": (one, {"do_sample": True, "top_k": 0, **load.TOP_P}),
         "a host processor": (one, {"logits_processor": [lambda _, scores: scores]}),

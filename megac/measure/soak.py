@@ -39,7 +39,7 @@ def soak(client: Client, count: int, words: dict[int, str], margin: float) -> So
         _Mix(client, words, margin),
         [range(k * count // _PARTS, (k + 1) * count // _PARTS) for k in range(_PARTS)],
     )
-    results, gpu, main = [], [], []
+    results, gpu, main = list[tuple[str, str | None]](), [], []
     with ThreadPoolExecutor(CLIENTS) as threads:
         for numbers in tenths:
             results += threads.map(mix.run, numbers)

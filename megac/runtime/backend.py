@@ -24,8 +24,11 @@ class Flight(Protocol):
     def wind_down(self) -> None:
         """Ask the launch to end soon. Its tokens still come, and leave every cache and state in step with them."""
 
+    def feed(self, tokens: torch.Tensor) -> None:
+        """Queue a stepwise request's next step. The members' tokens are int64 on the device; one out of range is 0."""
+
     def logits(self) -> torch.Tensor:
-        """fp32 [steps, rows, vocabulary], before any processor. On a GPU they are ready in stream order."""
+        """fp32 [steps, rows, vocabulary], before any processor, since the last `feed`. They are in stream order."""
 
 
 class Executor(Bindable, Protocol):

@@ -4,6 +4,7 @@ import ctypes
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
 
 import torch
 
@@ -76,49 +77,57 @@ class _Flight:
     """Runs each step when it is first asked for."""
 
     def __init__(self, machine: Machine, request: Request) -> None:
+        self.machine, self.request = machine, request
         self.kept: list[torch.Tensor] = []
-        self.steps, self.wanted = _run(machine, request, self.kept), True
+        self.ended: set[int] = set()
+        self.made: list[list[int]] = []
+        self.steps, self.wanted = self._run(), True
+        self.fed: list[list[int]] = []
 
     def __iter__(self) -> Iterator[list[int]]:
-        for tokens in self.steps:
-            yield tokens
+        for number in range(self.request.new_tokens):
+            self._make(number + 1)
+            if number == len(self.made):
+                return
+            yield self.made[number]
             if not self.wanted:
                 return
 
     def wind_down(self) -> None:
         self.wanted = False
 
+    def feed(self, tokens: torch.Tensor) -> None:
+        self._make(1 + len(self.fed))
+        self.fed.append(tokens.where((tokens >= 0) & (tokens < self.machine.schedule.vocabulary()), 0).tolist())
+        self.kept = []
+
     def logits(self) -> torch.Tensor:
-        self.steps = iter(list(self.steps))
+        self._make(1 + len(self.fed) if self.request.stepwise else self.request.new_tokens)
         return torch.stack(self.kept)
 
+    def _make(self, count: int) -> None:
+        self.made += islice(self.steps, max(count - len(self.made), 0))
 
-def _run(machine: Machine, request: Request, kept: list[torch.Tensor]) -> Iterator[list[int]]:
-    members, noise = request.members, Noise(machine.schedule.vocabulary())
-
-    ended: set[int] = set()
-
-    def step(runs: list[Run]) -> torch.Tensor:
-        logits = Step(machine, members, list(rows_of(runs)), ended).run()
-        if request.keep_logits:
-            kept.append(torch.nn.functional.pad(logits, (0, 0, 0, machine.schedule.batch - len(logits))))
+    def _step(self, runs: list[Run]) -> torch.Tensor:
+        logits = Step(self.machine, self.request.members, list(rows_of(runs)), self.ended).run()
+        if self.request.keep_logits:
+            self.kept.append(torch.nn.functional.pad(logits, (0, 0, 0, self.machine.schedule.batch - len(logits))))
         return logits
 
-    first, *others = request.given
-    if request.fed is not None:
-        fed = request.fed.where((request.fed >= 0) & (request.fed < machine.schedule.vocabulary()), 0).tolist()
-        first = [Run(run.member, run.position, [fed[run.member]] * len(run.tokens)) for run in first]
-    for runs in first, *others:
-        logits = step(runs)
-    runs, logits = request.last_runs(), logits[request.last_rows()]
-    for made in range(request.new_tokens):
-        logits = step(runs) if made else logits
-        told = [_choose(*own, made, noise) for own in zip(logits, members, runs, strict=True)]
-        yield told
-        runs = [Run(run.member, run.end, [max(token, 0)]) for run, token in zip(runs, told, strict=True)]
-        ended.update(run.member for run in runs if run.tokens[0] in members[run.member].stops)
-        if len(ended) == len(members):
-            return
+    def _run(self) -> Iterator[list[int]]:
+        request, members, noise = self.request, self.request.members, Noise(self.machine.schedule.vocabulary())
+        for runs in request.given:
+            logits = self._step(runs)
+        runs, logits = request.last_runs(), logits[request.last_rows()]
+        for made in range(request.new_tokens):
+            logits = self._step(runs) if made else logits
+            told = [_choose(*own, made, noise) for own in zip(logits, members, runs, strict=True)]
+            yield told
+            told = self.fed[made] if request.stepwise and made < len(self.fed) else told
+            runs = [Run(run.member, run.end, [max(token, 0)]) for run, token in zip(runs, told, strict=True)]
+            self.ended.update(run.member for run in runs if run.tokens[0] in members[run.member].stops)
+            if len(self.ended) == len(members):
+                return
 
 
 def _choose(logits: torch.Tensor, member: Member, run: Run, made: int, noise: Noise) -> int:

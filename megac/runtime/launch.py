@@ -88,6 +88,8 @@ class KernelFlight(Mailbox):
     """A launch's own tensors."""
 
     timeline: torch.Tensor | None = None  # int32 [steps, phases a step, SMs, moments]
+    launch: Launch
+    executor: "KernelExecutor"
 
     def __init__(self, schedule: Schedule, request: Request, device: torch.device) -> None:
         self.schedule, self.request, members, size = schedule, request, request.members, schedule.vocabulary()
@@ -96,7 +98,9 @@ class KernelFlight(Mailbox):
         # What goes to the GPU: the words `halt` and `end`, the rows after the first step's, and the members' stops.
         words = [0, 0, 0, *np.frombuffer(b"".join(map(bytes, self.given[1:])), np.int32), *chain(*self.stops)]
         super().__init__(upload(np.array(words, np.int32), device), request.new_tokens, schedule.batch, len(members))
-        shape = request.steps, schedule.batch, size
+        self.steps = len(request.given) if request.stepwise else request.steps  # of the first launch
+        self.fed = 0  # steps
+        shape = self.steps, schedule.batch, size
         self.kept = self.words.new_empty(shape, dtype=torch.float32) if request.keep_logits else None
 
     def argument(self, maps: list[torch.Tensor | None]) -> Launch:
@@ -106,11 +110,10 @@ class KernelFlight(Mailbox):
             **self.pointers(),
             end=self.words.data_ptr() + 8,
             given=self.words.data_ptr() + 12,
-            fed=address(request.fed),
             logits=address(self.kept),
             timeline=address(self.timeline),
             given_steps=given_steps,
-            steps=request.steps,
+            steps=self.steps,
             rows=tuple(self.given[0]),
         )
         stops = launch.given + given_steps * ctypes.sizeof(self.given[0])
@@ -137,6 +140,23 @@ class KernelFlight(Mailbox):
             self.schedule,
             f"at position {given[number][0].position if number < len(given) else end + number - len(given)}",
         )
+
+    def feed(self, tokens: torch.Tensor) -> None:
+        """The same argument serves again, for a row of each member at its next position."""
+        launch, runs = self.launch, self.request.last_runs()
+        assert self.request.stepwise and self.fed + 1 < self.request.new_tokens and tokens.is_contiguous()
+        assert (tokens.shape, tokens.dtype, tokens.device) == ((len(runs),), torch.int64, self.words.device)
+        launch.rows[: self.schedule.batch] = _row_arguments(
+            [Run(r.member, r.end + self.fed, [0]) for r in runs], self.schedule.batch
+        )
+        for run in runs:
+            launch.sequences[run.member].start = run.end + self.fed
+        if self.kept is not None:  # the caller may still hold the last step's
+            self.kept = self.kept.new_empty(1, *self.kept.shape[1:])
+        launch.fed, launch.logits, launch.given_steps, launch.steps = tokens.data_ptr(), address(self.kept), 0, 1
+        launch.tokens += 4 * self.schedule.batch
+        self.fed += 1
+        self.executor.start(self.executor.completed(launch), self)  # it may have been bound to longer tables since
 
     def wind_down(self) -> None:
         self.cancelled[:] = 1
@@ -230,5 +250,6 @@ class KernelExecutor(ProgramMemory, ABC):
                 turns = cost.turn_count(self.schedule)
                 flight.timeline = self.arena.new_zeros(request.steps, turns, self.schedule.sms, len(Moment))
         with flight.ending():
-            self.start(self.completed(flight.argument(maps)), flight)
+            flight.launch, flight.executor = self.completed(flight.argument(maps)), self
+            self.start(flight.launch, flight)
             yield flight

@@ -77,8 +77,7 @@ class Request:
     new_tokens: int = 1  # at most; the launch ends once every member has chosen one of its stops
     keep_logits: bool = False
     timed: bool = False  # by the GPU's own clock
-    # int64 on the device: each member's first token, in place of its run's, so that the host need not wait for it.
-    fed: torch.Tensor | None = None
+    stepwise: bool = False  # whether it stops at each choice, until the caller `feed`s it tokens of its own
 
     @property
     def steps(self) -> int:
@@ -141,6 +140,5 @@ def check_request(schedule: Schedule, request: Request) -> None:
         fits &= member.cache is None or member.cache.shift <= 0
         fits &= (member.sampling is None and member.mask is None) or schedule.samples()
         fits &= member.marks is None or member.marks.shape == (size, 2)
-    fits &= request.fed is None or request.fed.shape == (len(members),)
     if not fits:
         raise AssertionError("a launch lies outside what its schedule was certified for")

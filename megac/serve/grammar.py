@@ -19,6 +19,8 @@ from megac.serve.syntax import Syntax
 _LIMITS = LLParserLimits(verbose_errors=False)
 _STACK_BYTES = 1024 * MOST_SCHEMA_BYTES  # of addresses. Only the pages that are reached take memory.
 _STACK_LOCK = threading.Lock()
+# Sets of tokens that a mask can take whole. Those of short text are for a string that is near its maxLength.
+_SLICES = [*LLTokenizer.general_slices(), *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6))]
 
 
 class Guide:
@@ -104,7 +106,9 @@ class Grammars:
 def _tokens_of(tokenizer: Any, vocabulary: int, stops: tuple[int, ...]) -> tuple[LLTokenizer, dict[str, int]]:
     """llguidance's view of a tokenizer, and the tokens that it takes as special: also every added one like <name>."""
     size = max(vocabulary, max(tokenizer.get_vocab().values()) + 1)
-    tokens = LLTokenizer(tokenizer.backend_tokenizer.to_str(), n_vocab=size, eos_token=list(stops) or None)
+    tokens = LLTokenizer(
+        tokenizer.backend_tokenizer.to_str(), n_vocab=size, eos_token=list(stops) or None, slices=_SLICES
+    )
     return tokens, {
         name: token for name, token in tokenizer.get_added_vocab().items() if tokens.is_special_token(token)
     }

@@ -1,5 +1,6 @@
 """What /metrics reports. A request is recorded once, when it ends, so no token pays for it."""
 
+import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from megac.serve.worker import Worker
@@ -25,3 +26,6 @@ class Metrics:
         running.set_function(lambda: worker.running)
         waiting = Gauge("megac_waiting_sequences", "Sequences in the queue.", registry=own)
         waiting.set_function(lambda: worker.waiting)
+        if worker.device.type == "cuda":  # The allocator counts on the host, so this does not wait for the GPU.
+            reserved = Gauge("megac_gpu_reserved_bytes", "GPU memory that torch's allocator holds.", registry=own)
+            reserved.set_function(lambda: torch.cuda.memory_reserved(worker.device))

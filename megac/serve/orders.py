@@ -84,13 +84,11 @@ class Planner:
             bias=self._bias(asked),
             top_logprobs=top_logprobs,
         )
-        # An order with no `sampling` may run in the kernel that has no sampler, which is the faster one.
-        plain = sampling == Sampling() and not (rules.bias or guide) and top_logprobs is None
         seed = random.getrandbits(63) if asked.seed is None else asked.seed
         orders = []
         for k in range(asked.n):
             own = replace(sampling, seed=(seed + k * _SEED_STRIDE) % 2**63) if sampling.temperature else sampling
-            own_rules = replace(rules, sampling=None if plain else own, guide=guide and guide.copy())
+            own_rules = replace(rules, sampling=own, guide=guide and guide.copy())
             orders.append(Order(prompt.tokens, own_rules, prompt.media))
         return orders
 

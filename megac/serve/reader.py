@@ -46,8 +46,9 @@ class Reader:
             spelled = [stop.replace(self._special[token], stand_in) for stop in spelled]
         self._stops = {*given, *spelled}
 
-    def feed(self, token: int) -> list[Delta]:
-        if self.stopped:
+    def feed(self, token: int, ends: bool = False) -> list[Delta]:
+        """A token that `ends` the reply adds no text, even if the tokenizer does not count it as special."""
+        if self.stopped or (ends and token not in self._special):
             return []
         if token not in self._special:
             text = self._decoder.step(token)

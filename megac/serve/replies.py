@@ -128,7 +128,7 @@ class Reply:
         self._last = time.perf_counter()
         self._first = self._first or self._last
         choice.tokens, choice.cached, reader = choice.tokens + 1, token.cached, choice.reader
-        choice.deltas += reader.feed(token.id)
+        choice.deltas += reader.feed(token.id, ends=token.finish == "stop")
         if choice.scored is not None and token.logprobs and token.finish != "stop":
             choice.scored.append(token)
             self._logprobs += 1 + len(token.logprobs.top)

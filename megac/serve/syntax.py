@@ -16,7 +16,7 @@ from megac.serve.dialects import CLOSE_CALL, OPEN_CALL, Dialect, Form
 Schema = dict[str, Any]
 
 # Between two of JSON's lexemes there may be one space, or one line break and its indentation.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n( {0,40}|\t{0,10})"}
 _BLANKS = r"/[ \n]{1,4}/"
 _ANY = "/(?s:.*)/"
 _ANY_OBJECT = {"type": "object"}

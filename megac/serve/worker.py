@@ -65,6 +65,7 @@ class Worker:
         self._drafting = own_drafting(model, self._engine)
         self._batcher = Batcher(self._engine)
         self.vocabulary, self.context = self._engine.schedule.vocabulary(), self._engine.schedule.max_context
+        self.device = self._engine.backend.device
         self.ready = threading.Event()
         self._lock, self._ended = threading.Lock(), False
         self._open: set[Ticket] = set()  # under the lock
@@ -101,7 +102,7 @@ class Worker:
     def run(self) -> None:
         """Warm up, and then serve until `stop`, or until the device fails. Either way each open order gets an error."""
         reason: Exception = DeviceError("The server stopped before the reply had ended.")
-        room = room_for("a step", None, self._engine.backend.device, "Free some.")
+        room = room_for("a step", None, self.device, "Free some.")
         try:
             with room, torch.no_grad():
                 warm_batcher(self._engine, self._weights, self._drafting)

@@ -84,6 +84,16 @@ class Residues:
         self.taken.append(token)
 
 
+class Anything:
+    """It keeps a GPU from running more than a step ahead of the host."""
+
+    def allowed(self):
+        return np.full(8, 2**32 - 1, np.uint32)
+
+    def take(self, token):
+        pass
+
+
 def guided(model, prompt, count):
     allowed = Residues.after
     return by_reference(model, prompt, count, lambda x, new: x.masked_fill(~torch.from_numpy(allowed(new)), -torch.inf))
@@ -103,17 +113,17 @@ def test_joining_and_leaving_lose_no_work(where, name, monkeypatch):
     with batcher_of(model) as batcher:
         run = batcher.engine.prefill.run
         monkeypatch.setattr(batcher.engine.prefill, "run", lambda *a: prefilled.extend(t for _, t in a[2]) or run(*a))
-        sequences = [batcher.join(prompts[0], Rules(40))]
+        sequences = [batcher.join(prompts[0], Rules(70, guide=Anything()))]
         for prompt in prompts[1:]:
-            outcomes(batcher, lambda: sequences[0].made > len(sequences))
-            sequences.append(batcher.join(prompt, Rules(30)))
+            outcomes(batcher, lambda: sequences[:8][-1].made > 1)
+            sequences.append(batcher.join(prompt, Rules(60)))
         assert not sequences[8].admitted
         batcher.cancel(sequences[1]), batcher.cancel(sequences[9])
         outcomes(batcher, lambda: sequences[8].made)
-        assert sum(sequence.finished for sequence in sequences) == 2 or where == "cuda"  # a GPU runs ahead
+        assert sum(sequence.finished for sequence in sequences) == 2
         outcomes(batcher)
     assert prefilled == prompts[:9]
-    assert sequences[1].made < 30 and [s.made for s in sequences[2:]] == [30] * 7 + [0]
+    assert sequences[1].made < 60 and [s.made for s in sequences[2:]] == [60] * 7 + [0]
     for sequence, prompt in zip(sequences[:9], prompts, strict=False):
         assert sequence.tokens == continuation(tiny.reference(model), prompt, sequence.made)
 

@@ -158,9 +158,19 @@ def test_a_stop_on_the_host_and_an_error_leave_no_wrong_state(model):
 
 
 def test_a_step_that_was_queued_behind_a_host_processor_is_taken_back(model):
+    check_dropped_step(model)
+
+
+@pytest.mark.slow
+def test_a_queued_step_on_the_twin(monkeypatch):
+    check_dropped_step(on_twin("state-space", monkeypatch))
+
+
+def check_dropped_step(model):
     (prompt,) = random_prompts(model, [20])
     settings = dict(stopping_criteria=[After(25)], logits_processor=[lambda ids, scores: scores])
     (stopped,) = greedy(model, [prompt], 40, **settings).tolist()
+    assert stopped == continuation(tiny.reference(model), prompt, len(stopped) - len(prompt))
     assert computed(model, [*stopped[:-1], 255 - stopped[-1], 7])[1] == 2
 
 

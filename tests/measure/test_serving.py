@@ -41,4 +41,4 @@ def test_each_case_is_timed(served, monkeypatch):
     monkeypatch.setattr(load, "_REPEATS", 1), monkeypatch.setattr(load, "_SETTLED", 2)
     monkeypatch.setattr(load, "LONG_PROMPT", 1500)
     found = load.timings(served[0], SIZE, 8, 12, 2048)
-    assert len(found) == 6 and all(0 < seconds < 60 for seconds in found.values())
+    assert len(found) == 7 and all(0 < seconds < 60 for seconds in found.values())

@@ -76,10 +76,10 @@ def encode(description):
     return struct.pack("10Q48x", description.address, description.item_bytes, *sides, *strides, *box)
 
 
-def states_of(caches):
+def states_of(caches, unwritten=True):
     """A state of no positions may hold anything."""
     for own in caches:
-        if own.recurrent and not own.tokens:
+        if own.recurrent and unwritten and not own.tokens:
             own.recurrent.words.fill_(torch.nan)
     return [cache.recurrent.words for cache in caches if cache.recurrent]
 
@@ -106,13 +106,15 @@ class TwinExecutor(KernelExecutor):
                 *(r.end for runs in request.given for r in runs if r.member == k),
             ]
             unwritten += [planes[..., len(own.tokens) : max(ends), :] for planes in own.caches.values()]
-        for positions in unwritten:
+        for positions in unwritten if not flight.fed else ():
             positions.fill_(torch.nan)
         own = [self.arena, self.addresses, self.maps, flight.shared, flight.words]
-        own += [m.mask.shared for m in request.members if m.mask] + [request.fed] * (request.fed is not None)
+        own += [m.mask.shared for m in request.members if m.mask]
         own += [self.cache_maps(cache) for cache in caches if cache.caches] + [flight.timeline] * self.records_timeline
         self.seed += 1
-        tensors = own + self.inputs + [cache.storage for cache in caches] + states_of(caches)
+        tensors = own + self.inputs + [cache.storage for cache in caches] + states_of(caches, not flight.fed)
+        if launch.fed:
+            tensors.append(torch.frombuffer((ctypes.c_int64 * len(caches)).from_address(launch.fed), dtype=torch.int64))
         run(self.library, launch, self.schedule.sms, block.shared_bytes(self.schedule), tensors, self.seed)
         flight.running = Ended()
 

@@ -1,6 +1,6 @@
 // Temperature, top-k, top-p and min-p, in transformers' order, on one SM for each row.
 //
-// A draw is a Gumbel-max over hashes of the ids, and all sums are of integers, so no result depends on timing.
+// A draw is a Gumbel-max over hashes of the ids, and a sum whose order may vary is of integers, so no result depends on timing.
 //
 // Each filter keeps the logits from some floor up. Top-k's floor is found by radix selection. Those of top-p and min-p
 // are never needed: if the best noisy logit passes them it is the draw, and if not, the draw lies among the greater logits.
@@ -130,10 +130,14 @@ template <class Op> struct Sampler {
   // Whether the greater logits have less than top-p of the probability.
   DEVICE bool is_in_top_p(u32 candidate) {
     const float gain = options.top_p * 0x1p40f, loss = gain - 0x1p40f;
+    float own = 0;
     u64 sum = 0;
     each([&](u32 ordinal, u32, bool in_play) {
-      sum += (long long)(in_play ? power_of_two(log2_weight(ordinal)) * (ordinal > candidate ? loss : gain) : 0);
+      const float weight = in_play ? power_of_two(log2_weight(ordinal)) : 0, share = ordinal > candidate ? loss : gain;
+      if (listed) sum += (long long)(weight * share);
+      else own += weight * share;
     });
+    sum += (long long)own;
     for (int lanes = 1; lanes < 32; lanes *= 2) sum += (u64)shuffle_xor((u32)(sum >> 32), lanes) << 32 | shuffle_xor((u32)sum, lanes);
     if (c.lane == 0) scratch.sums[c.warp] = sum;
     c.sync();
