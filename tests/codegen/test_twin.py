@@ -93,4 +93,4 @@ def test_a_cancelled_launch_ends_on_every_sm_within_a_step(seed):
     with executor.launch(Request([member], [[Run(0, 0, [1])]], 60)) as flight:
         made = [token for (token,) in flight]
     assert 1 <= len(made) <= 2 and flight.words[:3].tolist() == [0, 0, 2 * len(made)]
-    assert made == lowered.decode(twin(lowered), [1], len(made)).tokens[1:]
+    assert made == lowered.decode(twin(lowered), [1], 1 + len(made)).tokens[1:]

@@ -33,7 +33,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @cache
 def smollm2_tokenizer():
-    return AutoTokenizer.from_pretrained(real.SMOLLM2)
+    return AutoTokenizer.from_pretrained(real.smollm2_cut())
 
 
 def until(condition, seconds=20):
