@@ -9,7 +9,7 @@ from typer import Option
 
 from megac.cli import shared, terminal, text
 from megac.errors import InputError
-from megac.ir.graph import Graph, MatVec
+from megac.ir.graph import MatVec
 
 _EXTRA = ("fastapi", "uvicorn", "llguidance", "prometheus_client", "PIL")
 _LEAST_PACKED_BYTES = 1.5e9
@@ -103,24 +103,20 @@ def why_not_lossless(recipe: shared.Recipe) -> str | None:
 
     device = options.parse_device(recipe.device)
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < _LEAST_PACKED_ARCH:
-        return "packing them pays only on a GPU from sm_90 on"
+        return "packing them has been timed only on sm_90, and is the default from there on"
     if options.parse_precision(recipe.precision or "fast") != "fast":
         return 'packing them pays only with the precision "fast"'
     checkpoint = recipe.checkpoint()
     if checkpoint.settings or checkpoint.adapter or checkpoint.shell.dtype != torch.bfloat16:
         return "only plain bf16 weights without an adapter are packed by default"
-    if _active_bytes(checkpoint.graph) < _LEAST_PACKED_BYTES:
-        return f"packing pays only where a token reads {_LEAST_PACKED_BYTES / 1e9} GB of them or more"
+    nodes = checkpoint.graph.nodes
+    products = [(node, node.operation) for node in nodes if isinstance(node.operation, MatVec)]
+    if any(product.stack for _, product in products):
+        return "every prompt would wait for all the experts to be unpacked"
+    read = sum(2 * node.size * nodes[node.args[0]].size // product.blocks for node, product in products)
+    if read < _LEAST_PACKED_BYTES:
+        return f"packing is known to pay only where a token reads {_LEAST_PACKED_BYTES / 1e9} GB of them or more"
     return None
-
-
-def _active_bytes(graph: Graph) -> int:
-    """Of the bf16 matrices that one token reads. A product's sizes count only the experts that are chosen."""
-    return sum(
-        2 * node.size * graph.nodes[node.args[0]].size // node.operation.blocks
-        for node in graph.nodes
-        if isinstance(node.operation, MatVec)
-    )
 
 
 def _processor(recipe: shared.Recipe) -> Any:

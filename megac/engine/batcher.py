@@ -19,7 +19,7 @@ from megac.engine.session import Launch, Session
 from megac.errors import MegacError, SamplingError
 from megac.ir import block
 from megac.runtime.backend import Flight
-from megac.runtime.memory import is_shortage
+from megac.runtime.memory import is_shortage, room_for
 from megac.runtime.request import Sampling
 
 LEAST_PIECE, MOST_PIECE = 256, 2048  # tokens of a prompt at a time, while other sequences run
@@ -96,11 +96,16 @@ class Batcher(Session):
             self.pause()
             return []
         rows = [k for k, sequence in enumerate(launch.sequences) if not sequence.finished]
-        rows = [k for k in rows if self._append(launch, launch.sequences[k], tokens[k])]
-        logprobs = self._logprobs({k: launch.sequences[k] for k in rows}) if self._logit_rows else {}
+        made = []
+        for k in [k for k in rows if self._append(launch, launch.sequences[k], tokens[k])]:
+            if (count := (sequence := launch.sequences[k]).rules.top_logprobs) is None:
+                made.append(Outcome(sequence))
+            else:
+                with self._failing([sequence]):
+                    made.append(Outcome(sequence, logprobs=self._logprobs(k, sequence.tokens[-1], count)))
         self._has_token = True
         self._end_step(launch)
-        return [Outcome(launch.sequences[k], logprobs=logprobs.get(k)) for k in rows]
+        return made
 
     def _append(self, launch: Launch, sequence: Sequence, token: int) -> bool:
         """The kernel is in its next step by now, and will want that step's mask."""
@@ -118,21 +123,18 @@ class Batcher(Session):
         self._changed |= sequence.finished
         return True
 
-    def _logprobs(self, sequences: dict[int, Sequence]) -> dict[int, Logprobs]:
+    def _logprobs(self, member: int, token: int, count: int) -> Logprobs:
         assert self._flight
-        found = {}
-        for k, sequence in sequences.items():
-            if (count := sequence.rules.top_logprobs) is not None:
-                logprobs = self._flight.logits()[-1, self._logit_rows[k]].log_softmax(0)
-                values, tokens = logprobs.topk(min(count, len(logprobs)))
-                chosen, *best = torch.cat([logprobs[sequence.tokens[-1], None], values]).tolist()
-                found[k] = Logprobs(chosen, list(zip(tokens.tolist(), best, strict=True)))
-        return found
+        logprobs = self._flight.logits()[-1, self._logit_rows[member]].log_softmax(0)
+        values, tokens = logprobs.topk(min(count, len(logprobs)))
+        chosen, *best = torch.cat([logprobs[token, None], values]).tolist()
+        return Logprobs(chosen, list(zip(tokens.tolist(), best, strict=True)))
 
     def _plan(self) -> None:
         """With the device free: start a launch, or prefill a piece."""
         if finished := [sequence for sequence in self.sequences if sequence.finished]:
-            self.engine.pool.keep([sequence.cache for sequence in finished if sequence.admitted])
+            with self._failing([]):
+                self.engine.pool.keep([sequence.cache for sequence in finished if sequence.admitted])
         for sequence in finished:
             self._forget(sequence)
         self._changed = self._has_token = False
@@ -219,7 +221,8 @@ class Batcher(Session):
     def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
         """Bad input or too little memory ends these sequences alone. A device that has failed ends the session."""
         try:
-            yield
+            with room_for("this sequence", None, self.device, "Try again when fewer are running."):
+                yield
         except MegacError as error:
             if not (isinstance(error, ValueError) or is_shortage(error)):
                 raise

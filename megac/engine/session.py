@@ -283,6 +283,11 @@ class Session:
             sequence.cache = pool.take(sequence.tokens, positions, long, in_use, self._before_reuse)
             sequence.admitted, sequence.reused = True, len(sequence.cache.tokens)
         if sequence.cache.long != long:
+            if sequence.tokens[0] == UNKNOWN and sequence.rules.embeddings is None:
+                raise InputError(
+                    f"At {self.engine.traced.tables.switch} tokens the model changes its RoPE, and the prompt's images "
+                    "would have to be computed again. Ask for a shorter reply."
+                )
             sequence.cache.tokens, sequence.cache.long, sequence.cache.ending = [], long, 1
         sequence.cache.cut(len(sequence.cache.tokens))  # a launch that was ended may have run ahead
         sequence.cache = pool.grown(sequence.cache, positions)

@@ -27,6 +27,8 @@ from megac.models.trace import trace_embedded
 from megac.runtime.kv import UNKNOWN
 from megac.runtime.weights import Tensors
 
+_IMAGES_ACROSS_ROPES = "images in a call that may reach the length at which the model changes its RoPE"
+
 _RunPrompt = Callable[[DynamicCache], None]  # fills a cache with what the prompt has as UNKNOWN
 _Found = tuple[Engine, Tensors, Prompt, Drafting | None, _RunPrompt | None]
 
@@ -81,6 +83,8 @@ def prepare(
         return f"inputs_embeds for this model ({embedded})"
     if isinstance(prompt := _served_prompt(engine, call.input_ids, call.mask(arguments), arguments, has_media), str):
         return prompt
+    if has_media and past.will_be_outdated(prompt, call.new_tokens, engine.traced.tables.switch):
+        return _IMAGES_ACROSS_ROPES
     drafting = drafts.drafting_for(model, engine, call.config, model._megac.calls.last.given)
     return drafting if isinstance(drafting, str) else (engine, weights, prompt, drafting, run_prompt)
 
@@ -92,6 +96,8 @@ def run_media(
     engine, cache = session.engine, DynamicCache(config=model.config)
     reason = media.obstacle(model, call, arguments) or _unlike_cache(engine, call, arguments, True)
     prompt = reason or _served_prompt(engine, call.input_ids, call.mask(arguments), arguments, True)
+    if not isinstance(prompt, str) and past.will_be_outdated(prompt, 1, engine.traced.tables.switch):
+        prompt = _IMAGES_ACROSS_ROPES
     if isinstance(prompt, str):
         raise InputError(f"megac's kernel cannot serve {prompt}.")
     media.run_prompt(original, call, arguments, engine.dtype is torch.float32, cache)

@@ -16,7 +16,6 @@ from megac.serve.worker import Order
 _OPENAI_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _COLDEST = 1e-5  # Logits that are divided by less may overflow, and the choice is as good as greedy.
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # It is large so that choice 1 of seed s is not choice 0 of seed s + 1.
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,9 @@ class Planner:
         seed = random.getrandbits(63) if asked.seed is None else asked.seed
         orders = []
         for k in range(asked.n):
-            own = replace(sampling, seed=(seed + k * _SEED_STRIDE) % 2**63) if sampling.temperature else sampling
+            # The kernel adds a multiple of the token's id to the seed, so seeds in any simple series would share noise.
+            hashed = random.Random(f"{seed} {k}").getrandbits(63)
+            own = replace(sampling, seed=hashed) if sampling.temperature else sampling
             own_rules = replace(rules, sampling=own, guide=guide and guide.copy())
             orders.append(Order(prompt.tokens, own_rules, prompt.media))
         return orders

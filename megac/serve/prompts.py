@@ -2,8 +2,12 @@
 
 import inspect
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+from jinja2 import Environment, TemplateError
+from jinja2.meta import find_undeclared_variables
 
 from megac.serve.dialects import Dialect
 from megac.serve.images import Eyes
@@ -25,8 +29,7 @@ class Prompts:
         self.dialect = Dialect.of(tokenizer) if tokenizer.chat_template else None
         # The names that a request may set. Those of transformers' own arguments would let it replace the template.
         taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, *tokenizer.special_tokens_map}
-        code = " ".join(re.findall(r"\{[{%].*?[%}]\}", str(tokenizer.chat_template), re.DOTALL))
-        self._variables = set(re.findall(r"\w+", code)) - taken - {"self", "messages"}
+        self._variables = _variables_of(tokenizer.chat_template) - taken - {"self", "messages"}
 
     def plain(self, given: str | list[int]) -> Prompt:
         if isinstance(given, str):
@@ -79,6 +82,17 @@ class Prompts:
     def _too_long(self, count: str, param: str) -> ApiError:
         message = f"The prompt has {count} tokens, and the context of {self._context} must hold the reply too."
         return ApiError(f"{message} Shorten it.", param, code="context_length_exceeded")
+
+
+def _variables_of(templates: str | dict[str, str] | None) -> set[str]:
+    """The names that a chat template reads and has not set itself. `generation` is a tag of transformers' own."""
+    jinja, names = Environment(extensions=["jinja2.ext.loopcontrols"]), set[str]()
+    for template in templates.values() if isinstance(templates, dict) else [templates or ""]:
+        with suppress(TemplateError):  # Rendering it will say so.
+            names |= find_undeclared_variables(
+                jinja.parse(re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%}", "", template))
+            )
+    return names
 
 
 def images_of(asked: Chat) -> dict[str, ImageUrl]:

@@ -12,7 +12,7 @@ import torch
 from megac.engine.batcher import Batcher, Logprobs, Outcome
 from megac.engine.sequence import Rules, Sequence
 from megac.engine.warm import warm_batcher
-from megac.errors import DeviceError, MegacError, UnsupportedModelError
+from megac.errors import DeviceError, InputError, MegacError, UnsupportedModelError
 from megac.generation.adapter import cache_for_media, engine_and_weights
 from megac.generation.drafts import own_drafting
 from megac.generation.fallback import reason_in_trace
@@ -83,10 +83,12 @@ class Worker:
     def submit(self, orders: list[Order], deliver: Callable[[int, Token | Exception], None]) -> list[Ticket]:
         """All or none. `deliver` gets an order's index on the worker's thread, so it must never block."""
         tickets = [Ticket(self, order, partial(deliver, k)) for k, order in enumerate(orders)]
+        if len(tickets) > (most := self._batcher.capacity + self._max_queue):
+            raise InputError(f"The request has {len(tickets)} choices, and the server holds {most}. Ask for fewer.")
         with self._lock:
             if self._ended:
                 raise DeviceError("The engine has stopped, and takes no more requests.")
-            if len(self._open) + len(tickets) > self._batcher.capacity + self._max_queue:
+            if len(self._open) + len(tickets) > most:
                 raise BusyError(f"The server's queue of {self._max_queue} sequences has no room. Try again shortly.")
             self._open.update(tickets)
             self._commands.put(partial(self._join, tickets))

@@ -168,7 +168,9 @@ def test_a_queued_step_on_the_twin(monkeypatch):
 
 def check_dropped_step(model):
     (prompt,) = random_prompts(model, [20])
-    settings = dict(stopping_criteria=[After(25)], logits_processor=[lambda ids, scores: scores])
+    settings = dict(
+        stopping_criteria=[lambda ids, scores: ids.shape[1] >= 25], logits_processor=[lambda ids, scores: scores]
+    )
     (stopped,) = greedy(model, [prompt], 40, **settings).tolist()
     assert stopped == continuation(tiny.reference(model), prompt, len(stopped) - len(prompt))
     assert computed(model, [*stopped[:-1], 255 - stopped[-1], 7])[1] == 2

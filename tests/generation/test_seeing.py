@@ -227,3 +227,27 @@ def test_inputs_embeds_of_another_width_are_refused(pair):
     model, _ = pair("llama")
     with pytest.raises(megac.InputError, match=r"inputs_embeds must be floats of shape \[batch, length, 64\]"):
         model.generate(inputs_embeds=torch.zeros(1, 3, 65), max_new_tokens=2)
+
+
+LONGROPE = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0] * 8, long_factor=[4.0] * 8)
+
+
+def with_longrope():
+    """An image takes 4 tokens, and the RoPE changes at 32."""
+    lengths = dict(max_position_embeddings=128, original_max_position_embeddings=32)
+    ends = dict(pad_token_id=0, bos_token_id=None, eos_token_id=None)
+    text = dict(TEXT, model_type="phi3", num_hidden_layers=1, rope_parameters=dict(LONGROPE), **lengths, **ends)
+    tower = dict(TOWER, model_type="clip_vision_model", image_size=8)
+    config = AutoConfig.for_model(
+        "llava", text_config=text, vision_config=tower, image_token_index=IMAGE, vision_feature_layer=-1
+    )
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).requires_grad_(False).eval()
+    inputs = dict(input_ids=torch.tensor([[3, *[IMAGE] * 4, 8]]), pixel_values=torch.ones(1, 3, 8, 8))
+    return megac.compile(model, precision="exact", device="cpu", frozen=True), inputs
+
+
+def test_images_are_not_dropped_where_the_rope_changes():
+    model, inputs = with_longrope()
+    short = model.generate(**inputs, max_new_tokens=8)
+    with pytest.warns(megac.FallbackWarning, match="changes its RoPE"):
+        assert model.generate(**inputs, max_new_tokens=40)[:, :14].equal(short)

@@ -40,6 +40,7 @@ def masked(compiled, prompts):
     """With marks on the vocabulary's last token, and top-p alone."""
     sampling = Sampling(temperature=1, top_p=0.3, frequency=1)
     with batcher_of(compiled) as batcher:
+        batcher.engine.prefill.forget_graphs()  # none can be recorded without torch's caching allocator
         rules = (Rules(3, sampling=sampling, bias={255: 1.0}, guide=Residues()) for _ in prompts)
         sequences = list(map(batcher.join, prompts, rules))
         assert not any(outcome.error for outcome in outcomes(batcher))

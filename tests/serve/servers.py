@@ -20,6 +20,7 @@ for package in ("fastapi", "uvicorn", "llguidance", "prometheus_client", "PIL", 
 
 import httpx  # noqa: E402
 import openai  # noqa: E402
+import torch  # noqa: E402
 from transformers import AutoTokenizer, GenerationConfig  # noqa: E402
 
 from megac.errors import DeviceError  # noqa: E402
@@ -109,6 +110,7 @@ class Puppet:
     """A worker that says `script` to every order at once. With no script, a test gives the orders their tokens."""
 
     vocabulary, context, running, waiting = 49152, 512, 0, 0
+    device = torch.device("cpu")
 
     def __init__(self):
         self.ready, self._stopped = threading.Event(), threading.Event()

@@ -75,7 +75,6 @@ def test_bad_flags(flag, value):
 
 
 LARGE = dict(hidden_size=8192, intermediate_size=32768, num_hidden_layers=1, num_attention_heads=64, vocab_size=256)
-SPARSE = dict(LARGE, hidden_size=2048, num_attention_heads=16, num_local_experts=8, num_experts_per_tok=2)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +84,8 @@ SPARSE = dict(LARGE, hidden_size=2048, num_attention_heads=16, num_local_experts
         ("llama", LARGE, (8, 9), {}, "sm_90"),
         ("llama", LARGE, (9, 0), dict(precision="exact"), "precision"),
         ("llama", LARGE, (9, 0), dict(dtype="float16"), "bf16"),
-        ("mixtral", SPARSE, (9, 0), {}, "1.5 GB"),  # It has 3.2 GB, of which a token reads 0.8.
+        ("llama", dict(LARGE, intermediate_size=8192), (9, 0), {}, "1.5 GB"),
+        ("mixtral", dict(LARGE, num_local_experts=8, num_experts_per_tok=2), (9, 0), {}, "experts"),
     ],
 )
 def test_when_weights_are_packed(tmp_path, monkeypatch, kind, sizes, arch, flags, reason):

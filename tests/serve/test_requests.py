@@ -7,6 +7,7 @@ import json
 
 import pytest
 
+from megac.runtime.request import Sampling
 from tests.serve.servers import HELLO, NAME, smollm2_tokenizer, with_a_puppet
 
 WEATHER = {
@@ -52,7 +53,8 @@ def test_every_setting_reaches_the_worker(client):
     settings |= dict(frequency_penalty=0.25, presence_penalty=-1, logit_bias={"5": -100}, max_completion_tokens=9)
     order = order_of(client, **settings, logprobs=True, top_logprobs=4)
     rules, s = order.rules, order.rules.sampling
-    assert (s.temperature, s.top_k, s.top_p, s.min_p, s.seed) == (0.5, 7, 0.9, 0.1, 3)
+    assert (s.temperature, s.top_k, s.top_p, s.min_p) == (0.5, 7, 0.9, 0.1)
+    assert order_of(client, seed=3).rules.sampling.seed == s.seed != order_of(client, seed=4).rules.sampling.seed
     assert (s.penalty, s.banned_steps, s.frequency, s.presence) == (1.5, 2, 0.25, -1)
     assert (rules.new_tokens, rules.bias, rules.top_logprobs, rules.seen) == (9, {5: -100}, 4, order.prompt)
     assert rules.banned == rules.stops == (2,) and order_of(client, ignore_eos=True).rules.stops == ()
@@ -73,19 +75,20 @@ def test_the_checkpoints_sampling_lies_under_the_requests():
         assert (rules.sampling.temperature, rules.sampling.top_k, rules.stops) == (0.6, 5, (7, 2))
     with with_a_puppet(config=dict(do_sample=False)) as client:
         client.worker.says("a")
-        assert order_of(client).rules.sampling is None
+        assert order_of(client).rules.sampling == Sampling()
         assert order_of(client, temperature=1).rules.sampling.temperature == 1
 
 
 @pytest.mark.parametrize("fields", [dict(temperature=0), dict(temperature=1e-30), dict(top_p=0)])
 def test_greedy(client, fields):
-    assert order_of(client, seed=5, **fields).rules.sampling is None
+    assert order_of(client, seed=5, **fields).rules.sampling == Sampling()
 
 
 def test_choices_have_seeds_of_their_own(client):
     order_of(client, n=3, seed=-1, top_k=10**9)
     samplings = [ticket.order.rules.sampling for ticket in client.worker.tickets[-3:]]
     assert len({s.seed for s in samplings}) == 3 and all(0 <= s.seed < 2**63 and s.top_k == 0 for s in samplings)
+    assert (samplings[0].seed - 2 * samplings[1].seed + samplings[2].seed) % 2**63
 
 
 def test_every_field_of_the_openai_client_may_be_null_and_idle_ones_anything(client):
@@ -118,12 +121,15 @@ def test_tools_and_their_results_reach_the_prompt(client):
 def test_a_templates_variables():
     tokenizer = copy.deepcopy(smollm2_tokenizer())
     tokenizer.chat_template = "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }} {{ mood }}."
+    tokenizer.chat_template += "{% if false %}{% generation %}{{ '</think>' }}{% endgeneration %}{% endif %}"
     with with_a_puppet(tokenizer) as client:
         client.worker.says("a")
         assert prompt_of(client, reasoning_effort="low", chat_template_kwargs={"mood": "sad"}) == "Hello low  sad."
         assert prompt_of(client, reasoning_effort="none") == "Hello  False ."
         both = client.post(reasoning_effort="none", chat_template_kwargs={"enable_thinking": True})
         assert refusal(both)["param"] == "reasoning_effort"
+        for word in "think", "content", "if":
+            assert refusal(client.post(chat_template_kwargs={word: False}))["code"] == "unsupported_parameter"
 
 
 def test_a_model_without_a_template_only_completes():
