@@ -22,6 +22,9 @@ done
 for shape in llama-3.2-1b qwen3-8b; do timeout 400 python -m benchmarks.lossless "benchmarks/shapes/$shape" || status=1; done
 speculation qwen3-8b benchmarks/drafters/qwen3-8b-dflash lossless
 for shape in benchmarks/quantised/*; do bench "$shape" --brief "$@"; done
+bench benchmarks/shapes/qwen3-8b --serve "$@"
+bench benchmarks/shapes/llama-3.2-1b --serve --requests 10000 "$@"
+bench benchmarks/shapes/llama-3.2-1b --serve --quantize none "$@"
 for limits in a100 l4; do tests --limits "$limits"; done
 timeout 400 python -m tests.gpu.limits a100 bench --random-weights benchmarks/shapes/llama-3.1-8b --brief || status=1
 exit $status
