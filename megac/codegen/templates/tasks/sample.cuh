@@ -160,7 +160,7 @@ template <class Op> struct Sampler {
     // The noise is at most -log(uniform). So few tokens could beat that pick, and only those need their logarithms.
     const float bar = (pick.ordinal ? logit_of(pick.ordinal) : from_bits(MINUS_INFINITY)) * LOG2_E - 1;
     each([&](u32 ordinal, u32 id, bool in_play) {
-      const float noise = uniform(c, row, id);
+      const float noise = uniform(c, row, SPECULATES && !in_play ? 0 : id);  // a drafter looks its ids up, and this one may be anything
       if (RARELY(in_play && ordinal > beaten && noise <= power_of_two(log2_weight(ordinal) - bar)) && below_top(ordinal) >= least)
         pick.offer(ordinal_of(below_top(ordinal) + gumbel(noise)), id);
       sync_warp();
