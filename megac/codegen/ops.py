@@ -98,10 +98,13 @@ class OpCoder:
         ordered = list(dict.fromkeys(early + totals(op.result)))
         weight, phase = self.layout.weights[op.matrices[0]], self.schedule.phases()[place]
         rows = [t.stop - t.start for t in phase.tasks if phase.ops[t.op] is op and t.stop > t.start]
+        # Experts one below another share their input, unless each must have it in an order of its own.
+        apart = op.experts and op.experts.axis == "rows" and weight.format and weight.format.ordered
+        block_rows = op.expert_shape()[0] if apart else op.rows // op.blocks if op.blocks > 1 else 0
         constants = {
             "COLUMNS": op.columns,
             "PADDING": 0,
-            "BLOCK_ROWS": op.rows // op.blocks if op.blocks > 1 else 0,
+            "BLOCK_ROWS": block_rows,
             "BOX": box_strips(weight.shape, weight.column_bytes, weight.format),
             "USUAL_ROWS": median_high(rows),
             "MOST_ROWS": max(rows),
@@ -140,7 +143,7 @@ class OpCoder:
         functions = {"route_tag": self.writes.before(place, op.experts.route)} if op.experts else {}
         types = {"Weight": weight_type(weight)}
         return OpCode(
-            "product" if op.blocks == 1 else "blocks", constants, built, self._tag(place, op.output), types, functions
+            "blocks" if block_rows else "product", constants, built, self._tag(place, op.output), types, functions
         )
 
     def _codes(self, op: Product, format: Format, columns: int) -> dict[str, int]:

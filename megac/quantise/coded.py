@@ -48,8 +48,8 @@ class Coded(torch.Tensor):
     A unit has 8 rows. With codes of 4 bits it has 16, and the high nibbles are the last 8. A scale is an fp32, whose
     low byte is the zero point if the format has those; or in MXFP4 one byte. Scales are padded to whole strips.
 
-    In activation order the codes' columns are sorted by their group. `order` is then int32 [2, columns]: the place
-    among them of each of the input's columns, and the input's column for each place.
+    In activation order the codes' columns are sorted by their group. `order` is then int32 [2, columns], or that for
+    each expert: the place among them of each of the input's columns, and the input's column for each place.
     """
 
     codes: torch.Tensor
@@ -75,7 +75,7 @@ class Coded(torch.Tensor):
             scales = codes.new_zeros(units, words, format.depth * block.UNIT_ROWS, dtype=torch.int32)
             made = Coded(codes, scales, format, use, shape, dtype)
             if format.ordered:
-                made.order = torch.arange(columns, dtype=torch.int32, device=device).repeat(2, 1)
+                made.order = torch.arange(columns, dtype=torch.int32, device=device).repeat(*shape[:-2], 2, 1)
         return made
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -112,11 +112,10 @@ class Coded(torch.Tensor):
         made.use = replace(self.use, transposed=False)
         return made
 
-    def sort_by(self, groups: torch.Tensor) -> None:
+    def sort_by(self, groups: torch.Tensor, expert: int = 0) -> None:
         """Before `write`, in activation order: the group of each of the input's columns."""
-        assert self.order is not None
         columns = groups.sort(stable=True).indices
-        self.order[:, : len(groups)] = torch.stack([columns.argsort(), columns])
+        self._orders()[expert, :, : len(groups)] = torch.stack([columns.argsort(), columns])
 
     def write(
         self, expert: int, first: int, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None
@@ -128,7 +127,7 @@ class Coded(torch.Tensor):
         unit, (rows, columns) = self.unit_rows, codes.shape
         start = self._first_unit(expert) + first // unit
         units = slice(start, start - (-rows // unit))
-        codes = codes if self.order is None else codes[:, self.order[1, :columns]]
+        codes = codes if self.order is None else codes[:, self._orders()[expert, 1, :columns]]
         codes = pad(codes, (0, 0, 0, -rows % unit)).view(-1, self.format.depth, block.UNIT_ROWS, columns)
         self.codes[units, :, :columns] = codes[:, 0] | codes[:, 1] << 4 if self.format.depth == 2 else codes[:, 0]
         scales = pad(scales, (0, -scales.shape[1] % 4)) if self.format == MXFP4 else scales.float()
@@ -138,16 +137,25 @@ class Coded(torch.Tensor):
     def read(self, expert: int = 0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """What `write` was given for all the rows of one matrix."""
         rows, columns = self.shape[:-3:-1] if self.use.transposed else self.shape[-2:]
-        codes, scales, zeros = self._fields(slice(self._first_unit(expert), self._first_unit(expert + 1)))
+        codes, scales, zeros = self._fields(units := slice(self._first_unit(expert), self._first_unit(expert + 1)))
         groups = slice(-(-columns // (self.format.group or columns)))
-        codes = self._in_input_order(codes)[:rows, :columns]
+        codes = self._in_input_order(codes, units)[:rows, :columns]
         return codes, scales[:rows, groups], None if zeros is None else zeros[:rows, groups]
 
     def _first_unit(self, expert: int) -> int:
         return expert * len(self.codes) // (len(self) if self.dim() == 3 else 1)
 
-    def _in_input_order(self, lines: torch.Tensor) -> torch.Tensor:
-        return lines if self.order is None else lines[:, self.order[0]]
+    def _orders(self) -> torch.Tensor:
+        """[experts, 2, columns], where a matrix without experts counts as one."""
+        assert self.order is not None
+        return self.order.view(-1, *self.order.shape[-2:])
+
+    def _in_input_order(self, lines: torch.Tensor, units: slice) -> torch.Tensor:
+        if self.order is None:
+            return lines
+        experts = torch.arange(units.start, units.stop, device=lines.device) // self._first_unit(1)
+        by_unit = lines.unflatten(0, (-1, self.unit_rows))
+        return by_unit.gather(2, self._orders()[experts, :1].long().expand_as(by_unit)).flatten(0, 1)
 
     def _fields(self, units: slice) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         codes, words = (
@@ -170,7 +178,7 @@ class Coded(torch.Tensor):
             scales = scales.view(torch.float8_e8m0fnu).float()
         else:
             numbers = groups.float().sub_((128 if format.depth == 1 else 8) if zeros is None else zeros[..., None])
-        return self._in_input_order(numbers.mul_(scales[..., None]).flatten(1)[:, : codes.shape[1]])
+        return self._in_input_order(numbers.mul_(scales[..., None]).flatten(1)[:, : codes.shape[1]], units)
 
     def rows(self, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
         """Of the stored form, with experts one below another."""

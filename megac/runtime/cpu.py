@@ -47,8 +47,10 @@ class CpuBackend:
         return evaluate
 
     def dense(self, matrix: Coded, room: torch.Tensor) -> torch.Tensor:
-        columns = slice(None) if matrix.order is None else matrix.order[1]
-        return room[: matrix.numel()].view(matrix.shape).copy_(matrix.dense(room.dtype)[..., columns])
+        values = matrix.dense(room.dtype)
+        if matrix.order is not None:
+            values = values.gather(-1, matrix.order[..., 1:, :].long().expand_as(values))
+        return room[: matrix.numel()].view(matrix.shape).copy_(values)
 
     def multiply(self, matrix: Coded, first: int, x: torch.Tensor, y: torch.Tensor, room: torch.Tensor) -> None:
         torch.mm(x, matrix.rows(first, first + y.shape[1], x.dtype).T, out=y)

@@ -18,14 +18,27 @@ class Chosen:
 
     def __init__(self, route: torch.Tensor, experts: int) -> None:
         self.count = route.shape[1] // 2
-        numbers, self.order = route[:, self.count :].flatten().sort(stable=True)
-        self.ends = torch.searchsorted(numbers, torch.arange(experts, device=route.device), right=True, out_int32=True)
+        self.numbers, self.order = route[:, self.count :].flatten().sort(stable=True)
+        every = torch.arange(experts, device=route.device)
+        self.ends = torch.searchsorted(self.numbers, every, right=True, out_int32=True)
 
-    def dots(self, op: Product, weights: list[torch.Tensor], x: torch.Tensor, outputs: list[torch.Tensor]) -> None:
-        """Fill a [tokens, rows] for each of the op's matrices. The weights are converted to the dtype of `x`."""
+    def dots(
+        self,
+        op: Product,
+        weights: list[torch.Tensor],
+        x: torch.Tensor,
+        outputs: list[torch.Tensor],
+        orders: torch.Tensor | None = None,
+    ) -> None:
+        """Fill a [tokens, rows] for each of the op's matrices. The weights are converted to the dtype of `x`.
+
+        With `orders`, as a `Coded` has them, the weights' columns are in activation order.
+        """
         (rows, columns), firsts = op.expert_shape(), [first for _, first in op.starts()]
         stacked = bool(op.experts and op.experts.axis == "rows")
         inputs = x.reshape(-1, columns).index_select(0, self.order // self.count if stacked else self.order)
+        if orders is not None:
+            inputs = inputs.gather(1, orders[:, 1].long()[self.numbers.long()])
         if weights[0] is weights[-1] and firsts[-1] == firsts[0] + rows:  # the halves of one matrix take one product
             results = self._multiply(inputs, weights[0], slice(firsts[0], firsts[0] + 2 * rows)).chunk(2, 1)
         else:

@@ -51,7 +51,7 @@ def bound_weights(schedule: Schedule, weights: Tensors, device: torch.device) ->
         for name in weight.tensors:
             check_tensor(name, weights.get(name), weight, device)
     bound = {weight.name: [weights[name] for name in weight.tensors] for weight in schedule.weights}
-    for op in (op for _, op in schedule.ops() if isinstance(op, Product) and len(op.matrices) == 2):
+    for op in (op for _, op in schedule.ops() if isinstance(op, Product) and len(set(op.matrices)) == 2):
         for first, last in zip(*(bound[name] for name in op.matrices), strict=False):
             if isinstance(first, Coded) and first.order is not None and not first.order.equal(cast(Any, last).order):
                 raise UnsupportedModelError(

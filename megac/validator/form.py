@@ -134,7 +134,7 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
     weights = {weight.name: weight for weight in schedule.weights}
     loaded = set(block.vectors(schedule))
     for w in weights.values():
-        if w.format and (w.packed or w.name in loaded or not _is_known(w.format, w.shape)):
+        if w.format and (w.packed or w.name in loaded or not _is_known(w.format)):
             yield Problem("shapes", f"{w.name} is quantised, so it must be an unpacked matrix in a known format.")
     for _, op in schedule.ops():
         faults = [fault for field, expr in formulas(op).items() for fault in _expression_faults(op, field, expr)]
@@ -180,15 +180,10 @@ def shapes(schedule: Schedule) -> Iterator[Problem]:
         yield from (Problem("shapes", f"{op.label} {fault}.") for fault in faults)
 
 
-def _is_known(format: Format, shape: tuple[int, ...]) -> bool:
-    """Experts would each need the input in an order of their own."""
+def _is_known(format: Format) -> bool:
     groups = {"lossless": (0,), "mxfp4": (32,)}.get(format.codes, block.GROUPS)
     integers = format.codes in ("int8", "int4")
-    return (
-        format.group in groups
-        and (integers or not format.zeros)
-        and not (format.ordered and (not integers or len(shape) > 2))
-    )
+    return format.group in groups and (integers or not (format.zeros or format.ordered))
 
 
 def _may_have_blocks(op: Product, weight: Weight) -> bool:

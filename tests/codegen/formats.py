@@ -32,6 +32,10 @@ def lossless_experts():
     return coded(tiny.model("experts"), lambda _: LOSSLESS)
 
 
+def ordered_experts():
+    return coded(tiny.model("experts"), lambda _: ORDERED)
+
+
 def all_formats():
     """One layer has them all. The MXFP4 experts have gpt-oss's 23 strips, so their copies reach past a row."""
     sizes = dict(num_hidden_layers=1, num_local_experts=2, hidden_size=96, intermediate_size=2880, vocab_size=99)

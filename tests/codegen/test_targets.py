@@ -100,8 +100,9 @@ def test_those_formats_do_not_spill_on_an_h100_at_real_widths(shape, form):
 
 @pytest.mark.slow
 def test_what_memcheck_runs_of_those_formats_keeps_in_bounds_on_the_twin():
-    tokens = memcheck.coded_weights("cpu", replace(TARGETS["h100"], name="small", sms=3), TwinExecutor, TwinBackend())
-    assert len(tokens) == 8
+    on_twin = "cpu", replace(TARGETS["h100"], name="small", sms=3), TwinExecutor
+    assert len(memcheck.coded_weights(*on_twin, TwinBackend())) == 8
+    assert len(memcheck.ordered_experts(*on_twin)) == 5
 
 
 def test_an_a100_holds_no_more_weights_than_its_registers_take():

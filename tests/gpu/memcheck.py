@@ -36,6 +36,12 @@ def coded_weights(device, gpu, executor_of, backend):
     return tokens
 
 
+def ordered_experts(device, gpu, executor_of):
+    """With a dead row, whose route must name an order too."""
+    lowered = tiny.lower(formats.ordered_experts().to(device), "fast", 8, gpu, Variant(2))
+    return lowered.check(executor_of(lowered.certified), [1, 2, 3], 5, tolerance=3e-2).tokens
+
+
 def masked(compiled, prompts):
     """With marks on the vocabulary's last token, and top-p alone."""
     sampling = Sampling(temperature=1, top_p=0.3, frequency=1)
@@ -68,7 +74,9 @@ if __name__ == "__main__":
         if settings:
             print(name, "masked", masked(compiled, prompts))
     cuda = torch.device("cuda", 0)
-    print("coded", coded_weights(cuda, device_target(cuda), partial(CudaExecutor, device=cuda), CudaBackend(cuda)))
+    on_gpu = cuda, device_target(cuda), partial(CudaExecutor, device=cuda)
+    print("coded", coded_weights(*on_gpu, CudaBackend(cuda)))
+    print("ordered experts", ordered_experts(*on_gpu))
     with tempfile.TemporaryDirectory() as folder:
         for kind, settings in ("ngram", sampling), ("eagle3", {}), ("dflash", {}):
             drafter = drafters.named(kind, model := target(), Path(folder, kind))

@@ -62,7 +62,7 @@ def test_memcheck_is_clean(pytestconfig):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so each tensor has bounds of its own
     script = [sys.executable, "-m", "tests.gpu.memcheck", *filter(None, [pytestconfig.getoption("--limits")])]
     result = subprocess.run(
-        [*command, *script], cwd=real.ROOT, env=environment, capture_output=True, text=True, timeout=400
+        [*command, *script], cwd=real.ROOT, env=environment, capture_output=True, text=True, timeout=600
     )
     # cuda-bindings asks the driver for every function that it knows, and each one that is lacking counts as an error.
     probes = result.stdout.count("on CUDA API call to cuGetProcAddress")

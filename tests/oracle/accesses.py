@@ -221,6 +221,10 @@ def _product(op, task, kernel):
     if op.experts:  # even if the task has no rows
         require(op.experts.count > 0, "undefined", f"{op.label} chooses no expert")
         found.route[op.experts.route] = span(op.experts.count, 2 * op.experts.count)
+    if op.experts and stages and not kernel.ordered.isdisjoint(op.matrices):
+        found.reads |= found.route  # the compute threads need the numbers too, to find each expert's order
+        if op.experts.axis == "rows":  # the input is staged again for each expert
+            chunked, round_rows = True, max(1, min(round_rows, op.rows // op.experts.count))
     if op.picks:
         found.gives[op.output] = "pick"
     if op.picks and op.ordinals:

@@ -124,9 +124,10 @@ def _check_codes(op, task, weight, first_row, first_width):
         step = {"lossless": RECORD_COLUMNS, "mxfp4": WARPS * STRIP_BYTES}.get(form.codes, STRIP_BYTES)
         same_stride = -(-first_width // step) == -(-width // step)
         require(same_stride, "miscoded", f"{op.label} takes other columns' codes from {name}")
-    if form.ordered:  # A tensor has one order, which gives each of its columns a place among all of them.
-        require(op.columns <= width, "bounds", f"{op.label} loads past the end of the order of {name}")
-        require(op.columns == width, "miscoded", f"{op.label} leaves places in the order of {name} unfilled")
+    if form.ordered:  # A matrix or an expert has one order, which gives each of its columns a place among all of them.
+        columns = _share(op)[1] if op.experts else op.columns
+        require(columns <= width, "bounds", f"{op.label} loads past the end of the order of {name}")
+        require(columns == width, "miscoded", f"{op.label} leaves places in the order of {name} unfilled")
 
 
 def _check_alignment(stored, columns):

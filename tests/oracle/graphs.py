@@ -216,7 +216,7 @@ def random_graph(rng):
     if mixes:  # the producer's room runs from one task to a whole step
         schedule = replace(schedule, ring=Ring(rng.choice((2, 2, 4, 8)), 2, CHUNK))
     if mixes and rng.random() < 0.25:
-        schedule = quantise_experts(schedule, rng.choice([form for form in FORMATS if not form.ordered]))
+        schedule = quantise_experts(schedule, rng.choice(FORMATS))
     schedule = connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
     return silenced(schedule) if split_kvs and rng.random() < 0.7 else schedule
 

@@ -56,16 +56,11 @@ def _as_mxfp4(_, weight):
 
 
 def _graph(name, layers, form):
-    """A format pads its matrices as int8, int4 or MXFP4 does, so one of those is traced and stands in for it.
-
-    Experts have no activation order.
-    """
+    """A format pads its matrices as int8, int4 or MXFP4 does, so one of those is traced and stands in for it."""
     codes = form and (form.codes if form.codes in ("int4", "mxfp4") else "int8")
     graph = _traced(name, layers, codes)
     recoded = {
-        key: replace(p, format=replace(form, ordered=form.ordered and len(p.shape) == 2))
-        for key, p in graph.parameters.items()
-        if p.format and p.format.codes == codes
+        key: replace(p, format=form) for key, p in graph.parameters.items() if p.format and p.format.codes == codes
     }
     return replace(graph, parameters=graph.parameters | recoded)
 

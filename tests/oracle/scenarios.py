@@ -247,6 +247,11 @@ def coded_experts(form, axis, rows=2 * MIXED, columns=128):
     return with_weight(schedule, "experts", shape=(EXPERTS, rows, columns))
 
 
+def led_alone(form):
+    """SM 1's producer waits for the route. Its compute threads wrote their own input, and wait for nothing."""
+    return edited(quantise_experts(chain(fill("b", 1), route(), mix(axis="columns")), form), 2, waits=())
+
+
 def staged_wide(form, columns, slots):
     """The ring's chunk is 1,024 columns."""
     return replace(coded(form, shape=(32, columns), columns=columns), ring=Ring(slots, 2, 1024))

@@ -21,11 +21,11 @@ MXFP4 = dict(quant_method="mxfp4", modules_to_not_convert=["model.layers.*.self_
 PROJECTIONS = r".*(_proj|_proj_with_mqa|\.w\d)\.weight$"
 
 
-def integers(rows, columns, bits=4, group_size=32, sym=False, desc_act=False, **_):
+def integers(rows, columns, bits=4, group_size=32, sym=False, desc_act=False, expert=0, **_):
     """Codes [out, in], scales and zero points [out, groups], each column's group, and the values."""
     groups = torch.arange(columns) // (columns if group_size == -1 else group_size)
-    if desc_act:  # The seed gives one order to the matrices that share an input.
-        groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(columns))]
+    if desc_act:  # The seed gives one order to the matrices that share an input, and each expert its own.
+        groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(columns + expert))]
     grid, levels = (rows, int(groups.max()) + 1), 1 << bits
     codes, scales = torch.randint(levels, (rows, columns)), ((0.5 + torch.rand(grid)) * 0.3 / levels).half()
     zeros = torch.full(grid, levels // 2) if sym else torch.randint(levels, grid)
@@ -46,7 +46,8 @@ def awq(key, shape, **settings):
 
 
 def gptq(key, shape, bits=4, checkpoint_format="gptq", **settings):
-    codes, scales, zeros, groups, values = integers(*shape, bits, **settings)
+    expert = int(found[1]) if (found := re.search(r"experts\.(\d+)", key)) else 0
+    codes, scales, zeros, groups, values = integers(*shape, bits, expert=expert, **settings)
     qzeros = words(zeros.T - int(checkpoint_format == "gptq"), bits).int()
     own = dict(qweight=words(codes, bits).T.int(), qzeros=qzeros, scales=scales.T, g_idx=groups.int())
     return {key.removesuffix("weight") + name: tensor for name, tensor in own.items()}, values

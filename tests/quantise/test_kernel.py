@@ -1,5 +1,8 @@
 """Quantised products: the generated source on the host twin, and on a GPU."""
 
+from dataclasses import replace
+from math import prod
+
 import pytest
 import torch
 
@@ -27,8 +30,8 @@ def random_codes(format, use, shape, dtype=torch.bfloat16):
     coded.codes.random_(generator=generator)
     if format.codes == "fp8":
         coded.codes[coded.codes & 127 == 127] = 0
-    if format.ordered:
-        coded.sort_by(torch.randperm(shape[-1], generator=generator) // format.group)
+    for expert in range(prod(shape[:-2]) * format.ordered):
+        coded.sort_by(torch.randperm(shape[-2 if use.transposed else -1], generator=generator) // format.group, expert)
     if format == MXFP4:
         coded.scales.view(torch.uint8).random_(120, 123, generator=generator)
         return coded
@@ -94,6 +97,21 @@ def test_activation_order(name, rows, format, device):
     check(
         in_format(tiny.model(name), format), device, 4, variant=Variant(rows), **({"chunk": 1024} if rows > 1 else {})
     )
+
+
+@pytest.mark.parametrize(
+    ("width", "knobs"),
+    [
+        (176, {}),
+        (640, dict(variant=Variant(2), chunk=1024)),  # an expert's columns lie in two chunks
+        slow(176, dict(tagged=False, variant=Variant(8))),
+        slow(2880, {}),  # each expert's columns are padded
+    ],
+)
+def test_experts_each_in_an_order_of_their_own(width, knobs, device):
+    sizes = dict(num_hidden_layers=2 if width == 176 else 1, num_key_value_heads=2, num_local_experts=3)
+    format = replace(ORDERED, codes="int8") if width == 640 else ORDERED
+    check(in_format(tiny.build("mixtral", **sizes, intermediate_size=width), format), device, 4, **knobs)
 
 
 def test_activation_order_in_the_prefill_and_with_two_orders_for_one_input(device):

@@ -47,8 +47,13 @@ def mixtral():
 
 @pytest.mark.parametrize(
     ("build", "settings", "pattern"),
-    [(llama, AWQ, PROJECTIONS), (lambda: llama(num_hidden_layers=3), ORDERED, PROJECTIONS), (gpt_oss, MXFP4, STACKS)],
-    ids=["awq", "gptq-in-activation-order", "mxfp4"],
+    [
+        (llama, AWQ, PROJECTIONS),
+        (lambda: llama(num_hidden_layers=3), ORDERED, PROJECTIONS),
+        (mixtral, ORDERED, PROJECTIONS),
+        (gpt_oss, MXFP4, STACKS),
+    ],
+    ids=["awq", "gptq-in-activation-order", "experts-in-activation-order", "mxfp4"],
 )
 def test_it_gives_the_tokens_of_its_values(build, settings, pattern, tmp_path, device):
     reference = quantised(build(), tmp_path, settings, pattern)
@@ -56,7 +61,7 @@ def test_it_gives_the_tokens_of_its_values(build, settings, pattern, tmp_path, d
     assert_same(compiled, reference)
     assert formats(compiled) == formats(Checkpoint(tmp_path, None, None).shell) != {}
     assert continuation(compiled, [1, 2, 3], 6) == continuation(tiny.reference(reference), [1, 2, 3], 6)
-    assert verify(compiled, [random_prompts(compiled, [6])], 3).holds
+    assert verify(compiled, [random_prompts(compiled, [6]), random_prompts(compiled, [40])], 3).holds
 
 
 @pytest.mark.parametrize(
@@ -305,7 +310,6 @@ def test_the_finest_format_that_fits_is_one_that_the_model_can_take(tmp_path, mo
         (GPTQ | dict(dynamic={".*": dict(bits=2)}), "GPTQ and 2 bits"),
         (GPTQ | dict(dynamic={"(": {}}), "not a valid regular expression"),
         (GPTQ | dict(dynamic={".*w1": dict(bits=8)}), r"w1\.weight and .*w3\.weight differently"),
-        (ORDERED, "experts in activation order"),
         (FP8 | dict(fmt="e5m2"), "e5m2 codes"),
         (FP8 | dict(weight_block_size=[128]), "is damaged"),
         (dict(bits=4), "no quant_method"),
@@ -344,7 +348,7 @@ DAMAGE = {
     ),
     "experts": (
         (mixtral, GPTQ, PROJECTIONS),
-        (f"{EXPERT}.g_idx", lambda t: t.flip(0), "experts in activation order"),
+        (f"{EXPERT[:-1]}3.g_idx", lambda t: t.flip(0), r"1\.w1\.weight and .* different activation orders"),
         (f"{EXPERT}.qweight", None, "lacks the weight 1.w2.weight"),
     ),
     "fp8": (

@@ -81,13 +81,9 @@ def bundled(*edits):
     return llama(*edits, variant=Variant(4), split_step=16, splits=2, bundle=2)
 
 
-def in_format(form, *edits, name="llama", sides=2):
-    """The matrices with so many sides have this format, and any others are in int8."""
-
-    def recode(weight):
-        return replace(weight, format=form) if weight.format and len(weight.shape) == sides else weight
-
-    return llama("weights.*", recode, *edits, name=name, quantize="int8")
+def in_format(form, *edits):
+    """As the scheduler tiles int8."""
+    return llama("weights.*", lambda w: replace(w, format=form) if w.format else w, *edits, quantize="int8")
 
 
 def coded(form, *edits, name="llama"):
@@ -205,7 +201,6 @@ CASES = [
     ("shapes", "in a known format", in_format(replace(MXFP4, ordered=True))),
     ("shapes", "in a known format", in_format(Format("fp8", 128, True))),
     ("shapes", "in a known format", in_format(Format("fp8", 128, False, ordered=True))),
-    ("shapes", "in a known format", in_format(Format("int8", 32, False, ordered=True), name="experts", sides=3)),
     ("shapes", "must be an unpacked matrix", coded(LOSSLESS, "weights.-1.packed", True)),
     ("shapes", "two of one dtype and format", coded(ORDERED, "weights", with_one_order)),
     ("packing", "whole units", coded(LOSSLESS, OUT + "tasks.0.stop", 4, OUT + "tasks.1.start", 4)),

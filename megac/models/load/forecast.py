@@ -9,7 +9,6 @@ from megac.ir.graph import Graph
 from megac.models.load.layout import Layout
 from megac.models.load.methods.base import Method, Module, Scheme
 from megac.models.load.quantised import head_of, routers, uses, with_parameters
-from megac.models.load.unpack import ordered_experts
 from megac.quantise.coded import Coded, Use
 
 
@@ -36,12 +35,10 @@ def forecast(shell: PreTrainedModel, graph: Graph, method: Method) -> dict[str, 
     ways, head, schemes = codable(graph, method), head_of(graph), dict[str, Scheme]()
     samples = {key: shell.get_parameter(key).detach()[: 1 if use.stack else None] for key, use in ways.items()}
     saved = Layout(shell, revert_weight_conversion(shell, samples), method.name)
-    for name, use in ways.items():
+    for name in ways:
         keys = saved.keys(name, 1)[0] if saved.holds(name) else [name]
         modules = [module_of(saved, name, key, name == head) for key in keys]
         if all(map(method.expects, modules)) and (scheme := one_scheme(method, modules, keys)):
-            if use.stack and scheme.format.ordered:
-                raise ordered_experts(method, name)
             schemes[name] = scheme
     return schemes
 

@@ -13,7 +13,7 @@ from megac.models.load.layout import Layout, check_shape, warn_unused
 from megac.models.load.matrix import Files, Matrix
 from megac.models.load.methods.base import Method, Scheme
 from megac.models.load.quantised import with_parameters
-from megac.models.load.unpack import dequantised, fill
+from megac.models.load.unpack import dequantised, fill, is_ordered
 from megac.quantise.coded import Coded, Use
 
 
@@ -28,8 +28,7 @@ def prequantised_model(
     # Layers roll into one loop only if their formats agree. So one matrix in activation order makes all take that
     # format, and with none the plain format serves, which is quicker.
     grouped = [n for n, s in schemes.items() if s.format.group and s.format.codes.startswith("int")]
-    grouped = [name for name in grouped if not ways[name].stack]
-    ordered = any(method.order(stored.matrices(n, ways[n])[0][0], schemes[n]) is not None for n in grouped)
+    ordered = any(is_ordered(method, schemes[name], stored.matrices(name, ways[name])) for name in grouped)
 
     def make(name: str, like: torch.Tensor) -> torch.Tensor:
         if not (scheme := schemes.get(name)):

@@ -30,16 +30,19 @@ def random_model(shell: PreTrainedModel, method: Method, device: torch.device) -
     with device:
         model.initialize_weights()
 
-    orders: dict[int, torch.Tensor] = {}  # A calibration gives one order to all the matrices that share an input.
+    # A calibration gives one order to all the matrices that share an input, and to each expert its own.
+    orders: dict[int, torch.Tensor] = {}
 
     def make(name: str, like: torch.Tensor) -> torch.Tensor:
         if not (scheme := schemes.get(name)):
             return like
         coded = Coded.empty(scheme.format, ways[name], tuple(like.shape), like.dtype, device)
         rows, columns = like.shape[:-3:-1] if ways[name].transposed else like.shape[-2:]
-        if scheme.format.ordered:
-            coded.sort_by(orders.setdefault(inputs[name], torch.randperm(columns, device=device)) // scheme.columns)
         for expert in range(len(like) if like.dim() == 3 else 1):
+            if scheme.format.ordered:
+                order = torch.randperm(columns, device=device)
+                order = order if like.dim() == 3 else orders.setdefault(inputs[name], order)
+                coded.sort_by(order // scheme.columns, expert)
             coded.write(expert, 0, *_fields(scheme.format, rows, columns, device))
         return coded
 

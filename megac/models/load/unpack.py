@@ -14,21 +14,26 @@ from megac.quantise.coded import MXFP4, Coded, Use
 def fill(coded: Coded, method: Method, scheme: Scheme, experts: list[list[Matrix]]) -> Coded:
     """Each expert, or the one matrix, is made of the rows of one or more of the checkpoint's."""
     for expert, matrices in enumerate(experts):
-        for matrix in matrices:
-            if (groups := method.order(matrix, scheme)) is not None:
-                if coded.dim() == 3:
-                    raise ordered_experts(method, matrix.key)
-                coded.sort_by(groups)
+        if (groups := _groups(method, scheme, matrices)) is not None:
+            coded.sort_by(groups, expert)
         codes, scales, zeros = zip(*(_fields(method, matrix, scheme) for matrix in matrices), strict=True)
         coded.write(expert, 0, torch.cat(codes), torch.cat(scales), torch.cat(zeros) if scheme.format.zeros else None)
     return coded
 
 
-def ordered_experts(method: Method, name: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"{method.name} has experts in activation order ({name}), and megac takes that only for other matrices. "
-        "Take a checkpoint that was quantised without it."
-    )
+def is_ordered(method: Method, scheme: Scheme, experts: list[list[Matrix]]) -> bool:
+    return any(_groups(method, scheme, matrices) is not None for matrices in experts)
+
+
+def _groups(method: Method, scheme: Scheme, matrices: list[Matrix]) -> torch.Tensor | None:
+    """As `Method.order`, for matrices that share an input."""
+    first, *others = (method.order(matrix, scheme) for matrix in matrices)
+    if not all(other is first if other is None or first is None else other.equal(first) for other in others):
+        raise UnsupportedModelError(
+            f"{' and '.join(matrix.key for matrix in matrices)} have one input and different activation orders, and "
+            "megac multiplies them together. Quantise the model again, or without activation order."
+        )
+    return first
 
 
 def _fields(method: Method, matrix: Matrix, scheme: Scheme) -> Fields:
@@ -55,7 +60,7 @@ def dequantised(
     method: Method, scheme: Scheme, experts: list[list[Matrix]], use: Use, shape: tuple[int, ...], dtype: torch.dtype
 ) -> torch.Tensor:
     """The values are exact in fp32, and are rounded once to `dtype`."""
-    format = replace(scheme.format, ordered=method.order(experts[0][0], scheme) is not None)
+    format = replace(scheme.format, ordered=is_ordered(method, scheme, experts))
     return fill(Coded.empty(format, use, shape, dtype, experts[0][0].files.device), method, scheme, experts).dense()
 
 

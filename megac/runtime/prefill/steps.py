@@ -63,13 +63,14 @@ def route(op: Route, frame: Frame, *values: Value) -> None:
 
 def multiply_experts(op: Product, backend: Backend, frame: Frame, x: Value, route: Value, *dots: Value) -> None:
     named = {name: frame.weights[name] for name in op.matrices}
+    orders = getattr(named[op.matrices[0]], "order", None)
     for name, matrix in named.items():
         if isinstance(matrix, Coded):
             named[name] = backend.dense(matrix, frame[x].new_empty(matrix.padded_size))
     weights = [named[name] for name in op.matrices]
     if route not in frame.routes:
         frame.routes = {route: experts.Chosen(frame.used(route), len(weights[0]))}
-    frame.routes[route].dots(op, weights, frame.used(x), list(map(frame.used, dots)))
+    frame.routes[route].dots(op, weights, frame.used(x), list(map(frame.used, dots)), orders)
 
 
 def export(start: int, frame: Frame, value: Value) -> None:

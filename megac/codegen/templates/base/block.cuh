@@ -117,7 +117,7 @@ struct Count {
 struct Consumer : Role {
   const int own_warp = warp_index();
   int thread, warp, lane;
-  int first_column = 0;  // of the input of a product's block
+  int block = 0;  // of a product that takes its rows in blocks
   bool stopped = false;
 
   DEVICE Consumer(Shared& shared, const Launch& launch) : Role(shared, launch) {}

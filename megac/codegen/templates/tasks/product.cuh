@@ -106,11 +106,11 @@ template <class Op> struct Unsignalled : Op {
   static DEVICE void signal(Consumer&) {}
 };
 
-// Each block of rows multiplies a part of the input of its own, as each head does in latent attention.
+// Each block of rows stages an input of its own: a head's part of it in latent attention, or all of it in an expert's activation order.
 template <class Op> DEVICE void blocks(Consumer& c, int start, int stop) {
 #pragma unroll 1
   for (int row = start; row < stop; row = block_end<Op>(row, stop)) {
-    c.first_column = row / Op::BLOCK_ROWS * Op::COLUMNS;
+    c.block = row / Op::BLOCK_ROWS;
     product<Unsignalled<Op>>(c, row, block_end<Op>(row, stop));
   }
   Op::signal(c);

@@ -1,15 +1,26 @@
 // A product's input: computed a chunk at a time, for every row of the step, and laid out in shared memory.
 
+// The number of a row's expert, as a formula over the places among the chosen. After a wait that gave up it may be anything.
+template <class Op> struct ExpertNumber {
+  Words<1, false> word;
+
+  DEVICE void fetch(const Consumer& c, At at) { word.load(c.launch.arena + Op::route(At{at.row, Op::CHOSEN}), at.i, [](u32 k) { return k; }); }
+  DEVICE bool fresh(const Consumer& c) const { return !Op::ROUTE_TAGGED || word.tagged(Op::route_tag(c)); }
+  DEVICE int value() const { return (int)fminf(fmaxf(word[0], 0), Op::EXPERTS - 1); }
+};
+
 template <class Op> struct Stager {
   typedef typename Op::Weight T;
   static constexpr int ITEM = greater(sizeof(typename T::Bits), 2), STRIP = Tiling<Op>::STRIP, LANES = STRIP / 4;
   static constexpr int N = Op::CHUNK / CHUNK_STEP;  // loads of four columns that a thread makes for a row
   static constexpr bool SPLIT = ITEM == 2;  // for the tensor cores, into PARTS 16-bit numbers that sum to the fp32
+  static constexpr bool BY_EXPERT = T::ORDERED && Op::CHOSEN > 0;  // each expert has an activation order of its own
 
   Consumer& c;
   int chunk;
   typename Op::Input input[BATCH * N];
   u32 places[T::ORDERED ? N : 1][4];  // of its columns among the codes', in activation order
+  ExpertNumber<Op> experts[BY_EXPERT ? BATCH * N : 1];
 
   DEVICE Stager(Consumer& c) : c(c) {}
 
@@ -28,7 +39,7 @@ template <class Op> struct Stager {
   DEVICE int column(int n) const {
     const int place = chunk + own(n);
     if constexpr (Op::PADDING > 0) return inside(n) ? place - (u32)place / Op::CHOSEN_COLUMNS * Op::PADDING : 0;
-    return (Op::BLOCK_ROWS ? c.first_column : 0) + (inside(n) ? place : Op::COLUMNS - 4);
+    return (Op::BLOCK_ROWS && !Op::CHOSEN ? c.block * Op::COLUMNS : 0) + (inside(n) ? place : Op::COLUMNS - 4);
   }
 
   // `ready` runs between the loads that need no wait and those that do.
@@ -37,12 +48,24 @@ template <class Op> struct Stager {
     const auto place = [&](int k) { return At{k / N, column(k % N)}; };
 #pragma unroll
     for (int k = 0; k < BATCH * N; k++) input[k].prefetch(c, place(k));
-    if constexpr (T::ORDERED) {
+    if constexpr (T::ORDERED && !BY_EXPERT) {
 #pragma unroll
       for (int n = 0; n < N; n++) load_constant4(places[n], c.address<float32>(Op::ORDER + c.layer) + column(n));
     }
     ready();
     gather(c, input, place);
+    if constexpr (BY_EXPERT) gather(c, experts, [&](int k) { return At{k / N, Op::BLOCK_ROWS ? c.block : beside(k % N)}; });
+  }
+
+  // Of experts that lie side by side, the one that multiplies these columns.
+  DEVICE int beside(int n) const { return (u32)column(n) / (Op::CHOSEN_COLUMNS - Op::PADDING); }
+
+  // An expert's order is two rows of its width, and the first has the places within that expert.
+  DEVICE void find_places(int n, int expert) {
+    constexpr int WIDTH = Op::CHOSEN_COLUMNS - Op::PADDING;
+    load_constant4(places[n], c.address<float32>(Op::ORDER + c.layer) + 2 * WIDTH * expert + (u32)column(n) % WIDTH);
+#pragma unroll
+    for (int j = 0; j < 4; j++) places[n][j] += beside(n) * Op::CHOSEN_COLUMNS;
   }
 
   // Adds the warp's share of a total. The early totals before it must be complete.
@@ -68,6 +91,7 @@ template <class Op> struct Stager {
 #pragma unroll
     for (int k = 0; k < BATCH * N; k++) {
       const Totals<Op::EARLY_TOTALS> known(c, k / N);
+      if constexpr (BY_EXPERT) find_places(k % N, experts[k].value());
 #pragma unroll
       for (int j = 0, n = k % N; j < 4; j++) {
         const u32 place = places[n][j] - wanted_chunk;
