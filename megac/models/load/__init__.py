@@ -15,7 +15,14 @@ from transformers import (
 )
 
 from megac.errors import InputError
-from megac.models.load.configs import check_config, has_vision, not_causal, read_config, read_generation_config
+from megac.models.load.configs import (
+    check_config,
+    has_vision,
+    known_names,
+    not_causal,
+    read_config,
+    read_generation_config,
+)
 from megac.models.load.failures import LOADING, loading
 from megac.models.load.methods import method_of
 from megac.models.load.plain import plain_model
@@ -123,7 +130,8 @@ def _from_config(config: PreTrainedConfig, dtype: torch.dtype | None) -> PreTrai
         usual = method_of(settings, config.name_or_path).dtype if settings else torch.float32
         vars(config).pop(_BESIDE, None)
         auto = AutoModelForImageTextToText if has_vision(config) else AutoModelForCausalLM
-        model = auto.from_config(config, dtype=dtype or config.dtype or config.get_text_config().dtype or usual)
+        with known_names(config):
+            model = auto.from_config(config, dtype=dtype or config.dtype or config.get_text_config().dtype or usual)
     return with_experts_by_rows(model.eval().requires_grad_(False))
 
 

@@ -1,6 +1,8 @@
 """Read and check a checkpoint's config and generation config."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import (
@@ -124,6 +126,22 @@ def check_config(config: PreTrainedConfig, kind: type, name: str) -> None:
     check_sizes({field: getattr(config.get_text_config(decoder=True), field, None) for field in _SIZES}, name)
     if settings := getattr(config, "quantization_config", None):
         method_of(settings, name)
+
+
+@contextmanager
+def known_names(config: PreTrainedConfig) -> Iterator[None]:
+    """transformers looks up an activation or a kind of RoPE by its name, and raises a bare KeyError."""
+    try:
+        yield
+    except KeyError as error:
+        text = config.get_text_config(decoder=True)
+        settings = vars(text) | (getattr(text, "rope_parameters", None) or {})
+        if not (field := next((field for field, value in settings.items() if (value,) == error.args), None)):
+            raise
+        raise InputError(
+            f"{config.name_or_path or config.model_type} has {field}={error.args[0]!r:.40} in its config, which "
+            "transformers does not know. Check its spelling, or upgrade transformers."
+        ) from None
 
 
 def check_sizes(config: dict[str, Any], name: str) -> None:

@@ -124,6 +124,19 @@ def test_a_huge_number_is_refused_before_a_config_is_built(tmp_path, model_type,
             way(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(hidden_act="sliu"), "hidden_act='sliu'"),
+        (dict(rope_parameters=dict(rope_type="yran")), "rope_type='yran'"),
+    ],
+)
+def test_a_misspelt_name_is_named(folder, change, message):
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(megac.InputError, match=f"{message} in its config"):
+        megac.compile(folder)
+
+
 def test_the_limits_let_every_family_through():
     configs = []
     for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
