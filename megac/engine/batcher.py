@@ -25,6 +25,7 @@ from megac.runtime.request import Sampling
 LEAST_PIECE, MOST_PIECE = 256, 2048  # tokens of a prompt at a time, while other sequences run
 _PIECE_SECONDS = 0.06  # that such a piece should take
 _TURN_STEPS = 4  # that running sequences get before other work has its turn again
+_DRAFTED_TOKENS = 32  # of a recurrent model's launch with drafts. It cannot wind down, so an arrival waits for its end.
 
 Adopt = Callable[[], tuple[list[int], History]]  # a prompt, and a cache that holds what it has as UNKNOWN
 
@@ -79,9 +80,12 @@ class Batcher(Session):
     def advance(self) -> list[Outcome]:
         """Take one step's tokens, or do some other work, such as a piece of a prompt. Call it while `sequences`."""
         if self._launch and self._changed:
-            if not self._flight or all(sequence.finished for sequence in self._launch.sequences):
+            left = [sequence for sequence in self._launch.sequences if not sequence.finished]
+            if not left or not (self._flight or self.engine.schedule.recurrent):
                 self.pause()
-            elif self._has_token:  # before that, the host could not tell how many of the given steps have run
+            elif (
+                self._flight and self._has_token
+            ):  # before that, the host could not tell how many of the given steps have run
                 self._flight.wind_down()
         if not self._launch:
             self._plan()
@@ -132,11 +136,7 @@ class Batcher(Session):
 
     def _plan(self) -> None:
         """With the device free: start a launch, or prefill a piece."""
-        if finished := [sequence for sequence in self.sequences if sequence.finished]:
-            with self._failing([]):
-                self.engine.pool.keep([sequence.cache for sequence in finished if sequence.admitted])
-        for sequence in finished:
-            self._forget(sequence)
+        self._retire()
         self._changed = self._has_token = False
         active = [sequence for sequence in self.sequences[: self.capacity] if self._admit(sequence)]
         running = [sequence for sequence in active if sequence.made and len(sequence.pending) == 1]
@@ -148,6 +148,15 @@ class Batcher(Session):
             self._long_turn = not self._long_turn  # a launch has one set of tables
             batch = [sequence for sequence in running if sequence.cache.long == self._long_turn] or running
             self._begin(batch, block.MAX_STEPS if batch == active else _TURN_STEPS)
+
+    def _retire(self) -> None:
+        """Only the pool may hold a finished sequence's cache, so that it can free that for another."""
+        self._flight = None
+        if finished := [sequence for sequence in self.sequences if sequence.finished]:
+            with self._failing([]):
+                self.engine.pool.keep([sequence.cache for sequence in finished if sequence.admitted])
+        for sequence in finished:
+            self._forget(sequence)
 
     def _follows(self, sequence: Sequence) -> bool:
         """Whether it waits for another with the same prompt, whose cache it can then copy."""
@@ -198,24 +207,31 @@ class Batcher(Session):
         return True
 
     def _begin(self, batch: list[Sequence], steps: int) -> None:
-        """Launch the kernel with the fewest rows that serves the batch, for up to so many tokens."""
-        self._rows, self._length, self._flight, self._logit_rows = 1, max(len(s.tokens) for s in batch), None, []
+        """If the launch fails, the longest prompt ends, or else the newest sequence. The others then try again."""
+        prompts = {s: len(s.cache.tokens) for s in batch if len(s.pending) != 1 or not s.made}
+        with self._failing([max(prompts or reversed(batch), key=lambda sequence: len(sequence.pending))]):
+            self._launch = self._launched(batch, steps)
+        for sequence, length in () if self._launch else prompts.items():  # their prefill may have ended halfway
+            sequence.cache.stands_at(None)
+            sequence.cache.cut(length)
+
+    def _launched(self, batch: list[Sequence], steps: int) -> Launch:
+        """The kernel with the fewest rows that serves the batch, for up to so many tokens."""
+        self._rows, self._length = 1, max(len(sequence.tokens) for sequence in batch)
         rules = [sequence.rules for sequence in batch]
         wants_logits = any(own.top_logprobs is not None for own in rules)
         if wants_logits or (self.engine.backend.watchdog and any(own.guide for own in rules)):
             steps = 1
-        at_risk = [sequence for sequence in batch if len(sequence.pending) != 1 or not sequence.made]
-        with self._failing(at_risk or batch[-1:]), ExitStack() as context:
+        with ExitStack() as context:
             if steps == block.MAX_STEPS and len(batch) == 1 and (rounds := self.rounds(batch[0])):
-                self._launch = Launch(
-                    batch, context.enter_context(rounds.tokens()), rounds.new_tokens, context.pop_all()
-                )
-                return
+                if self.engine.schedule.recurrent:
+                    rounds.new_tokens = min(rounds.new_tokens, _DRAFTED_TOKENS)
+                return Launch(batch, context.enter_context(rounds.tokens()), rounds.new_tokens, context.pop_all())
             served, executor, request = self.prepare(batch, ahead=steps > 1)
             request = replace(request, new_tokens=min(request.new_tokens, steps), keep_logits=wants_logits)
             self._flight = context.enter_context(executor.launch(request))
             self._logit_rows = request.last_rows() if wants_logits else []
-            self._launch = Launch(served, iter(self._flight), request.new_tokens, context.pop_all())
+            return Launch(served, iter(self._flight), request.new_tokens, context.pop_all())
 
     @contextmanager
     def _failing(self, sequences: list[Sequence]) -> Iterator[None]:

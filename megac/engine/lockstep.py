@@ -9,6 +9,7 @@ import torch
 from megac.engine.sequence import Sequence
 from megac.engine.session import Session
 from megac.runtime.backend import Flight
+from megac.runtime.graphs import overtaking
 
 
 @dataclass
@@ -56,7 +57,6 @@ class Lockstep:
 
     def take(self, told: torch.Tensor, goes_on: bool = True) -> list[list[int]]:
         """`told` is int64 [any, sequences] on the device, and its first line the tokens. Returns it as a list."""
-        copied = told.to("cpu", non_blocking=True)
         arrival = torch.cuda.current_stream(told.device).record_event() if told.is_cuda else None
         self._left = self._left - 1 if goes_on else 0
         for group in self._groups if self._left else ():
@@ -68,7 +68,8 @@ class Lockstep:
             arrival.synchronize()
         for group in self._groups:
             next(group.ends)
-        lines = copied.tolist()
+        with overtaking(told.device):  # A copy that was queued earlier would need pinned memory: see `staged`.
+            lines = told.tolist()
         for sequence, token in zip(self._sequences, lines[0], strict=True):
             sequence.append(token)
         if not self._left:

@@ -7,6 +7,7 @@ import torch
 from megac.errors import DeviceError
 from megac.ir.schedule import Schedule
 from megac.runtime.kv import UNKNOWN, KVCache
+from megac.runtime.memory import is_shortage
 from megac.runtime.prefill import Hidden
 
 _GRAIN = 256  # positions
@@ -63,6 +64,17 @@ class Pool:
         self, prompt: list[int], positions: int, long: bool, in_use: list[History], verify: Callable[[], None]
     ) -> History:
         """A cache that holds as much of the prompt as is of use. `verify` is called before a kept one is relied on."""
+        had_kept = bool(self.kept)
+        try:
+            return self._take(prompt, positions, long, in_use, verify)
+        except DeviceError as error:  # The kept cache that it started from has held memory until now.
+            if not (had_kept and is_shortage(error)):
+                raise
+        return self._take(prompt, positions, long, in_use, verify)
+
+    def _take(
+        self, prompt: list[int], positions: int, long: bool, in_use: list[History], verify: Callable[[], None]
+    ) -> History:
         source, shared = self._best(prompt, long, in_use)
         if source in self.kept:
             verify()

@@ -2,8 +2,8 @@
 
 import ctypes
 import zlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from itertools import islice
 
 import torch
@@ -72,7 +72,9 @@ class CpuExecutor:
     @contextmanager
     def launch(self, request: Request) -> Iterator["_Flight"]:
         check_request(self.schedule, request)
-        yield _Flight(self.machine, request)
+        flight = _Flight(self.machine, request)
+        with closing(flight.steps):  # Its frame holds the flight, and so would keep the caches until a collection.
+            yield flight
 
 
 class _Flight:
@@ -116,7 +118,7 @@ class _Flight:
             self.kept.append(torch.nn.functional.pad(logits, (0, 0, 0, self.machine.schedule.batch - len(logits))))
         return logits
 
-    def _run(self) -> Iterator[list[int]]:
+    def _run(self) -> Generator[list[int], None, None]:
         request, members, noise = self.request, self.request.members, Noise(self.machine.schedule.vocabulary())
         for runs in request.given:
             logits = self._step(runs)

@@ -15,7 +15,9 @@ def marks_for(
     vocabulary: int, marked: Mapping[Mark, Sequence[int]], bias: Mapping[int, float], device: torch.device
 ) -> torch.Tensor:
     """int32 [vocabulary, 2]: the bits of `Mark`, and those of the bias. Only the tokens that have any are sent."""
-    lists = [np.array(tokens, np.int64) for tokens in (*marked.values(), list(bias))]
+    lists = [np.array(tokens, np.int64) for tokens in marked.values()]
+    # A prompt may hold an image's placeholder, which the vocabulary lacks.
+    lists = [*(tokens[(tokens >= 0) & (tokens < vocabulary)] for tokens in lists), np.array(list(bias), np.int64)]
     tokens = np.unique(np.concatenate(lists))
     marks = np.zeros((len(tokens), 2), np.int32)
     for mark, listed in zip(marked, lists, strict=False):

@@ -128,10 +128,14 @@ class Worker:
                     if (command := self._commands.get()) is None:
                         return
                     command()
-                for outcome in self._batcher.advance():
-                    self._report(outcome)
+                self._advance()
         finally:
             self._batcher.pause()
+
+    def _advance(self) -> None:
+        """Its locals end with it, and so hold no finished sequence's cache."""
+        for outcome in self._batcher.advance():
+            self._report(outcome)
 
     def _join(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:

@@ -203,6 +203,42 @@ def test_a_failure_ends_its_own_sequence_alone(device, monkeypatch):
     assert sound.tokens == continuation(tiny.reference(model), prompts[0], 8)
 
 
+@pytest.mark.parametrize("name", ["llama-fp32", slow("state-space")])
+def test_a_prefill_without_room_ends_only_its_longest_prompt(name, device, monkeypatch):
+    """It fails once the caches have taken the prompts, which is the latest that it can."""
+    model = compiled(device, name)
+    short, long, other = prompts = random_prompts(model, [20, 60, 30])
+    with batcher_of(model) as batcher:
+        run = batcher.engine.prefill.run
+
+        def failing(weights, tables, job):
+            hidden = run(weights, tables, job)
+            if any(tokens == long for _, tokens in job):
+                raise torch.OutOfMemoryError
+            return hidden
+
+        monkeypatch.setattr(batcher.engine.prefill, "run", failing)
+        first, failed, last = (batcher.join(prompt, Rules(4)) for prompt in prompts)
+        assert [outcome.sequence for outcome in outcomes(batcher) if outcome.error] == [failed]
+    assert [first.tokens, last.tokens] == [continuation(tiny.reference(model), p, 4) for p in (short, other)]
+
+
+@pytest.mark.slow
+def test_an_arrival_does_not_send_back_the_state_of_a_sequence_that_drafts(device, monkeypatch):
+    model, prefilled = compiled(device, "state-space"), []
+    (other,), rules = random_prompts(model, [40]), Rules(80, bias={5: 100.0}, drafting=Drafting(LOOKUP, fixed=True))
+    with batcher_of(model) as batcher:
+        first = batcher.join([5] * 12, rules)
+        outcomes(batcher, lambda: first.made == 45)
+        run = batcher.engine.prefill.run
+        monkeypatch.setattr(batcher.engine.prefill, "run", lambda *a: prefilled.extend(t for _, t in a[2]) or run(*a))
+        second = batcher.join(other, Rules(2))
+        outcomes(batcher, lambda: second.made)
+        assert first.drafts.kept and not first.finished
+        outcomes(batcher)
+    assert prefilled == [other] and second.tokens == continuation(tiny.reference(model), other, 2)
+
+
 def test_logprobs_are_those_of_the_models_own_logits(device):
     model = compiled(device)
     first, second = random_prompts(model, [3, 40])

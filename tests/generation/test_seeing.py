@@ -168,6 +168,20 @@ def test_a_generated_placeholder_is_embedded_as_the_model_does(device):
     assert_alike(model, reference, dict(input_ids=torch.tensor([[3, IMAGE, 4, VIDEO]], device=device)))
 
 
+def test_a_penalty_leaves_out_a_placeholder_that_the_vocabulary_lacks(device):
+    """transformers' own penalty indexes out of range there."""
+    text, vision = dict(TEXT, num_hidden_layers=1), dict(TOWER, image_size=8)
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=300
+    )
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval().to(device)
+    inputs = dict(
+        input_ids=torch.tensor([[3, *[300] * 4, 8]]).to(device), pixel_values=torch.ones(1, 3, 8, 8).to(device)
+    )
+    made = megac.compile(model, precision="exact").generate(**inputs, max_new_tokens=3, repetition_penalty=1 + 1e-6)
+    assert made.tolist() == model.generate(**inputs, max_new_tokens=3).tolist()
+
+
 def test_a_prompt_that_ends_within_an_image_goes_to_transformers(device):
     model, _ = sides("gemma3", device)
     with pytest.warns(megac.FallbackWarning, match="ends within an image"):

@@ -138,7 +138,9 @@ def test_a_sticky_error_is_a_device_error():
         from tests import tiny
         compiled, ids = megac.compile(tiny.model("llama").cuda()), torch.tensor([[1, 2]])
         compiled.generate(ids, max_new_tokens=2)
-        out_of_bounds = lambda ids, scores: scores + scores[:, ids[0, :1] + 10**6]
+        def out_of_bounds(ids, scores):
+            torch.cuda._sleep(10**8)  # so that the host has queued the next step before the fault comes
+            return scores + scores[:, ids[0, :1] + 10**6]
         for processors in [out_of_bounds], []:
             with pytest.raises(megac.DeviceError, match="restart"):
                 compiled.generate(ids, max_new_tokens=4, logits_processor=processors)

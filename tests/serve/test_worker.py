@@ -3,12 +3,15 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
+from weakref import WeakSet
 
 import pytest
 import torch
 
+from megac.engine.pool import History
 from megac.engine.sequence import Rules
 from megac.errors import DeviceError, InputError
+from megac.runtime.memory import room_for
 from megac.serve.worker import Order, Worker
 from tests.engine.test_batcher import compiled
 from tests.generation.test_seeing import with_longrope
@@ -56,6 +59,23 @@ def test_a_shortage_ends_one_order_and_a_fault_all(monkeypatch):
         assert isinstance(ended.exception(60), DeviceError)
         with pytest.raises(DeviceError, match="has stopped"):
             worker.submit([plain], print)
+
+
+@pytest.mark.parametrize("opening", [[], [9] * 20], ids=["unrelated", "forked"])
+def test_a_finished_order_leaves_its_memory_to_the_next(opening, monkeypatch):
+    live, allocate = WeakSet(), History.__init__
+
+    def within_1024_positions(cache, schedule, capacity, device):
+        if sum(other.capacity for other in live) + capacity > 1024:
+            with room_for("a KV cache", None, device, ""):
+                raise torch.OutOfMemoryError
+        allocate(cache, schedule, capacity, device)
+        live.add(cache)
+
+    with running(compiled("cpu")) as (worker, _):
+        monkeypatch.setattr(History, "__init__", within_1024_positions)
+        events = [last_events(worker, Order(opening + [token] * 600, Rules(2)))[0] for token in (1, 2, 3)]
+    assert [getattr(event, "finish", event) for event in events] == ["length"] * 3
 
 
 def test_images_end_their_reply_alone_where_the_rope_changes():
