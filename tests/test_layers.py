@@ -23,6 +23,7 @@ _RUNNING = _PLANNING | _MODELS | {"codegen", "runtime", "engine", "models.live",
 ALLOWED = {
     "errors": set(),
     "collector": set(),
+    "stops": set(),
     "ir": set(),
     "quantise": {"ir", "torch"},
     "models": set(),
@@ -39,13 +40,13 @@ ALLOWED = {
     "compiler.__init__": {"api"},  # for old pickles
     "engine": _PLANNING | {"quantise", "codegen", "runtime", "torch"},
     "generation": _RUNNING | {"compiler.options", "models.load"},
-    "serve": _RUNNING | {"compiler.options", "generation"},
+    "serve": _RUNNING | {"compiler.options", "generation", "stops"},
     "measure": _RUNNING | {"compiler.options", "generation", "serve", "models.load"},
     "tuning": _RUNNING | {"compiler", "generation", "measure"},
     "api": _RUNNING | {"compiler", "compiler.options", "generation", "models.load"},
     "__init__": {"api"},
     "cli": _RUNNING
-    | {"compiler", "compiler.options", "generation", "serve", "measure", "tuning", "models.load", "api"},
+    | {"compiler", "compiler.options", "generation", "serve", "measure", "tuning", "models.load", "api", "stops"},
     "__main__": {"cli"},
 }
 

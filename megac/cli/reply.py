@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from megac.stops import Stops
+
 
 class Stopped(Exception):
     """The reply has reached a stop text. An exception from a streamer ends `generate()`, and its launch, at once."""
@@ -13,8 +15,8 @@ class Reply:
     """A streamer. It passes text on as soon as that is whole characters which cannot be the start of a stop text."""
 
     def __init__(self, tokenizer: Any, stops: Sequence[str], write: Callable[[str], object]) -> None:
-        self.tokenizer, self.stops, self.write = tokenizer, stops, write
-        self.text = self.held = ""
+        self.tokenizer, self.stops, self.write = tokenizer, Stops(stops), write
+        self.text = ""
         self.tokens: list[int] = []
         self.times: list[float] = []  # of the prompt, then of each token
         self.context = self.decoded = 0  # A token's text depends on those before it, so some are decoded again.
@@ -51,14 +53,9 @@ class Reply:
 
     def _take(self, new: str, last: bool = False) -> bool:
         """Returns whether the text has reached a stop."""
-        text = self.held + new
-        ends = [text.index(stop) for stop in self.stops if stop in text]
-        if ends:
+        ready = self.stops.sift(new) + (self.stops.release() if last else "")
+        if self.stops.reached:
             self.finish_reason = "stop"
-        elif not last:
-            ends = [k for k in range(len(text)) if any(stop.startswith(text[k:]) for stop in self.stops)]
-        end = min(ends, default=len(text))
-        ready, self.held = text[:end], text[end:]
         for special in self.spelled.values():
             ready = ready.replace(special, "")
         self.text += ready

@@ -41,7 +41,8 @@ class Service:
         self.draining = False
 
     def app(self) -> FastAPI:
-        app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route, ApiError: _refused})
+        handlers: dict[Any, Any] = {HTTPException: _no_route, ApiError: _refused}
+        app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
         for path, kind, form in (("/v1/chat/completions", Chat, ChatForm), ("/v1/completions", Completion, TextForm)):
             app.router.add_route(path, _Asgi(partial(self._complete, kind, form)), ["POST"])  # type: ignore[arg-type]
         app.router.add_route("/v1/models", self._models, ["GET"])

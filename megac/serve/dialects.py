@@ -36,13 +36,6 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _THINK = ("<think>", "</think>")
 _TAIL = 16  # tokens, which hold any generation prompt
 
-# These are parameters of apply_chat_template() or the conversation itself, not variables of a template.
-_RESERVED = {
-    *("self", "conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt"),
-    *("continue_final_message", "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict"),
-    *("return_assistant_tokens_mask", "tokenizer_kwargs"),
-}
-
 _ASK = {"role": "user", "content": "sample_question"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "sample_tool", "description": "Any.", "parameters": _PARAMETERS}}]
@@ -108,10 +101,6 @@ class Dialect:
 
     def prompt(self, messages: list[Message], tools: list[Tool] | None, /, **template_arguments: Any) -> str:
         """The chat template's text, up to where the reply begins."""
-        if not self.tokenizer.chat_template:
-            raise InputError("The model has no chat template. Use /v1/completions, or serve an instruction-tuned one.")
-        if reserved := sorted(_RESERVED.intersection(template_arguments)):
-            raise InputError(f"{reserved[0]!r} is not a variable that a request may give the chat template. Remove it.")
         if tools and self.form is Form.UNKNOWN:
             raise InputError(
                 "The model's chat template takes tools, but writes calls in a form that megac cannot parse. "

@@ -24,7 +24,7 @@ class Choice:
     tokens: int = 0
     cached: int = 0
     finish: str | None = None
-    opened: bool = False  # whether a chunk has been sent
+    opened: bool = False  # whether a chat's first chunk has been sent
     offset: int = 0  # characters of the tokens whose logprobs have been sent
 
 
@@ -42,10 +42,9 @@ class Form:
 
     def chunks(self, choice: Choice) -> Iterator[Json]:
         """What the choice holds, and then its end in a chunk of its own, as OpenAI sends it."""
-        if choice.deltas or choice.scored or not choice.opened:
+        if choice.deltas or choice.scored:
             for delta in choice.deltas or [Delta()]:
                 yield self._chunk(choice, delta, None)
-                choice.opened = True
             choice.deltas = []
         if choice.finish:
             yield self._chunk(choice, Delta(), choice.finish)
@@ -74,8 +73,15 @@ class ChatForm(Form):
         logprobs = None if choice.scored is None else self._logprobs(choice)
         return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish}
 
+    def chunks(self, choice: Choice) -> Iterator[Json]:
+        """The role comes alone, since the `openai` client counts the logprobs of a choice's first chunk twice."""
+        if not choice.opened:
+            choice.opened, role = True, {"role": "assistant", "content": ""}
+            yield {"index": choice.index, "delta": role, "logprobs": None, "finish_reason": None}
+        yield from super().chunks(choice)
+
     def _chunk(self, choice: Choice, delta: Delta, finish: str | None) -> Json:
-        added: Json = {} if choice.opened else {"role": "assistant", "content": ""}
+        added: Json = {}
         if delta.content:
             added["content"] = delta.content
         if delta.reasoning:
@@ -117,9 +123,7 @@ class TextForm(Form):
             found["token_logprobs"].append(_finite(chosen))
             found["top_logprobs"].append({self._text(t): _finite(logprob) for t, logprob in (*top, (token, chosen))})
             found["text_offset"].append(choice.offset)
-            choice.offset += sum(
-                byte & 0xC0 != 0x80 for byte in self._bytes(token)
-            )  # Each of these begins a character.
+            choice.offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))  # those that begin a character
         return found
 
 

@@ -98,7 +98,8 @@ class Planner:
         count = asked.max_tokens or min(usual, room)
         if count > room:
             cause = f"The prompt has {prompt_length} tokens, so the context of {self.context} has room for {room} more"
-            raise ApiError(f"{cause}. Lower max_tokens, or leave it out.", "max_tokens", code="context_length_exceeded")
+            name = "max_completion_tokens" if isinstance(asked, Chat) and asked.max_completion_tokens else "max_tokens"
+            raise ApiError(f"{cause}. Lower {name}, or leave it out.", name, code="context_length_exceeded")
         if asked.min_tokens > count:
             raise ApiError(f"min_tokens is above the {count} tokens that the reply may have. Lower it.", "min_tokens")
         return count

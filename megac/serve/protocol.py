@@ -1,6 +1,7 @@
 """What a request may hold. A field that is not declared here is refused by name, so none is ever dropped."""
 
 import codecs
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -13,6 +14,8 @@ MOST_MESSAGES = 4096
 MOST_STOPS, LONGEST_STOP = 16, 1024
 MOST_BIASES = 1024
 MOST_LOGPROBS = 20
+
+_SCHEMA_FORM = 'Give a schema as {"type": "json_schema", "json_schema": {"name": "any", "schema": SCHEMA}}.'
 
 T = TypeVar("T")
 # Without `fail_fast`, a list of a million wrong items would cost a million errors.
@@ -44,6 +47,9 @@ class Part(_Object):
     refusal: str | None = None
     prompt_cache_breakpoint: Idle = None
     cache_control: Idle = None
+    id: Idle = None  # LangChain adds this and the next two to its blocks.
+    index: Idle = None
+    annotations: Idle = None
 
     @model_validator(mode="after")
     def _has_its_own_field(self) -> Self:
@@ -53,14 +59,20 @@ class Part(_Object):
 
 
 def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(content, str | list):
+        return content
+    parts = [content] if isinstance(content, str) else content
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
 def _as_arguments(text: Any) -> Any:
-    try:
-        return from_json(text.strip() or "{}", allow_inf_nan=False) if isinstance(text, str) else text
-    except ValueError as error:
-        raise ValueError(f"it must be the JSON text of an object ({error})") from None
+    """A model's call may be malformed or cut short, and the conversation goes on. Templates take only objects."""
+    if not isinstance(text, str):
+        return text
+    with suppress(ValueError):
+        if isinstance(arguments := from_json(text.strip() or "{}", allow_inf_nan=False), dict):
+            return arguments
+    return {"invalid_json": text}
 
 
 class Called(_Object):
@@ -113,8 +125,14 @@ class Tool(_Object):
 class JsonSchema(_Object):
     name: Idle = None
     description: Idle = None
-    definition: dict[str, Any] = Field(default_factory=dict, alias="schema")
+    definition: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None  # The schema is enforced either way.
+
+    @model_validator(mode="after")
+    def _is_wrapped_once(self) -> Self:
+        if isinstance(self.definition.get("schema"), dict):  # JSON Schema has no such keyword, and would ignore it.
+            raise ValueError("its schema holds another under the key schema, and only that inner one belongs there")
+        return self
 
 
 class ResponseFormat(_Object):
@@ -230,7 +248,6 @@ def _as_prompts(given: Any) -> Any:
 
 class Completion(Asked):
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None = None
     # These are taken only at their defaults.
     best_of: int = 1
@@ -260,10 +277,12 @@ def parse(kind: type[Kind], body: bytes) -> Kind:
     except ValidationError as errors:
         first = errors.errors(include_url=False, include_context=False, include_input=False)[0]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.64}" for step in first["loc"])[1:]
+    form = _SCHEMA_FORM if path.startswith("response_format") else None  # where a field is more likely misplaced
     if first["type"] == "extra_forbidden":
-        raise ApiError(f"{path} is not supported. Leave it out.", path, code="unsupported_parameter")
+        raise ApiError(f"{path} is not supported. {form or 'Leave it out.'}", path, code="unsupported_parameter")
     if first["type"] == "missing":
-        raise ApiError(f"{path} is missing. Add it.", path, code="missing_required_parameter")
+        raise ApiError(f"{path} is missing. {form or 'Add it.'}", path, code="missing_required_parameter")
     cause = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    cause = cause.partition(" after validation")[0]
     message = f"{path or 'The body'} is not valid: {cause[0].lower()}{cause[1:]}."
     raise ApiError(message, path or None, code="invalid_value")

@@ -13,6 +13,7 @@ from megac.serve.conversation import Tool
 from megac.serve.declared import DeclaredParser
 from megac.serve.dialects import Dialect, Form, special_tokens
 from megac.serve.parsers import Delta, HarmonyParser, Parser, TagParser
+from megac.stops import Stops
 
 __all__ = ["Delta", "Reader"]
 
@@ -31,20 +32,22 @@ class Reader:
         dialect: Dialect | None = None,
         tools: list[Tool] | None = None,
     ) -> None:
-        self.stopped = False
         self.calls = 0
         self._special = special_tokens(tokenizer)
         self._decoder = _Decoder(tokenizer, not dialect and any(token not in self._special for token in prompt))
         self._parser = _parser(dialect, prompt, tools)
-        self._held = ""  # the end of the content, while it may be the start of a stop text
         self._controls = dict(dialect.controls) if dialect else {}
         # A stop text that spells a special token matches both that token and its name in ordinary tokens.
-        given = spelled = [stop for stop in stops if stop]
+        given = spelled = list(stops)
         named = [token for token, name in self._special.items() if any(name in stop for stop in given)] if given else []
         for token, code in zip(named, _STAND_INS, strict=False):
             stand_in = self._controls.setdefault(token, chr(code))
             spelled = [stop.replace(self._special[token], stand_in) for stop in spelled]
-        self._stops = {*given, *spelled}
+        self._stops = Stops([*given, *spelled])
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.reached
 
     def feed(self, token: int, ends: bool = False) -> list[Delta]:
         """A token that `ends` the reply adds no text, even if the tokenizer does not count it as special."""
@@ -69,8 +72,8 @@ class Reader:
             if delta.name:
                 ready += self._release()
                 self.calls += 1
-            elif delta.content and self._stops:
-                delta = Delta(self._before_stop(delta.content))
+            elif delta.content:
+                delta = Delta(self._stops.sift(delta.content))
             if _STAND_IN.search(text := delta.content or delta.reasoning or delta.arguments):
                 key = "content" if delta.content else "reasoning" if delta.reasoning else "arguments"
                 delta = replace(delta, **{key: (text := _STAND_IN.sub("", text))})  # type: ignore[arg-type]
@@ -80,23 +83,8 @@ class Reader:
                 break
         return ready
 
-    def _before_stop(self, new: str) -> str:
-        """The stop text that ends first wins, as it would if every token were one character."""
-        text = self._held + new
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        end = len(text)
-        for stop in self._stops:
-            start = text.find(stop[0], 0, end)
-            while start >= 0 and not stop.startswith(text[start:]):
-                start = text.find(stop[0], start + 1, end)
-            end = end if start < 0 else start
-        self._held = text[end:]
-        return text[:end]
-
     def _release(self) -> list[Delta]:
-        text, self._held = _STAND_IN.sub("", self._held), ""
+        text = _STAND_IN.sub("", self._stops.release())
         return [Delta(text)] if text else []
 
 

@@ -22,6 +22,7 @@ _ANY = "/(?s:.*)/"
 _ANY_OBJECT = {"type": "object"}
 _MOST_COPIES = 8  # times the limit on schemas that a grammar may hold, as some forms repeat them
 _OBJECT_KEYS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "$id"}
+_COMPOSING = {"$ref", "allOf", "anyOf", "oneOf", "enum", "const"}  # Under these, an object may have further properties.
 
 
 class Syntax:
@@ -102,7 +103,7 @@ class Syntax:
         return f'{head} {self._json(parameters or _ANY_OBJECT, _function(name))} "}}\\n"'
 
     def _xml_call(self, name: str, parameters: Schema | None) -> str:
-        if parameters is None or (parameters == _ANY_OBJECT):
+        if parameters is None or _takes_anything(parameters):
             inside = f"(/<parameter=[^>\\n]{{1,256}}>\\n/ {self._raw_value()})*"
         else:
             inside = self._xml_parameters(_function(name), parameters)
@@ -184,7 +185,7 @@ class Syntax:
 
     def _parameters(self, name: str, function: dict[str, Any]) -> Schema:
         given = function.get("parameters")
-        schema = self._checked({"properties": {}} if given is None else given, _function(name))
+        schema = self._checked({} if given is None else given, _function(name))
         if schema.setdefault("type", "object") != "object":
             raise InputError(f'The parameters of {_function(name)} are not an object. Give them "type": "object".')
         return _closed(schema)
@@ -228,26 +229,21 @@ class Syntax:
 
 def _chosen(offered: dict[str, Any], choice: str | dict[str, Any]) -> tuple[dict[str, Any], bool]:
     """The functions that may be called, and whether one must be."""
-    if choice in ("none", "auto"):
-        return offered if choice == "auto" else {}, False
-    if choice == "required":
-        if not offered:
-            raise InputError('tool_choice is "required", but the request has no tools. Add one, or omit tool_choice.')
-        return offered, True
-    function = choice.get("function") if isinstance(choice, dict) else None
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
-        raise InputError('tool_choice has an unknown form. Give "none", "auto", "required" or one function.')
-    if name not in offered:
-        raise InputError(f"tool_choice names {_function(name)}, which is not among the tools. Add it to them.")
-    return {name: offered[name]}, True
+    if isinstance(choice, dict):
+        return {(name := choice["function"]["name"]): offered[name]}, True
+    return {} if choice == "none" else offered, choice == "required"
 
 
 def _closed(schema: Schema) -> Schema:
     """A function takes no arguments but those that it lists, unless its schema says that it does."""
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties, required = schema.get("properties", {}), schema.get("required", [])
     listed = isinstance(properties, dict) and isinstance(required, list) and all(str(k) in properties for k in required)
-    simple = listed and schema.keys() <= _OBJECT_KEYS | schemas.ANNOTATIONS
-    return {"additionalProperties": False} | schema if simple else schema
+    return {"additionalProperties": False} | schema if listed and _COMPOSING.isdisjoint(schema) else schema
+
+
+def _takes_anything(schema: Schema) -> bool:
+    rules = {key: value for key, value in schema.items() if key not in schemas.ANNOTATIONS}
+    return not rules.pop("properties", None) and rules == _ANY_OBJECT | {"additionalProperties": True}
 
 
 def _function(name: str) -> str:

@@ -5,8 +5,8 @@ import copy
 import pytest
 
 from megac.errors import InputError
-from megac.serve.dialects import Dialect, Form
-from tests.serve.templates import QUESTION, TOOLS, dialect_of, prompt_of, sentencepiece
+from megac.serve.dialects import Form
+from tests.serve.templates import QUESTION, TOOLS, dialect_of, prompt_of
 
 
 def call(key, city):
@@ -88,20 +88,13 @@ def test_the_prompt_may_open_or_close_the_reasoning():
 
 
 @pytest.mark.parametrize(
-    ("model", "messages", "tools", "arguments", "cause"),
+    ("model", "messages", "tools", "cause"),
     [
-        ("unknown", QUESTION, TOOLS, {}, "cannot parse"),
-        ("no-system", QUESTION * 2, None, {}, "Take turns"),
-        ("smollm2", [], None, {}, "empty"),
-        ("smollm2", QUESTION, None, {"chat_template": "mine"}, "'chat_template' is not a variable"),
-        ("smollm2", QUESTION, None, {"messages": []}, "'messages' is not a variable"),
+        ("unknown", QUESTION, TOOLS, "cannot parse"),
+        ("no-system", QUESTION * 2, None, "Take turns"),
+        ("smollm2", [], None, "empty"),
     ],
 )
-def test_what_cannot_be_written_is_refused(model, messages, tools, arguments, cause):
+def test_what_cannot_be_written_is_refused(model, messages, tools, cause):
     with pytest.raises(InputError, match=cause):
-        dialect_of(model).prompt(messages, tools, **arguments)
-
-
-def test_a_model_without_a_template_is_sent_to_completions():
-    with pytest.raises(InputError, match="/v1/completions"):
-        Dialect.of(sentencepiece()).prompt(QUESTION, None)
+        dialect_of(model).prompt(messages, tools)

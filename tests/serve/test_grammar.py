@@ -126,6 +126,23 @@ def test_a_request_allows_what_it_asks_for(model, request_, expected):
     assert found == expected.replace("?", "y" if model == "bare" else ".")  # There it is no call, only JSON.
 
 
+@pytest.mark.parametrize("model", ["tagged", "xml"])
+@pytest.mark.parametrize(
+    ("parameters", "is_open"),
+    [
+        ({}, False),
+        ({"type": "object"}, False),
+        ({"properties": {"day": {"type": "string"}}, "x-order": 1}, False),
+        ({"type": "object", "additionalProperties": True}, True),
+    ],
+)
+def test_an_enforced_function_gets_only_the_arguments_that_it_lists(model, parameters, is_open):
+    guide = guide_of(model, tools=[{"function": {"name": "weather", "parameters": parameters}}], choice="required")
+    with_city = texts(model)[0]
+    with_none = with_city.replace('"city": "Oslo"', "").replace("<parameter=city>\nOslo\n</parameter>\n", "")
+    assert accepts(model, guide, with_none) and accepts(model, guide, with_city) == is_open
+
+
 @pytest.mark.parametrize("model", ["smollm2", "tagged", "xml", "bare"])
 def test_calls_are_counted(model):
     once = texts(model)[0]
@@ -248,9 +265,6 @@ def test_keywords_are_told_from_names_and_from_keywords_that_ask_nothing():
         ("tagged", {"tools": [*TOOLS, tool("f", {"not": {}}), tool("g")], "choice": "required"}, "function 'f'.*not"),
         ("xml", {"tools": [tool("f", {"minProperties": 1}, strict=True)]}, "function 'f'.*minProperties"),
         ("tagged", {"tools": [tool("f", {"type": "string"})], "choice": "required"}, "not an object"),
-        ("tagged", {"tools": TOOLS[1:], "choice": NAMED}, "'weather', which is not among"),
-        ("tagged", {"choice": "required"}, "no tools"),
-        ("tagged", {"tools": TOOLS, "choice": "any"}, "unknown form"),
         ("declared", {"tools": TOOLS, "choice": "required"}, "forced tool_choice"),
         ("declared", {"tools": [tool("f", strict=True)]}, "strict"),
     ],

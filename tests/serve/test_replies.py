@@ -4,10 +4,13 @@ import copy
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
 
+from megac.engine.batcher import Logprobs
 from megac.errors import DeviceError, InputError
 from tests.serve.servers import HELLO, NAME, Token, openai, server, smollm2_tokenizer, until, with_a_puppet
 from tests.serve.test_requests import WEATHER, refusal
@@ -58,6 +61,14 @@ def test_whole_replies_have_openais_types(client):
     assert [(choice.index, choice.text) for choice in text.choices] == [(k, "One two three") for k in range(4)]
     assert [len(ticket.order.prompt) for ticket in client.worker.tickets[1:]] == [2, 2, 1, 1]
     assert (text.usage.prompt_tokens, text.usage.completion_tokens, text.usage.total_tokens) == (3, 16, 19)
+
+
+def test_the_clients_own_sum_of_a_stream_has_each_logprob_once(client):
+    with client.openai.chat.completions.stream(model=NAME, messages=HELLO, n=2, logprobs=True) as stream:
+        for ticket, token in product(tickets(client, 2), (WORD, WORD, END)):
+            ticket.give(replace(token, logprobs=Logprobs(-1.0, [])))
+        choices = stream.get_final_completion().choices
+    assert [[entry.token for entry in choice.logprobs.content] for choice in choices] == [[" word"] * 2] * 2
 
 
 @pytest.fixture
@@ -151,7 +162,7 @@ def test_an_error_ends_its_request_alone(client):
     first, sibling, third = tickets(client, 3)
     first.give(WORD)
     first.give(InputError("It does not fit."))
-    assert "word" in next(failing).choices[0].delta.content
+    assert "word" in "".join(next(failing).choices[0].delta.content for _ in range(2))
     with pytest.raises(openai.APIError, match="It does not fit"):
         next(failing)
     assert sibling.cancelled and not third.cancelled

@@ -103,7 +103,7 @@ def test_every_field_of_the_openai_client_may_be_null_and_idle_ones_anything(cli
 
 
 def test_roles_and_parts(client):
-    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    parts = [{"type": "text", "text": "one", "id": "lc_1", "annotations": []}, "two"]  # as LangChain may send them
     text = prompt_of(
         client, messages=[{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}]
     )
@@ -116,6 +116,19 @@ def test_tools_and_their_results_reach_the_prompt(client):
     text = prompt_of(client, messages=messages, tools=[WEATHER])
     assert '"required"' in text and "Oslo" in text and "9 degrees" in text
     assert "weather" not in prompt_of(client, tools=[WEATHER], tool_choice="none")
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "', "[1]"])
+def test_a_conversation_goes_on_after_a_malformed_call(client, arguments):
+    called = {"role": "assistant", "tool_calls": [CALL | {"function": {"name": "weather", "arguments": arguments}}]}
+    messages = [*HELLO, called, {"role": "tool", "tool_call_id": "a", "content": "Try again."}]
+    assert json.dumps({"invalid_json": arguments}) in prompt_of(client, messages=messages, tools=[WEATHER])
+
+
+def test_a_misplaced_schema_is_shown_its_place(client):
+    for misplaced in {"schema": {}}, {"json_schema": {"type": "object"}}:
+        message = refusal(client.post(response_format={"type": "json_schema"} | misplaced))["message"]
+        assert '"json_schema": {"name": "any", "schema": SCHEMA}' in message
 
 
 def test_a_templates_variables():
@@ -161,6 +174,7 @@ REFUSED = [
     ("max_tokens", dict(max_tokens=500)),
     ("max_tokens", dict(max_tokens=10**30)),
     ("max_tokens", dict(max_tokens=3, max_completion_tokens=4)),
+    ("max_completion_tokens", dict(max_completion_tokens=500)),
     ("min_tokens", dict(min_tokens=5, max_tokens=4)),
     ("n", dict(n=129)),
     ("seed", dict(seed=2**64)),
@@ -195,13 +209,15 @@ REFUSED = [
     ("messages", dict(messages=user({"type": "text", "text": "word " * 200_000}))),
     (
         "messages[0].tool_calls[0].function.arguments",
-        dict(messages=[{"role": "assistant", "tool_calls": [CALL | {"function": {"name": "a", "arguments": "{"}}]}]),
+        dict(messages=[{"role": "assistant", "tool_calls": [CALL | {"function": {"name": "a", "arguments": 5}}]}]),
     ),
     ("tools", dict(tools=[WEATHER, WEATHER])),
     ("tools[0].type", dict(tools=[{"type": "custom"}])),
     ("tool_choice", dict(tool_choice="required")),
     ("tool_choice", dict(tools=[WEATHER], tool_choice={"type": "function", "function": {"name": "other"}})),
     ("response_format", dict(response_format={"type": "json_schema"})),
+    ("response_format.json_schema.schema", dict(response_format={"type": "json_schema", "json_schema": {"name": "a"}})),
+    ("response_format.json_schema", dict(response_format=schema({"name": "a", "schema": {"type": "boolean"}}))),
     ("ignore_eos", dict(response_format={"type": "json_object"}, ignore_eos=True)),
     (None, dict(response_format=schema({"type": "no such type"}))),
     ("prompt", dict(prompt="")),
@@ -270,6 +286,7 @@ def test_models_and_routes(client):
         error = refusal(response, 404)
         assert error["code"] == "model_not_found" and NAME in error["message"]
     assert "/v1/chat/completions" in refusal(client.http.post("/v1/responses"), 404)["message"]
+    assert refusal(client.http.post("/v1/chat/completions/"), 404)
     assert refusal(client.http.get("/v1/chat/completions"), 405) and refusal(client.http.get("/%ff%00"), 404)
 
 
