@@ -3,7 +3,7 @@ BIN := .venv/bin
 # pip compiles no bytecode, so Python must keep that of the few modules that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test test-all test-newest test-references lint gpu
+.PHONY: demo serve test test-all test-newest test-references references-of-speculation references-of-quantise lint gpu
 
 demo: .venv/ready
 	$(BIN)/megac generate HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?" --max-new-tokens 64
@@ -27,10 +27,12 @@ test-newest: .venv/ready
 
 # The references bring a huggingface_hub that is too new. So they come after site-packages, and its plugin stays off.
 test-references: .venv/references/ready .venv/quantisers/ready
-	PYTHONPATH="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])'):.venv/references" \
-		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --disable-plugin-autoload tests/speculation/test_references.py
-	PYTHONPATH="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])'):.venv/references:.venv/quantisers" \
-		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --disable-plugin-autoload tests/quantise/test_references.py
+	$(MAKE) -j 2 references-of-speculation references-of-quantise
+
+references-of-quantise: MORE := :.venv/quantisers
+references-of-speculation references-of-quantise: references-of-%:
+	PYTHONPATH="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])'):.venv/references$(MORE)" \
+		OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --disable-plugin-autoload tests/$*/test_references.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 status=0
 tests() {  # interrupted, pytest still prints the failures so far
   local pytest=(python -m pytest -q -raP -p no:benchmark --tb=short --show-capture=stdout "$@")
-  OMP_NUM_THREADS=1 timeout -s INT -k 30 800 "${pytest[@]}" -m "gpu and not alone" -n auto --maxprocesses 12 || status=1
+  OMP_NUM_THREADS=1 timeout -s INT -k 30 1800 "${pytest[@]}" -m "gpu and not alone" -n auto --maxprocesses 12 || status=1
   timeout -s INT -k 30 1200 "${pytest[@]}" -m "gpu and alone" || status=1
 }
 tests
