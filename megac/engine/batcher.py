@@ -80,12 +80,11 @@ class Batcher(Session):
     def advance(self) -> list[Outcome]:
         """Take one step's tokens, or do some other work, such as a piece of a prompt. Call it while `sequences`."""
         if self._launch and self._changed:
-            left = [sequence for sequence in self._launch.sequences if not sequence.finished]
-            if not left or not (self._flight or self.engine.schedule.recurrent):
+            wanted = not all(sequence.finished for sequence in self._launch.sequences)
+            if not wanted or not (self._flight or self.engine.schedule.recurrent):
                 self.pause()
-            elif (
-                self._flight and self._has_token
-            ):  # before that, the host could not tell how many of the given steps have run
+            # Before its first token, the host could not tell how many of the given steps have run.
+            elif self._flight and self._has_token:
                 self._flight.wind_down()
         if not self._launch:
             self._plan()

@@ -170,6 +170,7 @@ def test_a_generated_placeholder_is_embedded_as_the_model_does(device):
 
 def test_a_penalty_leaves_out_a_placeholder_that_the_vocabulary_lacks(device):
     """transformers' own penalty indexes out of range there."""
+    torch.manual_seed(0)
     text, vision = dict(TEXT, num_hidden_layers=1), dict(TOWER, image_size=8)
     config = AutoConfig.for_model(
         "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=300
