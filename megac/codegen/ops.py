@@ -98,9 +98,9 @@ class OpCoder:
         ordered = list(dict.fromkeys(early + totals(op.result)))
         weight, phase = self.layout.weights[op.matrices[0]], self.schedule.phases()[place]
         rows = [t.stop - t.start for t in phase.tasks if phase.ops[t.op] is op and t.stop > t.start]
-        # Experts one below another share their input, unless each must have it in an order of its own.
-        apart = op.experts and op.experts.axis == "rows" and weight.format and weight.format.ordered
-        block_rows = op.expert_shape()[0] if apart else op.rows // op.blocks if op.blocks > 1 else 0
+        block_rows = op.rows // op.blocks if op.blocks > 1 else 0
+        if op.experts and op.experts.axis == "rows" and weight.format and weight.format.ordered:
+            block_rows = op.expert_shape()[0]  # each expert takes the input in its own activation order
         constants = {
             "COLUMNS": op.columns,
             "PADDING": 0,

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
-from megac.errors import InputError
+from megac.errors import InputError, UnsupportedModelError
 from megac.ir import block
 from megac.ir.graph import Axis, Format
 
@@ -232,6 +232,17 @@ class Coded(torch.Tensor):
         with torch.inference_mode(False):  # a view of a parameter may not be an inference tensor
             args, kwargs = tree_map_only(Coded, Coded.dense, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def check_one_order(first: torch.Tensor | None, second: torch.Tensor | None, matrices: str) -> None:
+    """Matrices that are multiplied together need one activation order. None is that of adjacent groups."""
+    if first is None and second is None:
+        return
+    if first is None or second is None or not first.equal(second):
+        raise UnsupportedModelError(
+            f"{matrices} have one input and different activation orders, and megac multiplies them together. "
+            "Quantise the model again, or without activation order."
+        )
 
 
 def tensors_of(tensor: torch.Tensor) -> list[torch.Tensor]:

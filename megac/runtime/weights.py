@@ -1,16 +1,15 @@
 """The model's tensors as the kernel reads them: checked, and copied only where they must be."""
 
 from collections.abc import Mapping
-from typing import Any, cast
 
 import torch
 
-from megac.errors import InputError, UnsupportedModelError
+from megac.errors import InputError
 from megac.ir import block
 from megac.ir.graph import Graph, Parameter
 from megac.ir.ops import Product
 from megac.ir.schedule import Schedule, Weight
-from megac.quantise.coded import Coded, tensors_of
+from megac.quantise.coded import Coded, check_one_order, tensors_of
 from megac.runtime.memory import room_for
 
 Tensors = Mapping[str, torch.Tensor]
@@ -52,12 +51,9 @@ def bound_weights(schedule: Schedule, weights: Tensors, device: torch.device) ->
             check_tensor(name, weights.get(name), weight, device)
     bound = {weight.name: [weights[name] for name in weight.tensors] for weight in schedule.weights}
     for op in (op for _, op in schedule.ops() if isinstance(op, Product) and len(set(op.matrices)) == 2):
-        for first, last in zip(*(bound[name] for name in op.matrices), strict=False):
-            if isinstance(first, Coded) and first.order is not None and not first.order.equal(cast(Any, last).order):
-                raise UnsupportedModelError(
-                    f"The two matrices of {op.label} have one input and different activation orders, and megac "
-                    "multiplies them together. Quantise the model again, or without activation order."
-                )
+        for pair in zip(*(bound[name] for name in op.matrices), strict=False):
+            first, last = (getattr(matrix, "order", None) for matrix in pair)
+            check_one_order(first, last, f"The two matrices of {op.label}")
     return bound
 
 

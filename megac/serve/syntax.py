@@ -230,7 +230,8 @@ class Syntax:
 def _chosen(offered: dict[str, Any], choice: str | dict[str, Any]) -> tuple[dict[str, Any], bool]:
     """The functions that may be called, and whether one must be."""
     if isinstance(choice, dict):
-        return {(name := choice["function"]["name"]): offered[name]}, True
+        name = choice["function"]["name"]
+        return {name: offered[name]}, True
     return {} if choice == "none" else offered, choice == "required"
 
 

@@ -214,6 +214,7 @@ REFUSED = [
     ("tools", dict(tools=[WEATHER, WEATHER])),
     ("tools[0].type", dict(tools=[{"type": "custom"}])),
     ("tool_choice", dict(tool_choice="required")),
+    ("tool_choice.type", dict(tools=[WEATHER], tool_choice="any")),
     ("tool_choice", dict(tools=[WEATHER], tool_choice={"type": "function", "function": {"name": "other"}})),
     ("response_format", dict(response_format={"type": "json_schema"})),
     ("response_format.json_schema.schema", dict(response_format={"type": "json_schema", "json_schema": {"name": "a"}})),

@@ -8,7 +8,7 @@ import torch
 from megac.errors import InputError, UnsupportedModelError
 from megac.models.load.matrix import Files, Matrix
 from megac.models.load.methods.base import Fields, Method, Module, Scheme
-from megac.quantise.coded import MXFP4, Coded, Use
+from megac.quantise.coded import MXFP4, Coded, Use, check_one_order
 
 
 def fill(coded: Coded, method: Method, scheme: Scheme, experts: list[list[Matrix]]) -> Coded:
@@ -28,11 +28,8 @@ def is_ordered(method: Method, scheme: Scheme, experts: list[list[Matrix]]) -> b
 def _groups(method: Method, scheme: Scheme, matrices: list[Matrix]) -> torch.Tensor | None:
     """As `Method.order`, for matrices that share an input."""
     first, *others = (method.order(matrix, scheme) for matrix in matrices)
-    if not all(other is first if other is None or first is None else other.equal(first) for other in others):
-        raise UnsupportedModelError(
-            f"{' and '.join(matrix.key for matrix in matrices)} have one input and different activation orders, and "
-            "megac multiplies them together. Quantise the model again, or without activation order."
-        )
+    for other in others:
+        check_one_order(first, other, " and ".join(matrix.key for matrix in matrices))
     return first
 
 

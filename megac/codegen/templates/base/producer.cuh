@@ -29,6 +29,9 @@ template <class Op> struct Scaling {
   static DEVICE int place(int strip) { return (GROUP ? strip : strip - strip % RUN) * STRIP_WORDS; }
 };
 
+// A word of a route, clamped, since after a wait that gave up it may be anything.
+template <class Op> DEVICE int expert_in(float word) { return (int)fminf(fmaxf(word, 0), Op::EXPERTS - 1); }
+
 struct Producer : Role {
   const u64 policy = evict_first_policy();
   Cursor oldest;
@@ -111,7 +114,6 @@ struct Producer : Role {
     (until_routed([&] { return counts.template reached<ACQUIRE>(launch); }), ...);
   }
 
-  // The numbers are clamped, since after a wait that gave up they may be anything.
   template <class Op> DEVICE void read_routes() {
     await_rows(), Op::lead(*this);
 #pragma unroll 1
@@ -122,7 +124,7 @@ struct Producer : Role {
         return !Op::ROUTE_TAGGED || numbers.tagged(Op::route_tag(*this));
       });
 #pragma unroll
-      for (int k = 0; k < Op::CHOSEN; k++) shared.routes[batch_row * CHOSEN + k] = (int)fminf(fmaxf(numbers[k], 0), Op::EXPERTS - 1);
+      for (int k = 0; k < Op::CHOSEN; k++) shared.routes[batch_row * CHOSEN + k] = expert_in<Op>(numbers[k]);
     }
   }
 

@@ -1,12 +1,12 @@
 // A product's input: computed a chunk at a time, for every row of the step, and laid out in shared memory.
 
-// The number of a row's expert, as a formula over the places among the chosen. After a wait that gave up it may be anything.
+// The number of a row's expert, as a formula over the places among the chosen.
 template <class Op> struct ExpertNumber {
   Words<1, false> word;
 
   DEVICE void fetch(const Consumer& c, At at) { word.load(c.launch.arena + Op::route(At{at.row, Op::CHOSEN}), at.i, [](u32 k) { return k; }); }
   DEVICE bool fresh(const Consumer& c) const { return !Op::ROUTE_TAGGED || word.tagged(Op::route_tag(c)); }
-  DEVICE int value() const { return (int)fminf(fmaxf(word[0], 0), Op::EXPERTS - 1); }
+  DEVICE int value() const { return expert_in<Op>(word[0]); }
 };
 
 template <class Op> struct Stager {
