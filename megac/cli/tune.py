@@ -2,25 +2,23 @@
 
 import json
 import os
-import sys
-import time
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import typer
 
 from megac.cli import shared, terminal, text
-from megac.codegen.cache import write_whole
+from megac.cli.search import Search, job_of, target_of
 from megac.compiler import records
 from megac.compiler.job import Job
 from megac.compiler.settings import DEFAULTS, KNOBS, Settings, changed, check_settings, describe
 from megac.compiler.winners import schedule_of
-from megac.errors import DeviceError, InputError
+from megac.errors import InputError
 from megac.ir import serial
 from megac.ir.schedule import Schedule
-from megac.ir.target import TARGETS, Target, target_named
+from megac.ir.target import TARGETS, target_named
 from megac.schedule.knobs import Variant
 from megac.tuning.space import space_of
 from megac.tuning.study import Study
@@ -49,51 +47,20 @@ def tune(
     """Search for the fastest schedule on this GPU, and store it for `megac.compile`. Run it again to go on."""
     first = None if start is None else changed(check_settings(_json(os.fsencode(start), "--start")), {})
     shared.check_alone(batch, drafter)
-    from megac.compiler.options import parse_device
-    from megac.tuning.plot import plot
-    from megac.tuning.tuner import Tuner, round_tuners, tuner
-
-    if parse_device(device).type != "cuda":
-        raise DeviceError("`megac tune` needs a GPU. Without one, `megac evaluate` validates and checks a proposal.")
-    built = shared.Recipe(model, revision, precision, device, dtype, quantize, None, None, random_weights, drafter)
-    compiled, began, unit = built.compiled(), time.monotonic(), "a step" if drafter is None else "a round"
-
-    def report(trial: records.Trial) -> None:
-        outcome = f"{trial.verdict}: {trial.reason}"
-        if trial.ms and trial.incumbent_ms:
-            outcome = f"{trial.ms:.4f} ms, {trial.ms / trial.incumbent_ms - 1:+.1%}{', kept' * trial.kept}"
-        terminal.progress(f"{time.monotonic() - began:4.0f} s  {outcome}  ({describe(trial.settings)})")
-
-    def search(loop: Tuner, seconds: float, title: str) -> dict[str, Any]:
-        nonlocal began
-        study, began = loop.study, time.monotonic()
-        terminal.progress(f"the log is {study.folder / records.LOG}, with {len(study.trials())} trials so far")
-        try:
-            loop.search(began + seconds, jobs or max(1, min(_cores() - 2, 16)), first)
-        finally:
-            picture = plot(study.trials(), f"{terminal.visible(model)} at {context}, {title}", f"ms {unit}")
-            write_whole(study.folder / records.PLOT, picture)
-        default_ms, ms = loop.judge.times(loop.judge.executor(loop.job.planned({})), loop.incumbent)
-        study.crown(winner := study.winner())  # the defaults too are this context's winner
-        if not as_json:
-            terminal.show(
-                *[title] * (drafter is not None), f"{'winner':10}{winner.schedule or describe(winner.settings)}"
-            )
-            terminal.show(f"{unit:10}{ms:.4f} ms on {winner.gpu}, and {default_ms:.4f} with the defaults")
-            terminal.show(f"{'records':10}{study.folder}: {records.WINNER}, {records.LOG}, {records.PLOT}")
-        found = {"gpu": winner.gpu, "settings": winner.settings, "schedule": winner.schedule}
-        return found | {"ms": ms, "default_ms": default_ms, "folder": str(study.folder)}
-
-    terminal.progress("checking the model against the reference")
-    if drafter is None:
-        with tuner(compiled, _job(compiled, batch, "h100"), context, report) as loop:
-            result = search(loop, 60 * minutes, f"batch {batch}")
-    else:
-        with closing(round_tuners(compiled, context, report)) as loops:
-            programs = {name: search(loop, 60 * minutes / count, f"the {name} program") for name, loop, count in loops}
-        result = {"drafter": drafter, "programs": programs}
+    recipe = shared.Recipe(model, revision, precision, device, dtype, quantize, None, None, random_weights, drafter)
+    search = Search(recipe, context, batch, first, jobs)
+    results = search.run(60 * minutes)
     if as_json:
-        terminal.show_json({"model": model, **result})
+        found = results[""] if drafter is None else {"drafter": drafter, "programs": results}
+        return terminal.show_json({"model": model, **found})
+    for name, result in results.items():
+        r = SimpleNamespace(**result)
+        terminal.show(
+            *[f"the {name} program"] * bool(name),
+            f"{'winner':10}{r.schedule or describe(r.settings)}",
+            f"{search.unit:10}{r.ms:.4f} ms on {r.gpu}, and {r.default_ms:.4f} with the defaults",
+            f"{'records':10}{r.folder}: {records.WINNER}, {records.LOG}, {records.PLOT}",
+        )
 
 
 def space(
@@ -112,7 +79,7 @@ def space(
     """Print the search space and the incumbent as JSON. Needs only the config."""
     from megac.compiler import options
 
-    gpu, promise = _target(options.parse_device(device), target), options.parse_precision(precision or "fast")
+    gpu, promise = target_of(options.parse_device(device), target), options.parse_precision(precision or "fast")
     traced = shared.Recipe(model, revision, precision, device, dtype, quantize).checkpoint().traced
     longest = options.fit_context(options.UNLIMITED_CONTEXT, traced.tables.positions)
     job = Job(traced.graph, gpu, promise, longest, Variant(shared.kernel_batch(batch)))
@@ -159,28 +126,10 @@ def evaluate(
         built = shared.Recipe(
             model, revision, precision, device, dtype, quantize, random_weights=random_weights
         ).compiled()
-        with tuner(built, _job(built, batch, target), context, lambda _: None) as loop:
+        with tuner(built, job_of(built, batch, target), context, lambda _: None) as loop:
             trial = loop.evaluate(proposed)
     terminal.show_json({name: value for name, value in asdict(trial).items() if name not in ("build", "start")})
     raise typer.Exit(trial.verdict not in ("timed", "correct"))
-
-
-def _job(built: Any, batch: int, target: str) -> Job:
-    from megac.generation.adapter import engine_of
-
-    engine = engine_of(built)
-    base, variant = engine.schedule, Variant(shared.kernel_batch(batch))
-    return Job(engine.traced.graph, _target(engine.backend.device, target), base.precision, base.max_context, variant)
-
-
-def _target(device: Any, name: str) -> Target:
-    from megac.runtime.driver import device_target
-
-    return device_target(device) if device.type == "cuda" else target_named(name)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _json(data: bytes, origin: str) -> Any:

@@ -1,15 +1,14 @@
 """Plan, validate and compile candidates in other processes, which load no torch."""
 
 import multiprocessing
-import os
 import signal
-import threading
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 
 from megac.codegen import cache, source
 from megac.compiler.job import Job
 from megac.compiler.settings import Settings
+from megac.tuning.processes import end_with_parent
 from megac.validator.certify import Certified
 
 
@@ -21,14 +20,8 @@ def build(job: Job, settings: Settings) -> Certified:
 
 
 def _serve_parent() -> None:
-    def end_with_it() -> None:
-        parent = multiprocessing.parent_process()
-        if parent:
-            parent.join()
-            os._exit(1)
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_it, daemon=True).start()
+    end_with_parent()
 
 
 class Builders:

@@ -38,6 +38,10 @@ _LONGEST_CHECK = 1200  # positions that a GPU checks even when tuning for fewer,
 _PACKABLE = 8  # weights of up to this fraction of the GPU's memory may be packed
 
 
+class CandidateFault(DeviceError):
+    """This process cannot use the GPU again. The log has the candidate, so a later search skips it."""
+
+
 class Tuner:
     def __init__(self, job: Job, study: Study, judge: Referee, report: Callable[[Trial], None]) -> None:
         self.job, self.study, self.judge, self.report = job, study, judge, report
@@ -85,10 +89,7 @@ class Tuner:
             self.study.add(trial)
         self.report(trial)
         if faulted:
-            raise DeviceError(
-                "That candidate faulted, and this process cannot use the GPU again. Run the same command to go on "
-                "without it. Please report this with the model's name."
-            )
+            raise CandidateFault("That candidate faulted the GPU. Please report this with the model's name.")
         return trial
 
     def _try(self, trial: Trial, make: Callable[[], Certified], whole: bool) -> tuple[Trial, Scheduled | None]:

@@ -158,7 +158,8 @@ def test_the_revision_reaches_the_loader(megac, folder, tmp_path, monkeypatch, c
     monkeypatch.setattr("megac.models.load.source.cached_file", load)
     monkeypatch.setattr("megac.api._target", lambda *_: None)
     monkeypatch.setattr("megac.compiler.options.parse_device", lambda _: SimpleNamespace(type="cuda"))
-    monkeypatch.setattr("megac.cli.tune._target", lambda *_: None)
+    monkeypatch.setattr("megac.cli.tune.target_of", lambda *_: None)
+    monkeypatch.setattr("megac.cli.search.in_own_process", lambda work: work())
     monkeypatch.chdir(tmp_path)
     name, *rest = command.split()
     assert "no further" in megac(name, folder, *rest, "--revision", "step8")[0]

@@ -2,15 +2,21 @@
 
 import json
 import struct
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from megac.cli import search
 from megac.compiler.settings import KNOBS
 from megac.ir import serial
 from megac.ir.expr import Apply, Const
 from megac.runtime.driver import device_target
+from megac.tuning import tuner
+from megac.tuning.judge import Judge
+from megac.tuning.processes import in_own_process
 from tests.validator.build import edit
 
 
@@ -76,6 +82,40 @@ def test_an_unsafe_and_a_wrong_schedule_are_each_turned_down(megac, evaluate, fo
 @pytest.mark.parametrize("command", ["tune", "profile"])
 def test_timing_needs_a_gpu(megac, folder, command):
     assert "needs a GPU" in megac(command, folder, "--device", "cpu")[0]
+
+
+def test_after_a_fault_the_search_goes_on_for_the_time_that_is_left(megac, folder, monkeypatch):
+    found = {"gpu": "Some GPU", "settings": {"held": 4}, "schedule": None, "ms": 1, "default_ms": 2, "folder": "there"}
+    attempts = mock.Mock(side_effect=[40.0, 0.0, {"": found}])
+    monkeypatch.setattr(search, "in_own_process", attempts)
+    status, printed = megac("tune", folder, "--minutes", 1)
+    assert status == 0 and "1.0000 ms on Some GPU, and 2.0000 with the defaults" in printed
+    assert [call.args[0].args for call in attempts.call_args_list] == [(60,), (40,), (0,)]
+    monkeypatch.setattr(search, "in_own_process", lambda work: 60.0)
+    assert "10 candidates faulted the GPU" in megac("tune", folder)[0]
+
+
+def with_a_faulting_candidate(work):
+    """The search has two candidates, and the first reads out of bounds."""
+    sound = Judge.fault
+
+    def fault(judge, candidate):
+        if candidate.schedule.sms == 2:
+            torch.zeros(1, device="cuda")[torch.tensor([10**6], device="cuda")].item()
+        return sound(judge, candidate)
+
+    with mock.patch.object(Judge, "fault", fault), mock.patch.object(tuner, "space_of", lambda *_: {"sms": [2, 3]}):
+        return work()
+
+
+@pytest.mark.gpu
+def test_tune_outlives_a_candidate_that_faults_the_gpu(megac, folder, monkeypatch):
+    monkeypatch.setattr(search, "in_own_process", lambda work: in_own_process(partial(with_a_faulting_candidate, work)))
+    status, printed = megac("tune", folder, "--jobs", 1, "--json")
+    assert status == 0
+    first, second = map(json.loads, Path(json.loads(printed)["folder"], "log.jsonl").read_text().splitlines())
+    assert first["settings"] == {"sms": 2} and first["reason"].startswith("It faulted the GPU.")
+    assert (second["settings"], second["verdict"]) == ({"sms": 3}, "timed")
 
 
 @pytest.mark.gpu

@@ -133,6 +133,18 @@ def test_it_resumes_after_a_kill_and_outlives_a_failing_candidate(loop, monkeypa
     assert {trial.reason for trial in trials if trial.verdict == "failed"} == {"ZeroDivisionError: division by zero"}
 
 
+def test_a_candidate_that_faulted_the_gpu_is_never_tried_again(loop, monkeypatch):
+    monkeypatch.setattr(BuildersInProcess, "breaks", staticmethod(lambda settings: settings == {"sms": 2} and 1 / 0))
+    monkeypatch.setattr(tuner, "_alive", lambda device: False)
+    with pytest.raises(tuner.CandidateFault), loop() as made:
+        made.space = {"sms": [None, 2, 3]}
+        search(made)
+    with loop() as made:
+        made.space = {"sms": [None, 2, 3]}
+        trials = search(made)
+    assert [(trial.settings, trial.verdict) for trial in trials] == [({"sms": 2}, "failed"), ({"sms": 3}, "timed")]
+
+
 def test_a_full_disk_and_a_deleted_winner_lose_nothing(loop, monkeypatch):
     with monkeypatch.context() as patch, loop() as made:
         patch.setattr(BuildersInProcess, "breaks", staticmethod(lambda settings: os.write(-1, b"")))
