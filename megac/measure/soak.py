@@ -14,6 +14,7 @@ from megac.measure.client import Client, Json, text_of
 CLIENTS = 64
 
 _KNOWN, _MOST_TOKENS, _PARTS = 48, 16, 10
+_SCHEMA_TOKENS = 200  # A reply of 11 characters may also fill each of its four gaps with 41 of white space.
 _MALFORMED = (
     b'{"prompt": [1, 2',
     b'{"prompt": "a", "temperature": -1}',
@@ -106,7 +107,7 @@ class _Mix:
     def schema(self, numbers: random.Random) -> tuple[object, object]:
         value = {"id": numbers.randrange(10**4)}
         schema = {"type": "json_schema", "json_schema": {"name": "own", "schema": {"const": value}}}
-        body = {"prompt": self._prompt(numbers), "max_tokens": 64, "response_format": schema}
+        body = {"prompt": self._prompt(numbers), "max_tokens": _SCHEMA_TOKENS, "response_format": schema}
         return json.loads(self._texts(body, numbers)[0]), value
 
     def dropped(self, numbers: random.Random) -> tuple[object, object]:
