@@ -59,16 +59,23 @@ class Search:
         with terminal.visible_warnings():
             compiled = self.recipe.compiled()
             terminal.progress("checking the model against the reference")
-            began = time.monotonic()
-            report = partial(_report, began)
+            starts: list[float] = []  # of the studies so far
+
+            def report(trial: records.Trial) -> None:
+                terminal.progress(f"{time.monotonic() - starts[-1]:4.0f} s  {_in_words(trial)}")
+
+            def study(loop: Any, studies: int, title: str) -> dict[str, Any]:
+                starts.append(time.monotonic())
+                return self._study(loop, seconds / studies, title)
+
             try:
                 if self.recipe.drafter is None:
                     with tuner(compiled, job_of(compiled, self.batch, "h100"), self.context, report) as loop:
-                        return {"": self._study(loop, seconds, f"batch {self.batch}")}
+                        return {"": study(loop, 1, f"batch {self.batch}")}
                 with closing(round_tuners(compiled, self.context, report)) as loops:
-                    return {name: self._study(loop, seconds / n, f"the {name} program") for name, loop, n in loops}
+                    return {name: study(loop, count, f"the {name} program") for name, loop, count in loops}
             except CandidateFault:
-                return max(0.0, began + seconds - time.monotonic())
+                return max(0.0, starts[0] + seconds - time.monotonic())
 
     def _study(self, loop: Any, seconds: float, title: str) -> dict[str, Any]:
         from megac.tuning.plot import plot
@@ -100,11 +107,11 @@ def target_of(device: Any, name: str) -> Target:
     return device_target(device) if device.type == "cuda" else target_named(name)
 
 
-def _report(began: float, trial: records.Trial) -> None:
+def _in_words(trial: records.Trial) -> str:
     outcome = f"{trial.verdict}: {trial.reason}"
     if trial.ms and trial.incumbent_ms:
         outcome = f"{trial.ms:.4f} ms, {trial.ms / trial.incumbent_ms - 1:+.1%}{', kept' * trial.kept}"
-    terminal.progress(f"{time.monotonic() - began:4.0f} s  {outcome}  ({describe(trial.settings)})")
+    return f"{outcome}  ({describe(trial.settings)})"
 
 
 def _cores() -> int:

@@ -53,3 +53,6 @@ def _answer(work: Callable[[], object], answer: Connection) -> None:
             answer.send(work())
         except MegacError as error:
             answer.send(error)
+        finally:
+            for child in multiprocessing.active_children():  # The exit would wait for a compiler that still runs.
+                child.kill()

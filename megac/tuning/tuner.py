@@ -63,11 +63,14 @@ class Tuner:
 
     def evaluate(self, proposal: Settings | Schedule) -> Trial:
         """Settings are changes to the incumbent's."""
-        if isinstance(proposal, dict):
-            settings = changed(self.settings, proposal)
-            return self._settle(Trial("failed", settings), partial(self.job.planned, settings))
-        name = self.study.keep_schedule(proposal) if self.on_gpu else None
-        return self._settle(Trial("failed", self.settings, name), partial(self.job.adopted, proposal), whole=True)
+        try:
+            if isinstance(proposal, dict):
+                settings = changed(self.settings, proposal)
+                return self._settle(Trial("failed", settings), partial(self.job.planned, settings))
+            name = self.study.keep_schedule(proposal) if self.on_gpu else None
+            return self._settle(Trial("failed", self.settings, name), partial(self.job.adopted, proposal), whole=True)
+        except CandidateFault as fault:  # There is no search to go on with.
+            raise DeviceError(str(fault)) from None
 
     def _settle(self, trial: Trial, make: Callable[[], Certified], whole: bool = False) -> Trial:
         trial = replace(trial, build=self.build, start=self.start)
@@ -124,6 +127,8 @@ class Tuner:
             first, seeds = start, []
             self.start, self.settings = start, start if best is None else best
             self.incumbent = self.judge.executor(self.job.planned(self.settings))
+            if fault := self.judge.fault(self.incumbent):  # Unchecked, its faults would be blamed on each candidate.
+                raise MegacError(f"The settings to start from are wrong. {fault} Please report this.")
         # A failure may have been the machine's, and the log's best may have lost its winner's file.
         settled = (t.settings for t in trials if t.verdict != "failed" or str(t.reason).startswith(_FAULTED))
         tried = {*map(search.key, (first, *settled))} - {search.key(best or first)} | {search.key(self.settings)}

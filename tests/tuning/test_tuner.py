@@ -12,6 +12,8 @@ import pytest
 import torch
 
 import megac
+from megac.cli.search import Search
+from megac.cli.shared import Recipe
 from megac.codegen import source
 from megac.compiler import records
 from megac.compiler.job import Job
@@ -143,6 +145,34 @@ def test_a_candidate_that_faulted_the_gpu_is_never_tried_again(loop, monkeypatch
         made.space = {"sms": [None, 2, 3]}
         trials = search(made)
     assert [(trial.settings, trial.verdict) for trial in trials] == [({"sms": 2}, "failed"), ({"sms": 3}, "timed")]
+
+
+def test_a_start_that_faults_the_gpu_ends_the_search_and_no_candidate_is_blamed(loop, monkeypatch):
+    def fault(judge, candidate):
+        raise megac.DeviceError("an illegal address")
+
+    monkeypatch.setattr(FormulaJudge, "fault", fault)
+    monkeypatch.setattr(tuner, "_alive", lambda device: False)
+    with pytest.raises(megac.DeviceError, match="an illegal address"), loop() as made:
+        search(made, {"sms": 2})
+    assert made.study.trials() == []
+    with pytest.raises(megac.DeviceError, match="faulted the GPU") as raised, loop() as made:
+        made.evaluate({"sms": 2})
+    assert raised.type is megac.DeviceError
+
+
+def test_the_command_searches_and_after_a_fault_has_the_rest_of_its_time(loop, model, monkeypatch, capsys):
+    monkeypatch.setattr("megac.compiler.options.parse_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(Recipe, "compiled", lambda _: model)
+    monkeypatch.setattr(tuner, "tuner", lambda _, job, context, report: loop(report))
+    monkeypatch.setattr(tuner, "space_of", lambda *_: {"sms": [2], "held": [4]})
+    monkeypatch.setattr(BuildersInProcess, "breaks", staticmethod(lambda settings: "sms" in settings and 1 / 0))
+    monkeypatch.setattr(tuner, "_alive", lambda device: False)
+    command = Search(Recipe("tiny", None, None, None, None, None), 8, 1, None, 1)
+    left = command.attempt(100)
+    assert 0 < left < 100 and "failed: It faulted the GPU." in capsys.readouterr().err
+    monkeypatch.setattr(BuildersInProcess, "breaks", staticmethod(lambda settings: None))
+    assert command.attempt(left)[""]["settings"] == {"held": 4}
 
 
 def test_a_full_disk_and_a_deleted_winner_lose_nothing(loop, monkeypatch):
