@@ -14,7 +14,9 @@ from megac.measure.client import Client, Json, text_of
 CLIENTS = 64
 
 _KNOWN, _MOST_TOKENS, _PARTS = 48, 16, 10
-_SCHEMA_TOKENS = 200  # A reply of 11 characters may also fill each of its four gaps with 41 of white space.
+# The grammar allows up to 41 characters of white space in each of the four gaps of {"id":1234}. A random model may
+# write all 175 characters one token at a time.
+_SCHEMA_TOKENS = 200
 _MALFORMED = (
     b'{"prompt": [1, 2',
     b'{"prompt": "a", "temperature": -1}',

@@ -16,7 +16,7 @@ _EXIT_SECONDS = 10  # for a process that has had its Ctrl-C, or has answered, to
 
 
 def end_with_parent() -> None:
-    """Also if that is killed."""
+    """Make this process exit as soon as its parent has ended, even if the parent was killed."""
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():
