@@ -101,13 +101,16 @@ class OpCoder:
         block_rows = op.rows // op.blocks if op.blocks > 1 else 0
         if op.experts and op.experts.axis == "rows" and weight.format and weight.format.ordered:
             block_rows = op.expert_shape()[0]  # each expert takes the input in its own activation order
+        shared = block.shared_axis(self.schedule.ring.share, op)
         constants = {
             "COLUMNS": op.columns,
             "PADDING": 0,
             "BLOCK_ROWS": block_rows,
             "BOX": box_strips(weight.shape, weight.column_bytes, weight.format),
             "USUAL_ROWS": median_high(rows),
-            "MOST_ROWS": max(rows),
+            "MOST_ROWS": max(rows) * (self.schedule.batch if shared == "rows" else 1),
+            "SHARED_ROWS": str(shared == "rows").lower(),
+            "SHARED_COLUMNS": str(shared == "columns").lower(),
             "HELD_TILES": held_tiles(self.schedule, op, max(rows), weight),
             "FIRST_ROW": op.starts()[0][1],
             "LAST_ROW": op.starts()[-1][1],
@@ -128,7 +131,7 @@ class OpCoder:
         if op.experts:
             (own_rows, own_columns), padded = op.expert_shape(), padded_columns(weight)
             constants |= {
-                "COLUMNS": op.columns // own_columns * padded,
+                "COLUMNS": padded if shared else op.columns // own_columns * padded,
                 "PADDING": padded - own_columns,
                 "CHOSEN_ROWS": own_rows,
                 "CHOSEN_COLUMNS": padded,
@@ -142,9 +145,8 @@ class OpCoder:
         ]
         functions = {"route_tag": self.writes.before(place, op.experts.route)} if op.experts else {}
         types = {"Weight": weight_type(weight)}
-        return OpCode(
-            "blocks" if block_rows else "product", constants, built, self._tag(place, op.output), types, functions
-        )
+        function = f"shared_{shared}" if shared else "blocks" if block_rows else "product"
+        return OpCode(function, constants, built, self._tag(place, op.output), types, functions)
 
     def _codes(self, op: Product, format: Format, columns: int) -> dict[str, int]:
         """Where the addresses of its coded matrices are, and how long their rows."""

@@ -24,6 +24,7 @@ KNOBS: dict[str, tuple[str, range | None]] = {
     "split_step": ("A split past gets another split for each of this many positions.", range(16, 8193, 16)),
     "splits": ("The most splits of one KV head's past.", range(1, 1025)),
     "bundle": ("The most rows of one sequence that share a read of its past.", range(1, max(block.BATCHES) + 1)),
+    "share": ("Read an expert once for all the rows of a step that choose it.", None),
     "tagged": ("Hand activations over by tags, and not by fences.", None),
     "held": ("Slots of weights that a product takes into registers before its input comes.", range(block.MAX_HELD + 1)),
     "slots": ("The most slots of 16 KB in the ring.", range(1, 33)),

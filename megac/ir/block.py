@@ -5,11 +5,12 @@ A stored schedule may have no byte to spare, so what a given schedule needs must
 """
 
 from megac.ir.expr import totals
-from megac.ir.graph import ITEM_BYTES, DType, Format, Heads
+from megac.ir.graph import ITEM_BYTES, Axis, DType, Format, Heads
 from megac.ir.ops import (
     TILE_COLUMNS,
     Attention,
     Convolution,
+    Op,
     Product,
     Recurrence,
     Recurrent,
@@ -57,12 +58,20 @@ def parts(schedule: Schedule) -> int:
     return 3 if schedule.precision == "exact" else 2
 
 
+def shared_axis(share: bool, op: Op) -> Axis | None:
+    """That of an op's experts, if the step's rows share them.
+
+    With "rows", the routes decide which task computes which element, so each may compute any.
+    """
+    return op.experts.axis if share and isinstance(op, Product) and op.experts else None
+
+
 def chunk_columns(schedule: Schedule, op: Product) -> int:
     """How many columns of a product's input are staged at a time.
 
     One row's norm is quickest whole. So is an input in activation order, since each chunk must read all of that.
     """
-    steps = -(-op.columns // CHUNK_STEP)
+    steps = -(-(op.expert_shape()[1] if schedule.ring.share else op.columns) // CHUNK_STEP)
     if schedule.batch == 1 and any(w.format and w.format.ordered and w.name in op.matrices for w in schedule.weights):
         return -(-steps // -(-op.columns // MAX_CHUNK)) * CHUNK_STEP
     at_once = totals(op.input, op.result) and schedule.batch == 1 and steps * CHUNK_STEP <= MAX_CHUNK

@@ -181,6 +181,7 @@ class Ring:
     held: int = 0  # how many slots' worth a product takes into registers before it waits for its input
     round_dots: int = 128  # dot products that are summed across the warps together
     ahead: int = 0  # takes the place of `in_flight` for weights that the SM has no use for yet, unless it is 0
+    share: bool = False  # an expert that several of the step's rows choose is read once
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from megac.ir import block
+from megac.ir.expr import totals
 from megac.ir.ops import Product
 from megac.ir.schedule import Precision
 from megac.ir.target import Target
@@ -28,6 +29,16 @@ def _queue(target: Target, slots_a_phase: float, balanced: bool, alone: bool) ->
     if target.bulk_copies and slots_a_phase >= 1 and alone:
         return 4, 2
     return 3 if alone and not balanced else 2, 0
+
+
+def _can_share(program: Program) -> bool:
+    """An input is staged for several experts at a time, so none may order it, and it has no totals over them."""
+    weights = {weight.name: weight for weight in program.weights}
+    ops = [op for stage in program.stages for ops in stage.phases for op in ops if isinstance(op, Product)]
+    routed = [(op, weights[op.matrices[0]].format, op.experts.axis) for op in ops if op.experts]
+    return bool(routed) and not any(
+        (format and format.ordered) or (axis == "columns" and totals(op.input, op.result)) for op, format, axis in routed
+    )
 
 
 def with_defaults(knobs: Knobs, program: Program, target: Target, precision: Precision, variant: Variant) -> Knobs:
@@ -60,4 +71,5 @@ def with_defaults(knobs: Knobs, program: Program, target: Target, precision: Pre
         "early_attention": 9 if alone else 0,
         "held": min(held, _most_held(program, target)) if alone else 0,
     }
+    knobs = replace(knobs, share=knobs.share and not alone and _can_share(program))
     return replace(knobs, **{name: value for name, value in rules.items() if getattr(knobs, name) is None})  # type: ignore[arg-type]

@@ -20,6 +20,7 @@ class Knobs:
     boost: bool = True
     held: int | None = None
     packed: bool = False
+    share: bool = True
     # Hand-overs
     tagged: bool = True
     early: int | None = None

@@ -59,7 +59,8 @@ class Placer:
             staged = _staged(op) if isinstance(op, Product) and op.blocks == 1 else ()
             for start, stop in pairwise(self._edges(op, range(sm, sm + count))):
                 self.streamed[sm] += (stop - start) * _cost(op) // extent(op) * isinstance(op, Product | Attention)
-                reads, writes = _regions(op, sm, start, stop)
+                reach = (0, extent(op)) if block.shared_axis(self.knobs.share, op) == "rows" else (start, stop)
+                reads, writes = _regions(op, sm, *reach)
                 if isinstance(op, Attention) and op.partials:
                     reads += _partials(self.split_kvs[op.partials], start, stop)
                 tasks.append(Task(sm, number, start, stop, _merge((*staged, *reads)) * (start < stop), writes))

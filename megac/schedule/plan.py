@@ -53,12 +53,13 @@ def plan(
     stages = add_waits(stages, tagged, sizes.keys() - tagged - stamped, knobs)
     chunk = knobs.chunk or memory.least_chunk(stages, block.CHUNK_STEP * max(1, 4 // variant.batch))
     slots = knobs.slots or target.shared_bytes // block.SLOT_BYTES
+    ring = Ring(slots, knobs.in_flight or 1, chunk, knobs.boost, knobs.held or 0)
     schedule = Schedule(
         target=target,
         sms=sms,
         precision=precision,
         max_context=max_context,
-        ring=Ring(slots, knobs.in_flight or 1, chunk, knobs.boost, knobs.held or 0, ahead=knobs.ahead or 0),
+        ring=replace(ring, ahead=knobs.ahead or 0, share=knobs.share),
         arena=memory.plan_arena(stages, sizes, tagged, stamped, variant.batch),
         weights=memory.packed(program.weights, stages) if knobs.packed else program.weights,
         tables=program.tables,

@@ -4,7 +4,8 @@ A phase has one counter. An op waits for the earlier phases that it conflicts wi
 already know them to be done. The KV cache needs no wait of its own: the hand-over of the picks is
 fenced, joins all SMs, and lies between an append and the next step's read or rewrite. Nor does the recurrent
 state, of which each word is one task's alone. The ring's producer knows
-nothing of its SM's waits, so a product with experts leads with a wait of its own for their route.
+nothing of its SM's waits, so a product with experts leads with a wait of its own for their route,
+unless the rows share their experts: then the consumers read it.
 A split-KV op's partials need none either: their stamps say when they are there. While idle it skips its waits unless
 it signals, so its SM learns nothing from them.
 """
@@ -36,7 +37,7 @@ def counter_name(place: int) -> str:
 def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str], knobs: Knobs) -> tuple[Stage, ...]:
     """Give the tasks their waits. With no tagged buffer at all, every wait is fenced."""
     phases = [phase for stage in stages for phase in stage.phases]
-    leads = _leads(stages, phases, plain)
+    leads = _leads(stages, phases, plain) if not knobs.share else defaultdict(dict)
     released: dict[int, bool] = {}  # the phases that signal, and whether with release
     while True:
         waits, before = _derive(stages, phases, tagged, plain, released), dict(released)

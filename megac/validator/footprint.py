@@ -7,6 +7,7 @@ from math import prod
 
 import numpy as np
 
+from megac.ir import block
 from megac.ir.expr import Load, loads, lookups, totals
 from megac.ir.index import IDENTITY, Ints
 from megac.ir.ops import (
@@ -21,6 +22,7 @@ from megac.ir.ops import (
     Route,
     Sample,
     SplitKV,
+    extent,
     formulas,
     operands,
     unhandled,
@@ -131,10 +133,12 @@ def declared(schedule: Schedule) -> Iterator[Problem]:
     for place, phase in enumerate(schedule.phases()):
         footprints = [_Footprint(op, schedule) for op in phase.ops]
         for task in phase.tasks:
-            footprint = footprints[task.op]
+            footprint, op = footprints[task.op], phase.ops[task.op]
+            any_rows = block.shared_axis(schedule.ring.share, op) == "rows"
+            reach = replace(task, start=0, stop=extent(op)) if any_rows else task
             for verb, said, real in (
-                ("reads", task.reads, footprint.reads(task)),
-                ("writes", task.writes, footprint.writes(task)),
+                ("reads", task.reads, footprint.reads(reach)),
+                ("writes", task.writes, footprint.writes(reach)),
             ):
                 if differing := set(_joined(list(said))) ^ set(_joined(real)):
                     name, region = task_name(place, phase, task), min(differing, key=region_name)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from megac.ir import block
 from megac.ir.index import Mask
-from megac.ir.ops import Attention, Experts, SplitKV, cache_layer
-from megac.ir.schedule import Buffer, Region, Schedule, Wait
+from megac.ir.ops import Attention, Experts, Product, SplitKV, cache_layer
+from megac.ir.schedule import Buffer, Phase, Region, Schedule, Wait
 from megac.validator.clocks import Clocks, Times
 from megac.validator.runs import Run, Runs
 from megac.validator.verdict import Problem, region_name
@@ -30,6 +31,7 @@ class _History:
     def start(self, sms: int) -> None:
         pieces = len(self.ever_read)
         self.writer, self.written = np.zeros(pieces, np.int64), np.zeros(pieces, np.int32)
+        self.sharers: dict[int, list[int]] = {}  # by the time of a write: the SMs of which any one may have made it
         self.read = np.zeros((sms, pieces), np.int32)
         self.seen = np.zeros(pieces, np.int32)  # the last read that takes place whatever the step's rows are
 
@@ -47,7 +49,10 @@ class _History:
         return self.runs.at(int(self.written[piece])).name(int(self.writer[piece]))
 
     def unordered_after_write(self, mask: Mask, clock: Times) -> Iterator[tuple[int, int]]:
-        return _first(mask & (clock[:, self.writer] < self.written))
+        known = clock[:, self.writer]
+        for time, sharers in self.sharers.items():
+            known[:, (self.written == time) & np.isin(self.writer, sharers)] = clock[:, sharers].min(1, keepdims=True)
+        return _first(mask & (known < self.written))
 
     def check_reads(self, run: Run, mask: Mask, clock: Times, splitting: list[int]) -> Iterator[Problem]:
         """The SMs in `splitting` run a split-KV op. It reads only for rows with a long past, so it may see no write."""
@@ -68,16 +73,22 @@ class _History:
             text = "The producer of {} may read {region} before it sees the write by {}."
             yield self.problem("route-lead", text, piece, run.name(sm), self.last_writer(piece))
 
-    def check_writes(self, run: Run, mask: Mask, clock: Times, progress: Times) -> Iterator[Problem]:
-        pieces, owner = np.asarray(mask.any(0)), mask.argmax(0)
-        for _, piece in _first(mask & (mask.sum(0) > 1)):
+    def check_writes(
+        self, run: Run, mask: Mask, clock: Times, progress: Times, sharers: list[int]
+    ) -> Iterator[Problem]:
+        """The `sharers` run one op, and the routes divide its words among them."""
+        pieces, owner, rivals = np.asarray(mask.any(0)), mask.argmax(0), np.delete(mask, sharers[1:], 0).sum(0)
+        for _, piece in _first(mask & (rivals > 1)):
             both = (run.name(int(sm)) for sm in np.flatnonzero(mask[:, piece])[:2])
             yield self.problem("write-after-write", "{} and {} both write {region}.", piece, *both)
         for sm, piece in self.unordered_after_write(mask, clock):
             text = "{} may write {region} before the write by {} has landed."
             yield self.problem("write-after-write", text, piece, run.name(sm), self.last_writer(piece))
-        unfinished = (self.read > progress[owner].T) & pieces
-        unfinished[owner, np.arange(len(owner))] = False  # a task's own read is the in-place rule's matter
+        known, shared = progress[owner], np.isin(owner, sharers)
+        if sharers:
+            known[shared] = progress[sharers].min(0)
+        unfinished = (self.read > known.T) & pieces
+        unfinished[owner, np.arange(len(owner))] &= shared  # a task's own read is the in-place rule's matter
         for sm, piece in _first(unfinished):
             reader = self.runs.at(int(self.read[sm, piece])).name(sm)
             text = "{} may overwrite {region} before {} has read it."
@@ -95,14 +106,25 @@ class _History:
             text = "The phase of {} rewrites {region}, but no task need see the write by {} land, so its tag can wrap."
             yield self.problem("tag-wrap", text, piece, run.name(sm), self.last_writer(piece))
 
-    def record_writes(self, run: Run, mask: Mask) -> None:
+    def record_writes(self, run: Run, mask: Mask, sharers: list[int]) -> None:
         pieces = mask.any(0)
         self.writer[pieces], self.written[pieces] = mask.argmax(0)[pieces], run.time
+        self.sharers = {time: sms for time, sms in self.sharers.items() if time in self.written}
+        self.sharers |= {run.time: sharers} if sharers else {}
 
 
 def _first(mask: Mask) -> Iterator[tuple[int, int]]:
     if mask.any():
         yield divmod(int(mask.argmax()), mask.shape[1])
+
+
+def _sharers(schedule: Schedule, phase: Phase) -> dict[str, list[int]]:
+    """By buffer: the SMs of an op among which the routes divide its words."""
+    return {
+        op.output: [task.sm for task in phase.tasks if task.op == number]
+        for number, op in enumerate(phase.ops)
+        if isinstance(op, Product) and block.shared_axis(schedule.ring.share, op) == "rows"
+    }
 
 
 def races(schedule: Schedule) -> Iterator[Problem]:
@@ -114,7 +136,7 @@ def races(schedule: Schedule) -> Iterator[Problem]:
     routed: list[dict[tuple[Experts, tuple[Wait, ...]], int]] = [{} for _ in phases]  # with an SM that has them
     for place, phase in enumerate(phases):
         for task in phase.tasks:
-            if experts := getattr(phase.ops[task.op], "experts", None):
+            if not schedule.ring.share and (experts := getattr(phase.ops[task.op], "experts", None)):
                 routed[place].setdefault((experts, task.lead), task.sm)
             for region in task.reads:
                 reads[place][region.buffer].append((task.sm, region))
@@ -147,6 +169,7 @@ def races(schedule: Schedule) -> Iterator[Problem]:
         for sides in zip(reads, writes, strict=True)
     ]
     splitting = [[task.sm for task in phase.tasks if isinstance(phase.ops[task.op], SplitKV)] for phase in phases]
+    sharers = [_sharers(schedule, phase) for phase in phases]
     clocks, step_length = Clocks(schedule, runs), sum(run.step == 0 for run in runs.all)
     owners = {op.cache: op for _, op in schedule.ops() if isinstance(op, Attention)}
     # Each step's last run of each phase on each layer of a cache. Several passes may share a layer.
@@ -177,8 +200,9 @@ def races(schedule: Schedule) -> Iterator[Problem]:
             yield from history.check_reads(run, mask, clock, splitting[run.place])
         for history, mask in write_masks:
             clock = clocks.progress if history.tagged else clocks.visible
-            yield from history.check_writes(run, mask, clock, clocks.progress)
-            history.record_writes(run, mask)
+            sharing = sharers[run.place].get(history.name, [])
+            yield from history.check_writes(run, mask, clock, clocks.progress, sharing)
+            history.record_writes(run, mask, sharing)
         clocks.finish(run)
     yield from clocks.overtaking()
 

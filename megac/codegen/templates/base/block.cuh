@@ -23,7 +23,10 @@ struct Shared {
   u32 steps_done, steps_issued;  // by the consumers and by the producer; FINISHED once they take no more
   volatile u32 cancelled;  // as the first SM's producer has heard from the host
   volatile int urgent_turn;  // of the product whose weights hold the consumers up. It steers only how much is in flight.
-  int routes[BATCH * CHOSEN + 1];  // the producer's own: each row's experts
+  // Each row's experts, which are the producer's own. If the rows share them, the consumers make a list and end it with its length.
+  u32 listed[1 + SHARING];  // the route that the list is of: the count of writes to its buffer, and that buffer
+  u16 routes[greater(BATCH * CHOSEN + SHARING, 1)];
+  u8 ranks[greater(SHARING * BATCH * CHOSEN, 1)];  // where in the list each row's experts are
 
   DEVICE u32* scales(int slot, int unit) { return (u32*)(staging + STAGING_BYTES + slot * SCALE_BYTES + unit * SCALE_BYTES / 2); }
 };
@@ -68,6 +71,11 @@ struct Role {
   // Which of the launch's new tokens a row chooses, if it does. When speculating, every live row does.
   DEVICE int choice(int k) const { return SPECULATES ? row(k).position - launch.sequences[0].start : step - launch.given_steps; }
   DEVICE bool chooses(int k) const { return SPECULATES ? row(k).count : step >= launch.given_steps && ends_run(k); }
+
+  template <class Op> DEVICE bool has_list() const {
+    return load_flag(shared.listed) == Op::route_tag(*this) && load_flag(&shared.listed[SHARING]) == Op::route(At{0, 0});
+  }
+  DEVICE int listed_experts() const { return shared.routes[BATCH * CHOSEN]; }
 
   // These are for a speculating kernel. Its steps are numbered by the clock, with the program in the two low bits.
   DEVICE Control& control() const { return *(Control*)((u8*)&shared + CONTROL_OFFSET); }

@@ -17,7 +17,7 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
     shared.rows[thread].token = token < VOCABULARY ? token : 0;
   }
   if (thread == 0) shared.steps_done = 0, shared.cancelled = 0;
-  if (thread == 0 && BATCH > 1) shared.steps_issued = 0;
+  if (thread == 0 && BATCH > 1) shared.steps_issued = 0, shared.listed[0] = 0;
   sync_block();
 
   if (warp_index() < WARPS) {

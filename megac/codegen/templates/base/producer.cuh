@@ -13,11 +13,19 @@ template <class Op> struct Tiling {
   static constexpr int ROUND_ROWS = ROUND_DOTS / Op::MATRICES;
   static constexpr int CHUNKS = divide_up(Op::COLUMNS, Op::CHUNK);
 
+  static constexpr bool OWN_EXPERTS = Op::CHOSEN > 0 && !SHARING;
+
+  // Of a round, if the task has this many rows from there on.
+  static DEVICE int tiles(int rows) { return divide_up(lesser(rows, ROUND_ROWS), TILE_ROWS); }
+
   // The step's rows share a tile, unless each has experts of its own. Dead rows come last.
   static DEVICE bool has_tiles(const Role& role, int batch_row) {
-    return batch_row == 0 || (Op::CHOSEN > 0 && batch_row < BATCH && role.row(batch_row).count);
+    return batch_row == 0 || (OWN_EXPERTS && batch_row < BATCH && role.row(batch_row).count);
   }
 };
+
+// A task takes the same share of all the listed experts' rows as it has of one batch row's.
+template <class Op> DEVICE int listed_row(int row, int listed) { return row / Tiling<Op>::UNIT * listed / Op::CHOSEN * Tiling<Op>::UNIT; }
 
 // A quantised product's scales. One copy brings a unit's for RUN strips: with experts a box's, else a slot's.
 template <class Op> struct Scaling {
@@ -128,22 +136,28 @@ struct Producer : Role {
     }
   }
 
-  // From a row and a column of the chosen experts, one after another, to those of the matrix that holds all of them.
-  template <class Op> DEVICE void find_expert(int batch_row, int& y, int& x) const {
+  // The consumers' waits are all bounded, so this one is too.
+  template <class Op> DEVICE int await_list() {
+    while (!ended && !all_copiers(has_list<Op>())) pause(), ended = finished();
+    return ended ? 0 : listed_experts();
+  }
+
+  // From a row and a column of the experts from routes[chosen] on, one after another, to those of the matrix that holds all of them.
+  template <class Op> DEVICE void find_expert(int chosen, int& y, int& x) const {
     if constexpr (Op::CHOSEN > 0) {
-      const int expert = shared.routes[batch_row * CHOSEN + y / Op::CHOSEN_ROWS + x / Op::CHOSEN_COLUMNS];
+      const int expert = shared.routes[chosen + y / Op::CHOSEN_ROWS + x / Op::CHOSEN_COLUMNS];
       y = expert * Op::EXPERT_ROWS + y % Op::CHOSEN_ROWS, x %= Op::CHOSEN_COLUMNS;
     }
   }
 
   // A unit's lossless records lie one after another. So one copy takes a slot's, unless an expert ends among them.
-  template <class Op> DEVICE void copy_records(int unit, int first_row, int batch_row, int row, int column) {
+  template <class Op> DEVICE void copy_records(int unit, int first_row, int chosen, int row, int column) {
     const u8* records = (const u8*)shared.addresses[(unit ? Op::LAST_RECORDS : Op::FIRST_RECORDS) + layer];
     u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES;
     int left = unit_bytes<Op>(column);
     do {
       int y = row, x = column;
-      find_expert<Op>(batch_row, y, x);
+      find_expert<Op>(chosen, y, x);
       const u32 first = (u32)x / RECORD_COLUMNS, bytes = Op::CHOSEN ? lesser(left, (Op::ROW_RECORDS - first) * RECORD_BYTES) : left;
       const u64 record = (u64)((u32)(first_row + y) / UNIT_ROWS) * Op::ROW_RECORDS + first;
       copy_run(to, records + record * RECORD_BYTES, bytes, &shared.full[cursor.slot], policy);
@@ -152,15 +166,15 @@ struct Producer : Role {
   }
 
   // A matrix of whole strips has a 3D map, which copies BOX strips at once. Any other has a 2D map.
-  template <class Op> DEVICE void copy_unit(int unit, const typename Tiling<Op>::Matrix& matrix, int first_row, int batch_row, int row, int column) {
+  template <class Op> DEVICE void copy_unit(int unit, const typename Tiling<Op>::Matrix& matrix, int first_row, int chosen, int row, int column) {
     typedef Tiling<Op> Cut;
     constexpr int STRIP = Cut::STRIP;
     u64* full = &shared.full[cursor.slot];
-    if constexpr (Op::Weight::LOSSLESS) copy_records<Op>(unit, first_row, batch_row, row, column);
+    if constexpr (Op::Weight::LOSSLESS) copy_records<Op>(unit, first_row, chosen, row, column);
     else for (int strip = 0; strip < strips<Op>(column); strip += Op::BOX) {
       u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES + strip * UNIT_ROWS * STRIP_BYTES;
       int y = row, x = column + strip * STRIP;
-      find_expert<Op>(batch_row, y, x);
+      find_expert<Op>(chosen, y, x);
       if constexpr (Cut::CODED) copy_scales<Op>(unit, strip, first_row + y, x, column);
       y = (first_row + y) / Cut::DEPTH;
       if (unit ? Op::LAST_PACKED : Op::FIRST_PACKED)
@@ -204,23 +218,27 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   // and an SM that reads ahead gets less than those that everyone is waiting for.
   const int rows = lesser(greater(stop - start, Op::USUAL_ROWS), (1 + BOOST) * Op::USUAL_ROWS);
   const int budget = 2u * WARPS * IN_FLIGHT * rows / Op::USUAL_ROWS, budget_ahead = 2u * WARPS * AHEAD * rows / Op::USUAL_ROWS;
-  if constexpr (Op::CHOSEN > 0) p.read_routes<Op>();
+  int listed = 0;
+  if constexpr (Cut::OWN_EXPERTS) p.read_routes<Op>();
+  else if constexpr (Op::CHOSEN > 0) listed = p.await_list<Op>();
+  if constexpr (Op::SHARED_ROWS) start = listed_row<Op>(start, listed), stop = listed_row<Op>(stop, listed);
   for (int round = start; round < stop; round += Cut::ROUND_ROWS) {
     const int end = lesser(stop, round + Cut::ROUND_ROWS);
 #pragma unroll 1
     for (int chunk = 0; chunk < Op::COLUMNS; chunk += Op::CHUNK) {
 #pragma unroll 1
-      for (int row = round; row < end; row += Cut::TILE_ROWS) {
-        const int second_row = Op::MATRICES == 2 ? row : row + Cut::UNIT, units = second_row < end ? 2 : 1;
+      for (int k = 0; Op::SHARED_COLUMNS ? k < listed : Cut::has_tiles(p, k); k++) {
+        const int chosen = Op::SHARED_COLUMNS ? k : k * CHOSEN;
 #pragma unroll 1
-        for (int batch_row = 0; Cut::has_tiles(p, batch_row); batch_row++) {
+        for (int row = round; row < end; row += Cut::TILE_ROWS) {
+          const int second_row = Op::MATRICES == 2 ? row : row + Cut::UNIT, units = second_row < end ? 2 : 1;
 #pragma unroll 1
           for (int column = chunk; column < lesser(Op::COLUMNS, chunk + Op::CHUNK); column += Cut::SLOT_COLUMNS) {
             const int strips = units * lesser(WARPS, divide_up(Op::COLUMNS - column, Cut::STRIP));
             if (!p.claim_slot((p.is_ahead() ? budget_ahead : budget) - strips)) return;
             begin_copies(&p.shared.full[p.cursor.slot], units * p.unit_bytes<Op>(column));
-            p.copy_unit<Op>(0, first, Op::FIRST_ROW, batch_row, row, column);
-            if (units == 2) p.copy_unit<Op>(1, second, Op::LAST_ROW, batch_row, second_row, column);
+            p.copy_unit<Op>(0, first, Op::FIRST_ROW, chosen, row, column);
+            if (units == 2) p.copy_unit<Op>(1, second, Op::LAST_ROW, chosen, second_row, column);
             p.leave_slot(strips);
           }
         }

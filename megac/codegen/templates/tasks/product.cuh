@@ -18,8 +18,19 @@ template <class Op> struct Finisher {
 #pragma unroll
     for (int n = 0; n < N; n++) {
       const int k = n * TEAM + c.member();
-      if (k < lesser(stop - round, ROWS)) action(results[n], At{c.own_row(), round + k}, k);
+      const int i = element(round + k);
+      if (k < lesser(stop - round, ROWS) && (!Op::SHARED_ROWS || i >= 0)) action(results[n], At{c.own_row(), i}, k);
     }
+  }
+  // The result that a matrix row gives this team. A listed expert's gives none, or -1, unless the team's batch row chose it.
+  DEVICE int element(int row) const {
+    if constexpr (Op::SHARED_ROWS) {
+      int found = -1;
+#pragma unroll
+      for (int place = 0; place < Op::CHOSEN; place++)
+        if (c.shared.ranks[c.own_row() * CHOSEN + place] == row / Op::CHOSEN_ROWS) found = place * Op::CHOSEN_ROWS + row % Op::CHOSEN_ROWS;
+      return found;
+    } else return row;
   }
   DEVICE void prefetch(int round) { each(round, [&](auto& result, At at, int) { result.prefetch(c, at); }); }
   DEVICE void fetch(int round) { each(round, [&](auto& result, At at, int) { result.fetch(c, at); }); }
@@ -45,7 +56,7 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
   typedef Tiling<Op> Cut;
   constexpr bool ONE_ROUND = Op::MOST_ROWS <= Cut::ROUND_ROWS, ALL_HELD = Op::MOST_ROWS <= Op::HELD_TILES * Cut::TILE_ROWS;
   Finisher<Op> finisher(c, stop);
-  const auto tiles = [&](int round) { return divide_up(lesser(stop - round, Cut::ROUND_ROWS), Cut::TILE_ROWS); };
+  const auto tiles = [&](int round) { return Cut::tiles(stop - round); };
   const auto is_last = [&](int round) { return ONE_ROUND || round + Cut::ROUND_ROWS >= stop; };
   HeldTiles<Op> held;
   const auto wait_and_fetch = [&] { held.take(c, stop - start), Op::wait(c), finisher.fetch(start); };
@@ -82,10 +93,12 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
           if (round == start && chunk == 0) c.mark(FED), c.set_urgent(true);
         }
 #pragma unroll 1
-        for (int tile = round == start ? Op::HELD_TILES : 0; tile < tiles(round); tile++) {
-          if (EARLY_TILES && chunk == LAST_CHUNK) signal_before(round, tile);
+        for (int batch_row = 0; Cut::has_tiles(c, batch_row); batch_row++) {
 #pragma unroll 1
-          for (int batch_row = 0; Cut::has_tiles(c, batch_row); batch_row++) multiply_tile<Op>(c, chunk, scales, stop - round, tile, batch_row);
+          for (int tile = round == start ? Op::HELD_TILES : 0; tile < tiles(round); tile++) {
+            if (EARLY_TILES && chunk == LAST_CHUNK) signal_before(round, tile);
+            multiply_tile<Op>(c, chunk, scales, stop - round, tile, 1 << batch_row);
+          }
         }
       }
       finisher.settle(round);

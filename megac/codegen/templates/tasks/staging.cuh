@@ -21,6 +21,7 @@ template <class Op> struct Stager {
   typename Op::Input input[BATCH * N];
   u32 places[T::ORDERED ? N : 1][4];  // of its columns among the codes', in activation order
   ExpertNumber<Op> experts[BY_EXPERT ? BATCH * N : 1];
+  int chosen[BATCH];  // if the rows share experts' columns: for which of its own each row is staged
 
   DEVICE Stager(Consumer& c) : c(c) {}
 
@@ -42,10 +43,12 @@ template <class Op> struct Stager {
     return (Op::BLOCK_ROWS && !Op::CHOSEN ? c.block * Op::COLUMNS : 0) + (inside(n) ? place : Op::COLUMNS - 4);
   }
 
+  DEVICE int element(int row, int n) const { return column(n) + (Op::SHARED_COLUMNS ? chosen[row] * (Op::COLUMNS - Op::PADDING) : 0); }
+
   // `ready` runs between the loads that need no wait and those that do.
   template <class Ready> DEVICE void fetch(int first_column, Ready ready) {
     chunk = first_column;
-    const auto place = [&](int k) { return At{k / N, column(k % N)}; };
+    const auto place = [&](int k) { return At{k / N, element(k / N, k % N)}; };
 #pragma unroll
     for (int k = 0; k < BATCH * N; k++) input[k].prefetch(c, place(k));
     if constexpr (T::ORDERED && !BY_EXPERT) {
@@ -119,7 +122,7 @@ template <class Op> struct Stager {
 #pragma unroll
         for (int j = 0; j < 4; j++) {
           if constexpr (T::ORDERED) x[n][j] = inside(n) ? from_bits(in_order[row * N + n].word[j]) : 0;
-          else x[n][j] = inside(n) ? input[row * N + n].value(column(n), j, known.of, nullptr) : 0;
+          else x[n][j] = inside(n) ? input[row * N + n].value(element(row, n), j, known.of, nullptr) : 0;
           largest = fmaxf(largest, fabsf(x[n][j]));
         }
       }

@@ -114,15 +114,15 @@ template <class Op> struct Strip<Op, 4> {
   }
 };
 
-// Adds the warp's share of a tile to the round's dot products. A tile of experts counts for the batch row that chose them alone.
-template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[Strip<Op>::SUMS][4], const float (&scales)[2], int chunk, int tile, int chooser) {
+// Adds the warp's share of a tile to the round's dot products. A tile of experts counts only for its `choosers`, a bit for each batch row.
+template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[Strip<Op>::SUMS][4], const float (&scales)[2], int chunk, int tile, u32 choosers) {
   const int quarter = c.lane % 4;
 #pragma unroll
   for (int plane = 0; plane < Strip<Op>::PLANES; plane++) {
     const auto add = [&](bool holds, int batch_row, float dot) {
-      if (!holds || (Op::CHOSEN > 0 && batch_row != chooser)) return;
+      if (!holds || (BATCH > 1 && Op::CHOSEN > 0 && !Op::SHARED_ROWS && !(choosers >> batch_row & 1))) return;
       float& share = c.shared.dots[c.warp][batch_row][2 * tile * Tiling<Op>::UNIT + plane * UNIT_ROWS + c.lane / 4];
-      share = chunk ? share + dot : dot;
+      share = chunk || Op::SHARED_COLUMNS ? share + dot : dot;
     };
     if constexpr (Stager<Op>::SPLIT) {
       // Quarter q holds the products with columns 2q and 2q + 1.
@@ -137,7 +137,7 @@ template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[
 }
 
 // Takes one tile's slots of one chunk from the ring. The task has `rows` rows from this round on.
-template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const float (&scales)[2], int rows, int tile, int chooser) {
+template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const float (&scales)[2], int rows, int tile, u32 choosers) {
   typedef Tiling<Op> Cut;
   float sums[Strip<Op>::SUMS][4] = {};
   const int columns = lesser(Op::CHUNK, Op::COLUMNS - chunk);
@@ -149,7 +149,7 @@ template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const floa
     if (Op::COLUMNS % Cut::SLOT_COLUMNS == 0 || own < columns) strip.load(c, c.cursor.slot, rows - tile * Cut::TILE_ROWS), strip.multiply(c, own, sums);
     c.free_slot();
   }
-  add_dots<Op>(c, sums, scales, chunk, tile, chooser);
+  add_dots<Op>(c, sums, scales, chunk, tile, choosers);
 }
 
 // A task's first tiles, taken from the ring before the wait for the input. Once that comes, little is left to do.
