@@ -121,6 +121,7 @@ def render(certified: Certified | CertifiedSpeculation, timeline: bool = False) 
         "MOST_DRAFTS": MOST_DRAFTS,
         "CONTROL_OFFSET": speculation.control_offset if speculation else 0,
         "CONTROL_BYTES": CONTROL_BYTES,
+        "PATIENCE_NS": PATIENCE_SECONDS * 10**9,
     }
     return fill(
         "kernel.cu.j2",
@@ -180,7 +181,6 @@ class _Kernel:
             "STAGING_BYTES": block.staging_bytes(schedule),
             "SCALE_BYTES": block.scale_bytes(schedule),
             "SHARED_BYTES": block.shared_bytes(schedule),
-            "PATIENCE_NS": PATIENCE_SECONDS * 10**9,
             "MASK_PATIENCE_NS": _MASK_PATIENCE_NS,
         }
         return {"constants": constants, "ops": self.structs, "queues": self.queues, "stages": stages}

@@ -21,8 +21,8 @@ from megac.ir.ops import (
 )
 from megac.ir.schedule import Schedule, Weight
 
-WARPS = 8  # that compute; one more streams the weights
-THREADS = 32 * (WARPS + 1)
+WARPS = 8  # that compute; one more streams the weights, and another keeps the time
+THREADS = 32 * (WARPS + 2)
 UNIT_ROWS = 8  # rows of a matrix in one copy; a ring slot holds two such units
 STRIP_BYTES = 128  # the part of a row that one warp multiplies at a time
 SLOT_BYTES = 2 * UNIT_ROWS * WARPS * STRIP_BYTES

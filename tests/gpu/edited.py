@@ -38,8 +38,9 @@ def with_delays(kernel):
 
 
 def with_unbounded_waits(kernel):
-    opening = "u32 detail, All all, Done done, Retry retry) {"
-    return replace_once(kernel, opening, opening + " while (!all(done())) retry(); return;")
+    opening = "u32 detail, All all, Poll poll) {"
+    kernel = replace_once(kernel, opening, opening + " while (!all(poll())) pause(); return true;")
+    return replace_once(kernel, "shared.watch.keep(launch.halt);", ";")
 
 
 def executor(lowered, edit=None, certified=None):

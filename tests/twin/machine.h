@@ -197,8 +197,10 @@ inline void run(Machine& m, int blocks, int threads) {
       if (fiber.wake_at <= m.now) resume(fiber), running -= fiber.exited;
     }
     if (m.now % 4096 == 0 && m.events.empty()) {
-      const auto stuck = [](const Sm& s) { return std::all_of(s.fibers.begin(), s.fibers.end(), [](auto& f) { return f.wake_at == NEVER; }); };
-      if (running && std::all_of(m.sms.begin(), m.sms.end(), stuck)) strcpy(m.fault, "every thread is stuck at a barrier");
+      const auto idle = [](const Fiber& f) { return f.wake_at == NEVER || f.sleeps_on == machine; };  // the latter only keeps the time
+      const auto stuck = [&](const Sm& s) { return std::all_of(s.fibers.begin(), s.fibers.end(), idle); };
+      const auto at_barrier = [](const Sm& s) { return std::any_of(s.fibers.begin(), s.fibers.end(), [](auto& f) { return f.wake_at == NEVER && !f.exited; }); };
+      if (std::any_of(m.sms.begin(), m.sms.end(), at_barrier) && std::all_of(m.sms.begin(), m.sms.end(), stuck)) strcpy(m.fault, "every thread is stuck at a barrier");
     }
   }
   for (Sm& on : m.sms) land_all(on);

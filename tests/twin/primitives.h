@@ -147,6 +147,7 @@ inline u64 evict_normal_policy() { return 0; }
 inline void fence_copies() {}
 inline void fence_shared_copies() {}
 inline void pause() {}
+inline void rest() { twin::sleep_on(twin::machine, twin::machine->now + 200); }
 inline void acquire_map(const TensorMap* map) { twin::check_global(map, sizeof *map, 64); }
 inline void copy_box(void* to, const TensorMap* map, int x, int y, int z, u64* barrier, u64) { twin::copy(to, map, x, y, z, barrier); }
 inline void copy_strip(void* to, const TensorMap* map, int row, int column, u64* barrier, u64) { twin::copy(to, map, column, row, 0, barrier); }

@@ -3,7 +3,6 @@
 constexpr int CONSUMERS = 32 * WARPS;
 constexpr int TEAM = CONSUMERS / BATCH;  // threads for each row of the step, where the rows part ways
 constexpr int UNIT_BYTES = SLOT_BYTES / 2;  // laid out as [strip][row][16-byte piece ^ row]
-constexpr u64 RUNNING = 0;
 constexpr u32 FINISHED = ~0u;
 
 struct At { int row, i; };  // a row of the step, and an element
@@ -17,7 +16,7 @@ struct Shared {
   u64 full[SLOTS], empty[SLOTS], addresses[ADDRESSES];
   alignas(16) float totals[TOTALS][BATCH][WARPS];
   float dots[WARPS][BATCH][ROUND_DOTS + 4 * (BATCH > 1)];  // padded, so that no two rows meet in a bank
-  u32 best[2][WARPS];
+  Watch watch;
   Row rows[BATCH];  // of the consumers' step
   u32 ended[BATCH];  // for each sequence
   u32 steps_done, steps_issued;  // by the consumers and by the producer; FINISHED once they take no more
@@ -28,6 +27,7 @@ struct Shared {
   u16 routes[greater(BATCH * CHOSEN + SHARING, 1)];
   u8 ranks[greater(SHARING * BATCH * CHOSEN, 1)];  // where in the list each row's experts are
 
+  DEVICE u32* best(int word) { return (u32*)dots + word * WARPS; }  // each warp's pick, while no product runs
   DEVICE u32* scales(int slot, int unit) { return (u32*)(staging + STAGING_BYTES + slot * SCALE_BYTES + unit * SCALE_BYTES / 2); }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the schedule counted too little shared memory");
@@ -41,13 +41,11 @@ struct Cursor {
   DEVICE Cursor ahead(int slots) const { return slot + slots < SLOTS ? Cursor{slot + slots, lap} : Cursor{slot + slots - SLOTS, lap ^ 1}; }
 };
 
-// Where a thread is in the program. Once it gives up a wait it skips all later waits for other SMs, so
-// it reaches the end of the step, and the block exits there. It keeps to the ring unless that failed too.
+// Where a thread is in the program.
 struct Role {
   Shared& shared;
   const Launch& launch;
   int step = 0, layer = 0, turn = 0;  // the turn is the phase's place in the unrolled step
-  bool gave_up = false, ring_failed = false;
   Cursor cursor;
   u32 idle = 0;  // for the timeline
 
@@ -77,9 +75,8 @@ struct Role {
   }
   DEVICE int listed_experts() const { return shared.routes[BATCH * CHOSEN]; }
 
-  // These are for a speculating kernel. Its steps are numbered by the clock, with the program in the two low bits.
+  // This is for a speculating kernel.
   DEVICE Control& control() const { return *(Control*)((u8*)&shared + CONTROL_OFFSET); }
-  DEVICE int step_number() const { return SPECULATES ? 4 * control().clock + PROGRAM : step; }
 
   DEVICE void record(Moment moment, u32 value) const {
     store_relaxed(launch.timeline + (((u64)step * TURNS + turn) * SMS + block_index()) * MOMENTS + moment, value);
@@ -90,25 +87,18 @@ struct Role {
     if constexpr (TIMELINE) idle += nanoseconds() - start;
   }
 
+  DEVICE Watch& watch() const { return SPECULATES ? control().watch : shared.watch; }
+  DEVICE bool ring_failed() const { return load_flag(&watch().patience) == NONE; }
+
   // The one loop in which any thread waits for another SM or for a copy. `all` joins the votes of the lanes that
-  // wait together. A small task's time goes by its instructions, so what is already done costs only its test.
-  template <class All, class Done, class Retry> DEVICE void bounded(Awaited awaited, u32 detail, All all, Done done, Retry retry) {
-    constexpr u32 POLLS_A_CHECK = 64, LONGEST_GAP = 50000000;  // a longer gap means that the GPU was taken away
-    if (!RARELY(!all(done()))) return;
-    bool& skip = awaited == COPY ? ring_failed : gave_up;
-    for (u32 polls = 0, waited = 0, last = 0; !skip;) {
-      retry();
-      const bool own = done();
-      if (all(own)) return;
-      if (++polls % POLLS_A_CHECK) continue;
-      const u32 now = nanoseconds(), gap = polls == POLLS_A_CHECK ? 0 : now - last;
-      waited += gap < LONGEST_GAP ? gap : LONGEST_GAP;
-      last = now;
-      skip = !all(waited <= PATIENCE_NS && (awaited == COPY || load_relaxed(launch.halt) == RUNNING));
-      static_assert(PATIENCE_NS + LONGEST_GAP < 1u << 31, "`zero` would not be 0");
-      const u32 zero = waited >> 31;  // keeps this word from being computed ahead, for every wait
-      const u64 place = (u64)(step_number() + 1 + zero) << 40 | (u64)(turn + zero) << 24 | (block_index() + zero) << 14 | awaited << 12;
-      if (skip && !own) raise_to(launch.halt, ~(place | detail));
+  // wait together. False if the block has given up.
+  template <class All, class Poll> DEVICE bool bounded(Party party, Awaited awaited, u32 detail, All all, Poll poll) {
+#pragma unroll 1
+    for (;; awaited == COPY || awaited == ROUTE ? pause() : void()) {
+      const bool done = poll();
+      if (all(done)) return true;
+      if (!done) watch().places[party] = Watch::place(turn, awaited, detail);
+      if (all(load_flag(&watch().patience) > (awaited == COPY ? ONLY_FOR_COPIES : WHOLE))) return false;
     }
   }
 };
@@ -156,8 +146,8 @@ struct Consumer : Role {
   template <class T> DEVICE typename T::Bits* address(int slot) const { return (typename T::Bits*)shared.addresses[slot]; }
 
   // A whole warp waits together.
-  template <class Done, class Retry> DEVICE void until(Awaited awaited, u32 detail, Done done, Retry retry) {
-    bounded(awaited, detail, [](bool vote) { return warp_all(vote); }, done, retry);
+  template <class Poll> DEVICE void until(Awaited awaited, u32 detail, Poll poll) {
+    bounded(THE_CONSUMERS, awaited, detail, [](bool vote) { return warp_all(vote); }, poll);
   }
 
   // The last warp polls, a lane for each counter.
@@ -165,7 +155,7 @@ struct Consumer : Role {
     if (warp == WARPS - 1) {
       int k = 0, offset = 0, value = 0;
       ((offset = lane >= k ? counts.offset : offset, value = lane >= k++ ? counts.value : value), ...);
-      until(COUNTER, lesser(lane, k - 1), [&] { return Count{offset, value}.reached<ACQUIRE>(launch); }, [] {});
+      until(COUNTER, lesser(lane, k - 1), [&] { return Count{offset, value}.reached<ACQUIRE>(launch); });
     }
     mark(READY);
     sync();
@@ -197,7 +187,7 @@ struct Consumer : Role {
     return BULK_COPIES ? *(volatile int*)&shared.tasks[0].zero : 0;
   }
   DEVICE void await(Cursor at) {
-    timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[at.slot], at.lap); }, pause); });
+    timed([&] { until(COPY, 0, [&] { return barrier_passed(&shared.full[at.slot], at.lap); }); });
   }
 
   // A sync comes before this, so all the task's reads are done and, unless it signals early, all its writes are

@@ -49,19 +49,15 @@ struct NoFormula {
 
 // `each` calls its argument with every formula of the thread, and its place. A whole warp calls these.
 
-// Fetches the formulas' words again until all carry this round's tag.
-template <class Each> DEVICE void await_tags(Consumer& c, Each each) {
-  const auto fresh = [&] {
-    bool all = true;
-    each([&](auto& formula, At) { all &= formula.fresh(c); });
-    return all;
-  };
-  c.until(TAGS, 0, fresh, [&] { each([&](auto& formula, At at) { if (!formula.fresh(c)) formula.fetch(c, at); }); });
-}
-
-template <class Each> DEVICE void gather(Consumer& c, Each each) {
-  each([&](auto& formula, At at) { formula.fetch(c, at); });
-  await_tags(c, each);
+// Fetches the formulas' words until all carry this round's tag. With FETCHED, they have been fetched once.
+template <bool FETCHED = false, class Each> DEVICE void gather(Consumer& c, Each each) {
+  each([&](auto& formula, At) { formula.stale = !FETCHED || !formula.fresh(c); });
+  c.until(TAGS, 0, [&] {
+    bool fresh = true;
+    each([&](auto& formula, At at) { if (formula.stale) formula.fetch(c, at); });
+    each([&](auto& formula, At) { fresh &= !(formula.stale = !formula.fresh(c)); });
+    return fresh;
+  });
 }
 
 template <class Formula, int N, class Place> DEVICE void gather(Consumer& c, Formula (&formulas)[N], Place place) {

@@ -181,6 +181,7 @@ DEVICE bool barrier_passed(u64* barrier, u32 parity) {
 DEVICE void pause() {
   if constexpr (!BULK_COPIES) asm volatile("nanosleep.u32 20;");
 }
+DEVICE void rest() { asm volatile("nanosleep.u32 1000;" ::: "memory"); }
 DEVICE u64 evict_first_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

@@ -60,8 +60,8 @@ struct Producer : Role {
     if constexpr (TIMELINE) record(ISSUED, nanoseconds()), record(BLOCKED, idle), idle = 0;
   }
 
-  template <class Done> DEVICE void until(Awaited awaited, Done done) {
-    bounded(awaited, 0, [](bool vote) { return all_copiers(vote); }, done, pause);
+  template <class Poll> DEVICE bool until(Awaited awaited, Poll poll) {
+    return bounded(THE_PRODUCER, awaited, 0, [](bool vote) { return all_copiers(vote); }, poll);
   }
 
   DEVICE bool finished() const { return all_copiers(load_flag(&shared.steps_done) == FINISHED); }
@@ -88,7 +88,7 @@ struct Producer : Role {
     const Cursor awaited = oldest;
     oldest.advance();
     in_flight--, strips_in_flight -= sizes % 16 + 1, sizes /= 16;
-    until(COPY, [&] { return barrier_passed(&shared.full[awaited.slot], awaited.lap); });
+    ended |= !until(COPY, [&] { return barrier_passed(&shared.full[awaited.slot], awaited.lap); });
   }
 
   // Whether its consumers have no use for this task's weights yet.
@@ -98,7 +98,6 @@ struct Producer : Role {
   // False once the consumers have finished. Their waits are all bounded, so this one is too.
   DEVICE bool claim_slot(int most) {
     while (strips_in_flight > most || in_flight == lesser(SLOTS, 16)) land_oldest();
-    ended |= ring_failed;
     timed([&] { while (!ended && !all_copiers(barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1))) pause(), ended = finished(); });
     return !ended;
   }

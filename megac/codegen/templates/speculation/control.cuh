@@ -2,6 +2,8 @@
 // Every SM has its own copy and works out the same from the same picks, so none of it is handed over.
 
 struct Control {
+  Watch watch;  // Its steps are numbered by the clock, with the program in the two low bits.
+
   // The step that runs now
   int program, clock;  // the clock counts the steps of all programs
   int steps[4];  // that each program has run

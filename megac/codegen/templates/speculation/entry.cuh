@@ -8,6 +8,8 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Speculation speculation) {
   for (int k = thread_index(); k < sizeof(Control) / 4; k += THREADS) ((u32*)&control)[k] = 0;
   if constexpr (BULK_COPIES) acquire_all_maps(speculation);
   sync_block();
+  if (thread_index() == 0) control.watch.start();
+  sync_block();
 
   const int warp = warp_index();
   if (warp < WARPS) {
@@ -26,7 +28,9 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Speculation speculation) {
       if (warp == 0 && !warp_all(control.stopped)) Rounds{speculation, control, thread_index()}.end_step();
       Consumer::sync();
     }
-    if (thread_index() == 0) store_flag(&control.begun, FINISHED);
+    if (thread_index() == 0) store_flag(&control.begun, FINISHED), control.watch.ended[THE_CONSUMERS] = control.watch.ended[THE_PRODUCER] = true;
+  } else if (warp > WARPS) {
+    if (thread_index() % 32 == 0) control.watch.keep(speculation.programs[PLAIN].halt);
   } else if (!BULK_COPIES || thread_index() == CONSUMERS) {
     // The consumers' waits are all bounded, so this one is too.
     for (u32 clock = 0;; store_flag(&control.drained, ++clock)) {

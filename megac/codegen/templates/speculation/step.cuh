@@ -11,6 +11,7 @@ DEVICE void consume_step(const Launch& launch, u8* memory, Control& control, int
   for (int k = thread; k < ADDRESSES; k += CONSUMERS) shared.addresses[k] = launch.addresses[k];
   if (thread < SLOTS) barrier_init(&shared.full[thread], COPIERS), barrier_init(&shared.empty[thread], WARPS);
   if (thread < BATCH) shared.rows[thread] = control.rows[thread];
+  if (thread < PARTIES) control.watch.steps[thread] = 4 * control.clock + PROGRAM;
   if (thread == 0) shared.steps_done = 0, shared.listed[0] = 0;
   if constexpr (BULK_COPIES) fence_shared_copies();  // the last program's staging may be this one's ring
   Consumer::sync();

@@ -123,7 +123,7 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
       each_word([&](u64 x, const u64*) { differences |= x >> 32 ^ Op::stamp(c); });
       return !differences;
     };
-    load(), c.until(TAGS, 0, fresh, load);
+    c.until(TAGS, 0, [&] { return load(), fresh(); });
 #pragma unroll
     for (int h = 0; h < HELD; h++) {
       const float own_top = from_bits(scales[h][0]);

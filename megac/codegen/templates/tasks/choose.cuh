@@ -21,17 +21,17 @@ struct Pick {
   // Leaves the best of COUNT warps with the first of them. All consumers call it.
   template <int COUNT> DEVICE void settle_in_warps(Consumer& c) {
     settle_in_warp();
-    if (c.lane == 0) c.shared.best[0][c.warp] = ordinal, c.shared.best[1][c.warp] = id;
+    if (c.lane == 0) c.shared.best(0)[c.warp] = ordinal, c.shared.best(1)[c.warp] = id;
     c.sync();
 #pragma unroll
     for (int w = 1; w < COUNT; w++)
-      if (c.warp % COUNT == 0) offer(c.shared.best[0][c.warp + w], c.shared.best[1][c.warp + w]);
+      if (c.warp % COUNT == 0) offer(c.shared.best(0)[c.warp + w], c.shared.best(1)[c.warp + w]);
   }
   // Leaves the best of all with every consumer.
   DEVICE void settle_in_block(Consumer& c) {
     settle_in_warps<1>(c);
 #pragma unroll
-    for (int w = 0; w < WARPS; w++) offer(c.shared.best[0][w], c.shared.best[1][w]);
+    for (int w = 0; w < WARPS; w++) offer(c.shared.best(0)[w], c.shared.best(1)[w]);
     c.sync();
   }
   DEVICE void store(u32* to) const { store_relaxed(to, ordinal), store_relaxed(to + 1, id); }
@@ -65,9 +65,9 @@ DEVICE int last_row(const Consumer& c, int sequence) {
 // When speculating, warp k only notes row k's pick. What follows from the picks is in rounds.cuh.
 template <class Op> DEVICE void note_picks(Consumer& c, int, int) {
   Op::wait(c);
-  bool halted = c.gave_up || c.ring_failed;
+  bool halted = false;
   if (c.warp < BATCH) {
-    halted |= load_relaxed(c.launch.halt) != RUNNING;
+    halted = load_relaxed(c.launch.halt) != RUNNING;
     const Pick pick = Pick::best_of<Op::COUNT>(c, c.launch.arena + Op::picks(At{c.warp, Op::SAMPLED ? 2 * c.warp : 0}));
     if (c.lane == 0) c.control().picks[c.warp] = pick.id;
   }
@@ -86,16 +86,16 @@ template <class Op> DEVICE void choose(Consumer& c, int, int) {
   Row next = next_row(c, k);
   const u32 stop = c.lane < sequence.stop_count ? load_constant(sequence.stops + c.lane) : ~0u;
   // The producer has made all of this step's copies, but it may still read the rows in tasks that need none.
-  if constexpr (BATCH > 1) c.until(COPY, 0, [&] { return load_flag(&c.shared.steps_issued) > (u32)c.step; }, pause);
+  if constexpr (BATCH > 1) c.until(COPY, 0, [&] { return load_flag(&c.shared.steps_issued) > (u32)c.step; });
   Op::wait(c);
 
   // An SM that gives up says so before it signals. Its picks may be garbage.
-  bool halted = c.gave_up || c.ring_failed, goes_on = false;
+  bool halted = false, goes_on = false;
   if (serves) {
     const u64 halt = load_relaxed(launch.halt);
     const u32 end = load_relaxed(launch.end);
     const Pick pick = Pick::best_of<Op::COUNT>(c, launch.arena + Op::picks(At{row, Op::SAMPLED ? 2 * row : 0}));
-    halted |= halt != RUNNING || end == 2 * (c.step + 1) + 1;
+    halted = halt != RUNNING || end == 2 * (c.step + 1) + 1;
     if (chooses) next.token = pick.id < VOCABULARY ? pick.id : 0;
     u32 ends = next.token == stop;
     for (int n = 32 + c.lane; n < sequence.stop_count; n += 32) ends |= next.token == load_constant(sequence.stops + n);

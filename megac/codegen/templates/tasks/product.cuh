@@ -35,7 +35,7 @@ template <class Op> struct Finisher {
   DEVICE void prefetch(int round) { each(round, [&](auto& result, At at, int) { result.prefetch(c, at); }); }
   DEVICE void fetch(int round) { each(round, [&](auto& result, At at, int) { result.fetch(c, at); }); }
   DEVICE void settle(int round) {
-    if constexpr (Op::Result::TAGGED) await_tags(c, [&](auto action) { each(round, [&](auto& result, At at, int) { action(result, at); }); });
+    if constexpr (Op::Result::TAGGED) gather<true>(c, [&](auto action) { each(round, [&](auto& result, At at, int) { action(result, at); }); });
   }
 
   DEVICE void finish(int round) {

@@ -3,6 +3,7 @@
 // The number of a row's expert, as a formula over the places among the chosen.
 template <class Op> struct ExpertNumber {
   Words<1, false> word;
+  bool stale;
 
   DEVICE void fetch(const Consumer& c, At at) { word.load(c.launch.arena + Op::route(At{at.row, Op::CHOSEN}), at.i, [](u32 k) { return k; }); }
   DEVICE bool fresh(const Consumer& c) const { return !Op::ROUTE_TAGGED || word.tagged(Op::route_tag(c)); }

@@ -14,7 +14,7 @@ template <class Op> struct Squares {
     if constexpr (Op::Weight::LOSSLESS) {
       u32 pairs[UNITS][8];
       Lossless::decode(pairs, c.shared.ring[slot] + c.warp / 2 * RECORD_BYTES, UNIT_BYTES, c.warp % 2, c.lane, [&](int unit) {
-        const bool landed = !c.ring_failed && (!unit || Op::MATRICES == 2 || rows > UNIT_ROWS);
+        const bool landed = !c.ring_failed() && (!unit || Op::MATRICES == 2 || rows > UNIT_ROWS);
         return landed ? c.shared.addresses[(unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + c.layer] : 0;
       });
 #pragma unroll
