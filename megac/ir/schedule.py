@@ -43,8 +43,8 @@ class Wait:
 class Signal:
     """Adds one to a counter when the task is done.
 
-    One that does not release says only that the task has read its buffers. So a product or attention may send it
-    while it has fewer than `early` slots of the ring left to take, and the readers' tags cover the rest.
+    One that does not release says only that the task has read its buffers. So a product, attention or route may
+    send it while it has fewer than `early` slots of the ring left to take, and the readers' tags cover the rest.
     """
 
     counter: str

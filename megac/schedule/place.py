@@ -53,8 +53,8 @@ class Placer:
         tasks: list[Task] = []
         counts = self._share(ops)
         # Attention takes the last SMs, which small products and the first splits of a split-KV op leave idle.
-        # So does a convolution, while the first SMs load the state for the recurrence that follows.
-        sm = self.sms - sum(counts) if isinstance(ops[0], Attention | Convolution) else 0
+        # So does a route, and a convolution, while the first SMs load the state for the recurrence that follows.
+        sm = self.sms - sum(counts) if isinstance(ops[0], Attention | Convolution | Route) else 0
         for number, (op, count) in enumerate(zip(ops, counts, strict=True)):
             staged = _staged(op) if isinstance(op, Product) and op.blocks == 1 else ()
             for start, stop in pairwise(self._edges(op, range(sm, sm + count))):

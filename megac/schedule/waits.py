@@ -46,10 +46,12 @@ def add_waits(stages: tuple[Stage, ...], tagged: set[str], plain: set[str], knob
         if released == before:
             break
 
+    earlies = {Product: knobs.early, Route: knobs.early, Attention: knobs.early_attention}
+
     def finish(place: int) -> Phase:
         tasks = []
         for task in phases[place].tasks:
-            early = {Product: knobs.early, Attention: knobs.early_attention}.get(type(phases[place].ops[task.op]), 0)
+            early = earlies.get(type(phases[place].ops[task.op]), 0)
             release = released.get(place)
             signal = None if release is None else Signal(counter_name(place), release, 0 if release else early or 0)
             own, lead = (

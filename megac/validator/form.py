@@ -232,9 +232,9 @@ def placement(schedule: Schedule) -> Iterator[Problem]:
                 yield Problem("placement", message, (name,))
             if task.start == task.stop and not (isinstance(op, Choose) or getattr(op, "picks", False)):
                 yield Problem("placement", f"{name} runs an empty tile, as only a task that picks may.", (name,))
-            may_be_early = task.signal and not task.signal.release and isinstance(op, Product | Attention)
+            may_be_early = task.signal and not task.signal.release and isinstance(op, Product | Attention | Route)
             if task.signal and not 0 <= task.signal.early <= (MAX_EXTENT if may_be_early else 0):
-                message = f"{name} signals early, as only a product or attention that does not release may."
+                message = f"{name} signals early, as only a product, attention or route that does not release may."
                 yield Problem("placement", message, (name,))
         for number, op in enumerate(phase.ops):
             tiles = sorted((t.start, t.stop) for t in phase.tasks if t.op == number and t.start < t.stop)

@@ -106,9 +106,7 @@ struct Role {
 struct Count {
   int offset, value;
 
-  template <bool ACQUIRE> DEVICE bool reached(const Launch& launch) const {
-    return (int)(ACQUIRE ? load_acquire(launch.arena + offset) : load_relaxed(launch.arena + offset)) >= value;
-  }
+  template <bool ACQUIRE> DEVICE int load(const Launch& launch) const { return ACQUIRE ? load_acquire(launch.arena + offset) : load_relaxed(launch.arena + offset); }
 };
 
 // One of the threads that compute.
@@ -116,6 +114,7 @@ struct Consumer : Role {
   const int own_warp = warp_index();
   int thread, warp, lane;
   int block = 0;  // of a product that takes its rows in blocks
+  int counted = -1;  // what this lane last saw of its counter
   bool stopped = false;
 
   DEVICE Consumer(Shared& shared, const Launch& launch) : Role(shared, launch) {}
@@ -128,7 +127,7 @@ struct Consumer : Role {
   }
   DEVICE Task begin(int phase, int phase_turn) {
     const Task task = (find_self(phase), Role::begin(phase, phase_turn));
-    mark(BEGUN);
+    counted = -1, mark(BEGUN);
     return task;
   }
   DEVICE void end() { mark(DONE); }
@@ -151,11 +150,23 @@ struct Consumer : Role {
   }
 
   // The last warp polls, a lane for each counter.
+  template <class... Counts> DEVICE Count own_count(Counts... counts) const {
+    Count own{};
+    int k = 0;
+    ((own.offset = lane >= k ? counts.offset : own.offset, own.value = lane >= k++ ? counts.value : own.value), ...);
+    return own;
+  }
+  // The first poll goes out as a task begins. The SM that ends a phase last holds up the next, and it then has no trip to wait for.
+  template <bool ACQUIRE, class... Counts> DEVICE void peek(Counts... counts) {
+    if (!ACQUIRE && warp == WARPS - 1) counted = own_count(counts...).template load<false>(launch);
+  }
   template <bool ACQUIRE, class... Counts> DEVICE void wait(Counts... counts) {
+    const Count own = own_count(counts...);
     if (warp == WARPS - 1) {
-      int k = 0, offset = 0, value = 0;
-      ((offset = lane >= k ? counts.offset : offset, value = lane >= k++ ? counts.value : value), ...);
-      until(COUNTER, lesser(lane, k - 1), [&] { return Count{offset, value}.reached<ACQUIRE>(launch); });
+      until(COUNTER, lesser(lane, sizeof...(counts) - 1), [&] {
+        if (ACQUIRE || counted < own.value) counted = own.load<ACQUIRE>(launch);
+        return counted >= own.value;
+      });
     }
     mark(READY);
     sync();

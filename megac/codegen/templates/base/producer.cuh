@@ -48,6 +48,7 @@ struct Producer : Role {
   static_assert(2 * WARPS <= 16, "a slot's strips do not fit four bits");
   bool ended = false;
   int steps_seen = 0;  // to have ended
+  int route = 0, route_tag = 0;  // that `routes` hold: its buffer, and the count of writes to that
 
   DEVICE Producer(Shared& shared, const Launch& launch) : Role(shared, launch) {}
 
@@ -118,10 +119,12 @@ struct Producer : Role {
     until(ROUTE, [&] { return ended || all_copiers(done()) || (ended = finished()); });
   }
   template <bool ACQUIRE, class... Counts> DEVICE void wait(Counts... counts) {
-    (until_routed([&] { return counts.template reached<ACQUIRE>(launch); }), ...);
+    (until_routed([&] { return counts.template load<ACQUIRE>(launch) >= counts.value; }), ...);
   }
 
   template <class Op> DEVICE void read_routes() {
+    if (route == Op::route(At{0, 0}) && route_tag == Op::route_tag(*this)) return;
+    route = Op::route(At{0, 0}), route_tag = Op::route_tag(*this);
     await_rows(), Op::lead(*this);
 #pragma unroll 1
     for (int batch_row = 0; batch_row < BATCH; batch_row++) {

@@ -174,6 +174,7 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
 };
 
 template <class Op> DEVICE void attention(Consumer& c, int start, int stop) {
+  Op::peek(c);
 #pragma unroll 1
   for (int head = start, count; head < stop; head += count) {
     count = Past<Op>::together(head, stop);

@@ -55,6 +55,7 @@ template <class Op> struct Finisher {
 template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
   typedef Tiling<Op> Cut;
   constexpr bool ONE_ROUND = Op::MOST_ROWS <= Cut::ROUND_ROWS, ALL_HELD = Op::MOST_ROWS <= Op::HELD_TILES * Cut::TILE_ROWS;
+  Op::peek(c);
   Finisher<Op> finisher(c, stop);
   const auto tiles = [&](int round) { return Cut::tiles(stop - round); };
   const auto is_last = [&](int round) { return ONE_ROUND || round + Cut::ROUND_ROWS >= stop; };

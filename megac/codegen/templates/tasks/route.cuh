@@ -17,28 +17,32 @@ template <class Op> DEVICE void route(Consumer& c, int, int) {
         if constexpr (Op::Value::GIVEN) action(values[n], place(n));
       }
     });
-    u32 ordinals[N], best = 0;
+  }
+  if constexpr (Op::EARLY) c.sync(), Op::signal(c);
+  if (c.warp < BATCH) {
+    u32 ordinals[N], left[N];
 #pragma unroll
-    for (int n = 0; n < N; n++) {
-      ordinals[n] = 32 * n + c.lane < Op::SIZE ? ordinal_of(scores[n].value(place(n).i, 0, nullptr, nullptr)) : 0;
-      best = ordinals[n] > best ? ordinals[n] : best;
-    }
-    const float top = logit_of(warp_max(best));
-    float total = 0;
-#pragma unroll
-    for (int n = 0; n < N * Op::SOFTMAX; n++) total += ordinals[n] ? expf(logit_of(ordinals[n]) - top) : 0;
-    total = lane_sum(total);
+    for (int n = 0; n < N; n++) left[n] = ordinals[n] = 32 * n + c.lane < Op::SIZE ? ordinal_of(scores[n].value(place(n).i, 0, nullptr, nullptr)) : 0;
     Pick own;  // lane k keeps the k-th
 #pragma unroll 1
     for (int k = 0; k < Op::COUNT; k++) {
       Pick pick;
 #pragma unroll
-      for (int n = 0; n < N; n++) pick.offer(ordinals[n], 32 * n + c.lane);
+      for (int n = 0; n < N; n++) pick.ordinal = left[n] > pick.ordinal ? left[n] : pick.ordinal;
+#pragma unroll
+      for (int n = N - 1; n >= 0; n--) pick.id = left[n] == pick.ordinal ? 32 * n + c.lane : pick.id;
       pick.settle_in_warp();
 #pragma unroll
-      for (int n = 0; n < N; n++) ordinals[n] = pick.id == 32 * n + c.lane ? 0 : ordinals[n];
+      for (int n = 0; n < N; n++) left[n] = pick.id == 32 * n + c.lane ? 0 : left[n];
       if (c.lane == k) own = pick;
     }
+    // The producers wait for these alone.
+    if (c.lane < Op::COUNT) c.publish(Op::output(At{c.warp, Op::COUNT + c.lane}), own.id, Op::tag(c));
+    const float top = shuffle(logit_of(own.ordinal), 0);
+    float total = 0;
+#pragma unroll
+    for (int n = 0; n < N * Op::SOFTMAX; n++) total += ordinals[n] ? expf(logit_of(ordinals[n]) - top) : 0;
+    total = lane_sum(total);
     float value = Op::SOFTMAX ? divide(expf(logit_of(own.ordinal) - top), total) : logit_of(own.ordinal);
     if constexpr (Op::Value::GIVEN) {
 #pragma unroll
@@ -47,11 +51,8 @@ template <class Op> DEVICE void route(Consumer& c, int, int) {
         value = own.id / 32 == n ? offered : value;
       }
     }
-    if (c.lane < Op::COUNT) {
-      c.publish(Op::output(At{c.warp, Op::COUNT + c.lane}), own.id, Op::tag(c));
-      c.publish(Op::output(At{c.warp, c.lane}), value, Op::tag(c));
-    }
+    if (c.lane < Op::COUNT) c.publish(Op::output(At{c.warp, c.lane}), value, Op::tag(c));
   }
   c.sync();
-  Op::signal(c);
+  if (!Op::EARLY) Op::signal(c);
 }

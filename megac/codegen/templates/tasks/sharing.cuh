@@ -30,6 +30,7 @@ template <class Op> DEVICE void list_experts(Consumer& c) {
 }
 
 template <class Op> struct Waited : Op {
+  static DEVICE void peek(Consumer&) {}
   static DEVICE void wait(Consumer&) {}
 };
 
