@@ -53,17 +53,19 @@ def padded_columns(weight: Weight) -> int:
     return weight.shape[-1] + -weight.shape[-1] % (box * block.STRIP_BYTES // weight.column_bytes) * (box > 1)
 
 
-def held_tiles(schedule: Schedule, op: Product, rows: int, weight: Weight) -> int:
-    """How many tiles of a task of up to `rows` rows fit the ring, and the registers that its `held` grants."""
+def held_slots(schedule: Schedule, op: Product, rows: int, weight: Weight) -> int:
+    """How many slots of a task of up to `rows` rows fit the ring, and the registers that its `held` grants.
+
+    They are whole tiles, or else the start of the first.
+    """
     if op.experts or op.picks or block.chunk_columns(schedule, op) < op.columns:
         return 0
     unit, item = block.unit_rows(weight), weight.column_bytes
     units, slots = -(-rows // unit) * len(op.matrices), -(-op.columns * item // (block.WARPS * block.STRIP_BYTES))
     registers = (1 if units == 1 and item < 4 else 2) * (8 + block.strip_words(weight) * weight.depth)  # a slot
     ring = schedule.ring
-    return min(
-        -(-units // 2), 16 * ring.held // (registers * slots), ring.slots // slots, ring.round_dots // (2 * unit)
-    )
+    most = min(16 * ring.held // registers, ring.slots)
+    return slots * min(-(-units // 2), most // slots, ring.round_dots // (2 * unit)) or most
 
 
 def weight_type(known: Weight | Parameter) -> str:

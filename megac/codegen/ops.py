@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median_high
 
 from megac.codegen.formula import Formula, Formulas, literal
-from megac.codegen.layout import Layout, box_strips, held_tiles, padded_columns, weight_type
+from megac.codegen.layout import Layout, box_strips, held_slots, padded_columns, weight_type
 from megac.codegen.tally import Tally, by_pass, stepping
 from megac.ir import block
 from megac.ir.expr import Total, totals
@@ -111,7 +111,7 @@ class OpCoder:
             "MOST_ROWS": max(rows) * (self.schedule.batch if shared == "rows" else 1),
             "SHARED_ROWS": str(shared == "rows").lower(),
             "SHARED_COLUMNS": str(shared == "columns").lower(),
-            "HELD_TILES": held_tiles(self.schedule, op, max(rows), weight),
+            "HELD": held_slots(self.schedule, op, max(rows), weight),
             "FIRST_ROW": op.starts()[0][1],
             "LAST_ROW": op.starts()[-1][1],
             "CHOSEN": op.experts.count if op.experts else 0,
@@ -165,6 +165,7 @@ class OpCoder:
         )
         split = split_kv.split if split_kv else Split(0, block.KV_ROWS, 0)
         constants = {
+            "STREAMS": str(split_kv is op).lower(),
             "TOGETHER": op.together,
             "SPLIT_ABOVE": split.above,
             "SPLIT_STEP": split.step,

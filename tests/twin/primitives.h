@@ -144,6 +144,7 @@ inline bool barrier_passed(u64* barrier, u32 parity) {
 }
 inline u64 evict_first_policy() { return 0; }
 inline u64 evict_normal_policy() { return 0; }
+inline bool elected() { return thread_index() % 32 == 0; }
 inline void fence_copies() {}
 inline void fence_shared_copies() {}
 inline void pause() {}

@@ -3,6 +3,10 @@
 
 constexpr int COPIERS = BULK_COPIES ? 1 : 32;
 
+DEVICE bool is_copier() {
+  if constexpr (BULK_COPIES) return elected();
+  return true;
+}
 DEVICE bool all_copiers(bool vote) { return BULK_COPIES ? vote : warp_all(vote); }
 
 // A slot's copies go between these two.

@@ -31,7 +31,7 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Launch launch) {
     if (thread == CONSUMERS - 1) store_flag(&shared.steps_done, FINISHED), shared.watch.ended[THE_CONSUMERS] = true;
   } else if (warp > WARPS) {
     if (thread % 32 == 0) shared.watch.keep(launch.halt);
-  } else if (!BULK_COPIES || thread == CONSUMERS) {
+  } else if (is_copier()) {
     Producer p(shared, launch);
     for (; p.step < launch.steps && !p.ended && !p.finished(); p.step++) {
       // One producer asks the host once a step. Its ring is still full of the last step's head, which hides the trip.

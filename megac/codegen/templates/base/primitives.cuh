@@ -202,6 +202,12 @@ DEVICE void barrier_arrive_after_pieces(u64* barrier) {
 
 // Bulk copies, from sm_90 on
 
+// One lane of a whole warp. The compiler knows that it is alone, and puts no loop over the lanes around each copy.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
 // Lets this thread's later copies see the ordinary stores that it has acquired.
 DEVICE void fence_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 // Orders this thread's accesses to shared memory before later copies into it.

@@ -11,10 +11,11 @@ template <class Op> struct Tiling {
   static constexpr int SLOT_COLUMNS = WARPS * STRIP;
   static constexpr int TILE_ROWS = 2 * UNIT / Op::MATRICES;
   static constexpr int ROUND_ROWS = ROUND_DOTS / Op::MATRICES;
-  static constexpr int CHUNKS = divide_up(Op::COLUMNS, Op::CHUNK);
-
+  static constexpr int CHUNKS = divide_up(Op::COLUMNS, Op::CHUNK), COLUMN_STRIPS = divide_up(Op::COLUMNS, STRIP);
   static constexpr bool OWN_EXPERTS = Op::CHOSEN > 0 && !SHARING;
 
+  // Of the slot that starts at this column.
+  static DEVICE int strips(u32 column) { return COLUMN_STRIPS % WARPS ? lesser(WARPS, COLUMN_STRIPS - column / STRIP) : WARPS; }
   // Of a round, if the task has this many rows from there on.
   static DEVICE int tiles(int rows) { return divide_up(lesser(rows, ROUND_ROWS), TILE_ROWS); }
 
@@ -147,8 +148,9 @@ struct Producer : Role {
   // From a row and a column of the experts from routes[chosen] on, one after another, to those of the matrix that holds all of them.
   template <class Op> DEVICE void find_expert(int chosen, int& y, int& x) const {
     if constexpr (Op::CHOSEN > 0) {
-      const int expert = shared.routes[chosen + y / Op::CHOSEN_ROWS + x / Op::CHOSEN_COLUMNS];
-      y = expert * Op::EXPERT_ROWS + y % Op::CHOSEN_ROWS, x %= Op::CHOSEN_COLUMNS;
+      const u32 across = Op::CHOSEN_COLUMNS < Op::COLUMNS ? (u32)x / Op::CHOSEN_COLUMNS : 0;
+      const u32 down = Op::CHOSEN_COLUMNS < Op::COLUMNS || Op::SHARED_COLUMNS ? 0 : (u32)y / Op::CHOSEN_ROWS;
+      y += shared.routes[chosen + down + across] * Op::EXPERT_ROWS - down * Op::CHOSEN_ROWS, x -= across * Op::CHOSEN_COLUMNS;
     }
   }
 
@@ -168,30 +170,43 @@ struct Producer : Role {
   }
 
   // A matrix of whole strips has a 3D map, which copies BOX strips at once. Any other has a 2D map.
-  template <class Op> DEVICE void copy_unit(int unit, const typename Tiling<Op>::Matrix& matrix, int first_row, int chosen, int row, int column) {
+  template <class Op> DEVICE void copy_unit(int unit, const typename Tiling<Op>::Matrix& matrix, int strip, u32 y, u32 x, int column) {
     typedef Tiling<Op> Cut;
     constexpr int STRIP = Cut::STRIP;
     u64* full = &shared.full[cursor.slot];
-    if constexpr (Op::Weight::LOSSLESS) copy_records<Op>(unit, first_row, chosen, row, column);
-    else for (int strip = 0; strip < strips<Op>(column); strip += Op::BOX) {
-      u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES + strip * UNIT_ROWS * STRIP_BYTES;
-      int y = row, x = column + strip * STRIP;
-      find_expert<Op>(chosen, y, x);
-      if constexpr (Cut::CODED) copy_scales<Op>(unit, strip, first_row + y, x, column);
-      y = (first_row + y) / Cut::DEPTH;
-      if (unit ? Op::LAST_PACKED : Op::FIRST_PACKED)
-        matrix.template copy<UNIT_ROWS, Op::BOX, UNIT_ROWS * STRIP_BYTES>(to, 0, 0, y / UNIT_ROWS * (Op::COLUMNS / STRIP) + x / STRIP, full, policy);
-      else if constexpr (Op::COLUMNS % STRIP == 0) matrix.template copy<UNIT_ROWS, Op::BOX, STRIP_BYTES>(to, 0, y, x / STRIP, full, policy);
-      else matrix.template copy<UNIT_ROWS>(to, x, y, 0, full, policy);
+    u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES + strip * UNIT_ROWS * STRIP_BYTES;
+    if constexpr (Cut::CODED) copy_scales<Op>(unit, strip, y, x, column);
+    y /= Cut::DEPTH;
+    if (unit ? Op::LAST_PACKED : Op::FIRST_PACKED)
+      matrix.template copy<UNIT_ROWS, Op::BOX, UNIT_ROWS * STRIP_BYTES>(to, 0, 0, y / UNIT_ROWS * (Op::COLUMNS / STRIP) + x / STRIP, full, policy);
+    else if constexpr (Op::COLUMNS % STRIP == 0) matrix.template copy<UNIT_ROWS, Op::BOX, STRIP_BYTES>(to, 0, y, x / STRIP, full, policy);
+    else matrix.template copy<UNIT_ROWS>(to, x, y, 0, full, policy);
+  }
+
+  // One or two units, from `column` on.
+  template <class Op, class Matrix> DEVICE void copy_slot(const Matrix& first, const Matrix& second, int units, int chosen, int row, int second_row, int column) {
+    begin_copies(&shared.full[cursor.slot], units * unit_bytes<Op>(column));
+    if constexpr (Op::Weight::LOSSLESS) {
+      copy_records<Op>(0, Op::FIRST_ROW, chosen, row, column);
+      if (units == 2) copy_records<Op>(1, Op::LAST_ROW, chosen, second_row, column);
+    } else {
+      int strip = 0;
+#pragma unroll 1
+      do {
+        int y = row, x = column + strip * Tiling<Op>::STRIP, second_y = units == 2 ? second_row : row, second_x = x;
+        find_expert<Op>(chosen, y, x), find_expert<Op>(chosen, second_y, second_x);
+        copy_unit<Op>(0, first, strip, Op::FIRST_ROW + y, x, column);
+        if (units == 2) copy_unit<Op>(1, second, strip, Op::LAST_ROW + second_y, x, column);
+      } while ((strip += Op::BOX) < strips<Op>(column));
     }
   }
 
-  template <class Op> DEVICE void copy_scales(int unit, int strip, int row, int x, int column) {
+  template <class Op> DEVICE void copy_scales(int unit, int strip, u32 row, u32 x, int column) {
     typedef Scaling<Op> S;
     if (strip % S::RUN) return;
     const u32* from = (const u32*)shared.addresses[(unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + layer];
     from += (u64)(row / Tiling<Op>::UNIT) * S::words(Op::SCALED_STRIPS) + (S::GROUP ? x / STRIP_BYTES * S::STRIP_WORDS : 0);
-    const int count = lesser(S::RUN, divide_up(Op::COLUMNS - column, STRIP_BYTES) - strip);
+    const int count = lesser(S::RUN, Tiling<Op>::strips(column) - strip);
     copy_run((u8*)(shared.scales(cursor.slot, unit) + S::place(strip)), (const u8*)from, 4 * S::words(count), &shared.full[cursor.slot], policy);
   }
 
@@ -200,7 +215,7 @@ struct Producer : Role {
     int bytes = strips<Op>(column) * UNIT_ROWS * STRIP_BYTES;
     if constexpr (Tiling<Op>::CODED) {
       typedef Scaling<Op> S;
-      const int count = lesser(WARPS, divide_up(Op::COLUMNS - column, STRIP_BYTES));
+      const int count = Tiling<Op>::strips(column);
       bytes += 4 * S::STRIP_WORDS * (S::GROUP ? count : divide_up(count, S::RUN));
     }
     return bytes;
@@ -208,8 +223,7 @@ struct Producer : Role {
 
   // A box counts in full even where it reaches past the matrix.
   template <class Op> static DEVICE int strips(int column) {
-    constexpr int STRIP = Tiling<Op>::STRIP;
-    return Op::BOX == lesser(WARPS, divide_up(Op::COLUMNS, STRIP)) ? Op::BOX : lesser(WARPS, divide_up(Op::COLUMNS - column, STRIP));
+    return Op::BOX == lesser(WARPS, Tiling<Op>::COLUMN_STRIPS) ? Op::BOX : Tiling<Op>::strips(column);
   }
 };
 
@@ -236,11 +250,9 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
           const int second_row = Op::MATRICES == 2 ? row : row + Cut::UNIT, units = second_row < end ? 2 : 1;
 #pragma unroll 1
           for (int column = chunk; column < lesser(Op::COLUMNS, chunk + Op::CHUNK); column += Cut::SLOT_COLUMNS) {
-            const int strips = units * lesser(WARPS, divide_up(Op::COLUMNS - column, Cut::STRIP));
+            const int strips = units * Cut::strips(column);
             if (!p.claim_slot((p.is_ahead() ? budget_ahead : budget) - strips)) return;
-            begin_copies(&p.shared.full[p.cursor.slot], units * p.unit_bytes<Op>(column));
-            p.copy_unit<Op>(0, first, Op::FIRST_ROW, chosen, row, column);
-            if (units == 2) p.copy_unit<Op>(1, second, Op::LAST_ROW, chosen, second_row, column);
+            p.copy_slot<Op>(first, second, units, chosen, row, second_row, column);
             p.leave_slot(strips);
           }
         }

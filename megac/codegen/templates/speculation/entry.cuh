@@ -31,7 +31,7 @@ KERNEL(THREADS) megac_decode(GRID_CONSTANT Speculation speculation) {
     if (thread_index() == 0) store_flag(&control.begun, FINISHED), control.watch.ended[THE_CONSUMERS] = control.watch.ended[THE_PRODUCER] = true;
   } else if (warp > WARPS) {
     if (thread_index() % 32 == 0) control.watch.keep(speculation.programs[PLAIN].halt);
-  } else if (!BULK_COPIES || thread_index() == CONSUMERS) {
+  } else if (is_copier()) {
     // The consumers' waits are all bounded, so this one is too.
     for (u32 clock = 0;; store_flag(&control.drained, ++clock)) {
       while (!all_copiers(load_flag(&control.begun) > clock)) pause();

@@ -156,7 +156,10 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
 #pragma unroll
       for (int row = 0; row < BATCH; row++) slots += 2 * divide_up(Past<Op>(c, row).unsplit().blocks(), Past<Op>::TILE);
     }
-    if (last && slots < Op::EARLY) c.sync(), Op::signal(c);
+    if (last && slots < Op::EARLY) {
+      if (BATCH > 1 || past.splits) c.sync();  // else taking the current position has
+      Op::signal(c);
+    }
 #pragma unroll 1
     for (int row = 0; row < BATCH && !ALWAYS_SPLIT; row++) {
       const Span span = Past<Op>(c, row).unsplit();

@@ -54,22 +54,23 @@ template <class Op> struct Finisher {
 
 template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
   typedef Tiling<Op> Cut;
-  constexpr bool ONE_ROUND = Op::MOST_ROWS <= Cut::ROUND_ROWS, ALL_HELD = Op::MOST_ROWS <= Op::HELD_TILES * Cut::TILE_ROWS;
+  typedef HeldTiles<Op> Held;
+  constexpr bool ONE_ROUND = Op::MOST_ROWS <= Cut::ROUND_ROWS, ALL_HELD = Op::MOST_ROWS <= Held::WHOLE_TILES * Cut::TILE_ROWS;
   Op::peek(c);
   Finisher<Op> finisher(c, stop);
   const auto tiles = [&](int round) { return Cut::tiles(stop - round); };
   const auto is_last = [&](int round) { return ONE_ROUND || round + Cut::ROUND_ROWS >= stop; };
-  HeldTiles<Op> held;
+  Held held;
   const auto wait_and_fetch = [&] { held.take(c, stop - start), Op::wait(c), finisher.fetch(start); };
   finisher.prefetch(start);
 
-  // An early signal goes before one of the last tiles, or before the epilogue. Only a tile that has been
+  // An early signal goes before the held slots, before one of the last tiles, or before the epilogue. Only a tile that has been
   // taken proves that the producer has read a route.
-  constexpr int LAST_CHUNK = (Cut::CHUNKS - 1) * Op::CHUNK;
-  constexpr int EARLY_TILES = Op::CHOSEN ? 0 : greater(Op::EARLY - 1, 0) / divide_up(Op::COLUMNS - LAST_CHUNK, Cut::SLOT_COLUMNS);
+  constexpr int LAST_CHUNK = (Cut::CHUNKS - 1) * Op::CHUNK, LAST_SLOTS = divide_up(Op::COLUMNS - LAST_CHUNK, Cut::SLOT_COLUMNS);
+  constexpr bool EARLY_TILES = !Op::CHOSEN && LAST_SLOTS < Op::EARLY;
   bool signalled = false;
-  const auto signal_before = [&](int round, int tile) {
-    if (signalled || !is_last(round) || !(ALL_HELD || tiles(round) - tile <= EARLY_TILES)) return;
+  const auto signal_before = [&](int round, int taken) {
+    if (signalled || !is_last(round) || !(ALL_HELD || tiles(round) * LAST_SLOTS - taken < Op::EARLY)) return;
     finisher.settle(round), c.sync(), Op::signal(c), signalled = true;
   };
 
@@ -78,7 +79,7 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
   else {
     if constexpr (Cut::CHUNKS == 1) {
       stage_whole<Op>(c, scales, wait_and_fetch, [&] {
-        if constexpr (Op::HELD_TILES > 0 && Op::EARLY > 1) signal_before(start, Op::HELD_TILES);
+        if constexpr (Op::HELD > 0 && Op::EARLY > 1) signal_before(start, Op::HELD);
         held.multiply(c);
       });
       held.add(c, scales), c.set_urgent(true);
@@ -96,9 +97,9 @@ template <class Op> DEVICE void product(Consumer& c, int start, int stop) {
 #pragma unroll 1
         for (int batch_row = 0; Cut::has_tiles(c, batch_row); batch_row++) {
 #pragma unroll 1
-          for (int tile = round == start ? Op::HELD_TILES : 0; tile < tiles(round); tile++) {
-            if (EARLY_TILES && chunk == LAST_CHUNK) signal_before(round, tile);
-            multiply_tile<Op>(c, chunk, scales, stop - round, tile, 1 << batch_row);
+          for (int tile = round == start ? Held::WHOLE_TILES : 0; tile < tiles(round); tile++) {
+            if (EARLY_TILES && chunk == LAST_CHUNK) signal_before(round, tile * LAST_SLOTS);
+            multiply_tile<Op>(c, chunk, scales, stop - round, tile, 1 << batch_row, round == start && tile == 0 ? Held::PART_COLUMNS : 0);
           }
         }
       }

@@ -121,16 +121,19 @@ template <class Op, int STEPS> struct Softmax {
 
   DEVICE bool outside(int k, int skipped) const { return k / 2 * 8 + 2 * quarter + k % 2 < skipped; }
 
-  // Turns scores into weights. The block's first `skipped` positions lie before the span, or before the query's window.
-  DEVICE void weigh(float (&scores)[4], int skipped) {
+  // Turns N blocks' scores into weights. The n-th block's first `skipped(n)` positions lie before the span, or before the query's window.
+  template <int N, class Skipped> DEVICE void weigh(float (&scores)[N][4], Skipped skipped) {
     float new_top = top;
 #pragma unroll
-    for (int k = 0; k < 4; k++) scores[k] = outside(k, skipped) ? from_bits(0xff800000) : scores[k], new_top = fmaxf(new_top, scores[k]);
+    for (int k = 0; k < 4 * N; k++) {
+      float& score = scores[k / 4][k % 4];
+      score = outside(k % 4, skipped(k / 4)) ? from_bits(0xff800000) : score, new_top = fmaxf(new_top, score);
+    }
     new_top = fmaxf(new_top, shuffle_xor(new_top, 1)), new_top = fmaxf(new_top, shuffle_xor(new_top, 2));
     const float shrink = softmax_weight(top, new_top), shrinks[2] = {shuffle(shrink, 8 * quarter), shuffle(shrink, 8 * quarter + 4)};
     top = new_top, sum *= shrink;
 #pragma unroll
-    for (int k = 0; k < 4; k++) sum += scores[k] = softmax_weight(scores[k], top);
+    for (int k = 0; k < 4 * N; k++) sum += scores[k / 4][k % 4] = softmax_weight(scores[k / 4][k % 4], top);
 #pragma unroll
     for (int k = 0; k < 4 * STEPS; k++) out[k / 4][k % 4] *= shrinks[k % 2];
   }
@@ -172,7 +175,10 @@ template <class Op, int ROWS> struct Sweep : Softmax<Op, SweepArrays<Op, ROWS>::
   typedef Softmax<Op, Room::STEPS> S;
   using S::c, S::line, S::sum;
   static constexpr int MOST_TILES = power_of_two_above(divide_up(Room::QUERIES, 8));
-  static constexpr int SHARE = divide_up(Cut::TILE * MOST_TILES, WARPS);  // the most blocks that a warp takes from one slot
+  // A sweep's time goes by its turns, so one row's turn takes two blocks for each warp if the ring has them. While a long past streams, it takes less of the ring.
+  static constexpr int TURN_TILES = BATCH > 1 ? 1 : greater(1, lesser(2 * WARPS / Cut::TILE, Op::STREAMS ? lesser(2, SLOTS / 4) : lesser(4, SLOTS / 2)));
+  static constexpr int TURN = TURN_TILES * Cut::TILE, SHARE = divide_up(TURN * MOST_TILES, WARPS);  // blocks: of all warps, and of one
+  static constexpr bool AT_ONCE = BATCH == 1 && SLOTS > 1;  // it awaits a turn's keys and values together
 
   // The logarithm of the number of query tiles, rounded up. Warp w serves tile w modulo that power of two.
   static DEVICE int tile_bits(int rows) { return MOST_TILES == 1 ? 0 : (rows * Op::TOGETHER > 8) + (rows * Op::TOGETHER > 16) + (rows * Op::TOGETHER > 32); }
@@ -182,44 +188,49 @@ template <class Op, int ROWS> struct Sweep : Softmax<Op, SweepArrays<Op, ROWS>::
 
   DEVICE Sweep(Consumer& c, const typename Room::Queries& queries, int rows) : S(c), queries(queries), rows(rows) {}
 
-  template <bool TRANSPOSED> DEVICE auto loader(int block) const {
-    return [this, block](typename S::Squares& squares, int step) {
-      const u8* box = c.shared.ring[c.cursor.slot] + (block * Cut::STRIPS + 16 * step / Cut::STRIP) * Cut::BOX_BYTES;
-      S::template load<TRANSPOSED>(squares, box, 16 * step % Cut::STRIP);
+  // Of a block of the turn. The values are read transposed.
+  template <bool VALUES> DEVICE auto loader(u32 block) const {
+    const u8* first = c.shared.ring[c.cursor.ahead(AT_ONCE ? block / Cut::TILE * 2 + VALUES : 0).slot] + block % Cut::TILE * Cut::STRIPS * Cut::BOX_BYTES;
+    return [this, first](typename S::Squares& squares, int step) {
+      S::template load<VALUES>(squares, first + 16 * step / Cut::STRIP * Cut::BOX_BYTES, 16 * step % Cut::STRIP);
     };
-  }
-
-  DEVICE void score(float (&scores)[4], int block) const {
-    const int query = lesser(first_query + c.lane % 8, Room::QUERIES - 1);
-    S::multiply(scores, loader<false>(block), [&](auto& q, int part, int step) { S::load_queries(q, queries, query, part, step); });
-#pragma unroll
-    for (int k = 0; k < 4; k++) scores[k] = scaled_score<Op>(scores[k]);
   }
 
   // Ends with a sync, after which `results` hold every warp's share. Row n attends to nothing before `window_start + n`.
   DEVICE void run(Span span, int window_start, typename Room::Results& results) {
     const int sharers = WARPS >> bits, oldest = ROWS == 1 ? span.first : greater(span.first, window_start + (first_query + line) / Op::TOGETHER);
     const bool has_queries = MOST_TILES == 1 || first_query < rows * Op::TOGETHER;
-#pragma unroll 1
-    for (int first = 0; first < span.blocks(); first += Cut::TILE) {
-      float weights[SHARE][4] = {};
-      const auto each_block = [&](auto action) {
+    const int query = lesser(first_query + c.lane % 8, Room::QUERIES - 1);
+    constexpr bool HOLDS = BATCH == 1 && SHARE > 1 && S::F::PARTS == 2;  // its queries, in registers
+    u32 held[HOLDS ? Room::STEPS : 1][4];
 #pragma unroll
-        for (int n = 0; n < SHARE; n++) {
-          const int block = (((c.warp >> bits) - first) & (sharers - 1)) + n * sharers;
-          if (has_queries && block < lesser(Cut::TILE, span.blocks() - first)) action(weights[n], block, span.start(first + block));
-        }
-      };
-      c.await_slot();
-      each_block([&](auto& scores, int block, int) { score(scores, block); });
-      c.free_slot();
-      if constexpr (SHARE == 1) each_block([&](auto& scores, int, int start) { this->weigh(scores, oldest - start); });
-      c.await_slot();
-      each_block([&](auto& scores, int block, int start) {
-        if constexpr (SHARE > 1) this->weigh(scores, oldest - start);
-        S::add_values(scores, span.first - start, loader<true>(block));
-      });
-      c.free_slot();
+    for (int step = 0; step < HOLDS * Room::STEPS; step++) S::load_queries(held[step], queries, query, 0, step);
+    const auto get_queries = [&](auto& q, int part, int step) {
+      if constexpr (HOLDS) q[0] = held[step][0], q[1] = held[step][1], q[2] = held[step][2], q[3] = held[step][3];
+      else S::load_queries(q, queries, query, part, step);
+    };
+#pragma unroll 1
+    for (int first = 0; first < span.blocks(); first += TURN) {
+      const int blocks = lesser(TURN, span.blocks() - first), slots = 2 * (((u32)blocks + Cut::TILE - 1) / Cut::TILE);
+      const auto block = [&](int n) { return (((c.warp >> bits) - (TURN % WARPS ? first : 0)) & (sharers - 1)) + n * sharers; };
+      const auto has = [&](int n) { return has_queries && block(n) < blocks; };
+      // Only a span's first block can start before it.
+      const auto skipped = [&](int n, int from) { return n && ROWS == 1 ? 0 : from - span.start(first + block(n)); };
+      float weights[SHARE][4] = {};
+      AT_ONCE ? c.await_slots(slots) : c.await_slot();
+#pragma unroll
+      for (int n = 0; n < SHARE; n++)
+        if (has(n)) S::multiply(weights[n], loader<false>(block(n)), get_queries);
+      if constexpr (!AT_ONCE) c.free_slot(), c.await_slot();
+      if (has(0)) {
+#pragma unroll
+        for (int k = 0; k < 4 * SHARE; k++) weights[k / 4][k % 4] = scaled_score<Op>(weights[k / 4][k % 4]);
+        S::weigh(weights, [&](int n) { return has(n) ? skipped(n, oldest) : KV_ROWS; });
+#pragma unroll
+        for (int n = 0; n < SHARE; n++)
+          if (has(n)) S::add_values(weights[n], n ? 0 : skipped(0, span.first), loader<true>(block(n)));
+      }
+      AT_ONCE ? c.free_slots(slots) : c.free_slot();
     }
     sum = lane_sum<1, 4>(sum);
     if constexpr (ROWS > 1) c.sync();  // the results take the place of the queries

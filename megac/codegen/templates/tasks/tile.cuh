@@ -36,15 +36,22 @@ template <class Op, int ITEM = sizeof(typename Op::Weight::Bits)> struct Strip :
 
   static DEVICE float sum(const float (&sums)[SUMS][4], int plane, int j) { return sums[0][2 * plane + j] + sums[1][2 * plane + j]; }
 
-  DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
+  // The staged input from this column on, which serves every tile.
+  struct Factor { u32 x[2 * PASSES][4]; };
+  static DEVICE Factor factor(const Consumer& c, int column) {
+    Factor found;
+#pragma unroll
+    for (int k = 0, row = c.lane % 8; k < 2 * PASSES; k++)
+      load_squares<false>(found.x[k], Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : k / 2, row % BATCH, column + k % 2 * 32 + c.lane / 8 * 8));
+    return found;
+  }
+
+  DEVICE void multiply(const Consumer&, const Factor& factor, float (&sums)[SUMS][4]) const {
 #pragma unroll
     for (int k = 0; k < 2 * PASSES; k++) {
-      u32 x[4];
-      const int row = c.lane % 8, half = k % 2;
-      load_squares<false>(x, Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : k / 2, row % BATCH, column + half * 32 + c.lane / 8 * 8));
 #pragma unroll
-      for (int j = 0, piece = 4 * half; j < 4; j += 2, piece += 2)
-        Op::Weight::mma(sums[half], square(piece, 0), square(piece, 1), square(piece + 1, 0), square(piece + 1, 1), x[j], x[j + 1]);
+      for (int j = 0, piece = k % 2 * 4; j < 4; j += 2, piece += 2)
+        Op::Weight::mma(sums[k % 2], square(piece, 0), square(piece, 1), square(piece + 1, 0), square(piece + 1, 1), factor.x[k][j], factor.x[k][j + 1]);
     }
   }
 };
@@ -68,12 +75,15 @@ template <class Op> struct Strip<Op, 1> : Squares<Op> {
     }
   }
 
+  static DEVICE int factor(const Consumer&, int column) { return column; }
+
   DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
+    constexpr u32 ONES = 0x3c003c00;
     Quad x[PASSES];  // for two pieces
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
       const auto& words = scales[group / T::WORD_GROUPS];
-      float dots[CHAINS][SUMS][4] = {};
+      float dots[CHAINS][SUMS][4] = {}, input[4] = {};
 #pragma unroll
       for (int piece = group * 8 / GROUPS; piece < (group + 1) * 8 / GROUPS; piece++) {
         const auto pair = [&](int plane, int byte) {
@@ -84,11 +94,15 @@ template <class Op> struct Strip<Op, 1> : Squares<Op> {
           const int row = c.lane / 4, pass = k / SUMS, m = k % SUMS, own = piece % 2 * 2;
           if (!m && !own) x[pass] = *(const Quad*)Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : pass, row % BATCH, column + Stager<Op>::place_of(piece, c.lane % 4));
           T::mma(dots[pass % CHAINS][m], pair(2 * m, 0), pair(2 * m + 1, 0), pair(2 * m, 1), pair(2 * m + 1, 1), x[pass].word[own], x[pass].word[own + 1]);
+          if (T::RAW && !m) T::mma(input, ONES, ONES, ONES, ONES, x[pass].word[own], x[pass].word[own + 1]);
         }
       }
 #pragma unroll
-      for (int k = 0; k < 2 * PLANES; k++)
-        sums[k / 4][k % 4] += tree_sum<CHAINS>([&](int chain) { return dots[chain][k / 4][k % 4]; }) * T::scale(words[k / 2], group);
+      for (int k = 0; k < 2 * PLANES; k++) {
+        const auto sum = [&](int j) { return tree_sum<CHAINS>([&](int chain) { return dots[chain][k / 4][j]; }); };
+        const float dot = T::RAW ? T::dot(sum(k % 2), sum(2 + k % 2), input[k % 2], k / 2 % 2, words[k / 2]) : sum(k % 4);
+        sums[k / 4][k % 4] += dot * T::scale(words[k / 2], group);
+      }
     }
   }
 };
@@ -104,6 +118,8 @@ template <class Op> struct Strip<Op, 4> {
     for (int k = 0; k < 4; k++) pieces[k / 2][k % 2] = from[k % 2 * UNIT_BYTES / 16 + ((c.lane % 4 * 2 + k / 2) ^ c.lane / 4)];
   }
 
+  static DEVICE int factor(const Consumer&, int column) { return column; }
+
   DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
 #pragma unroll
     for (int k = 0; k < 2 * BATCH; k++) {
@@ -115,14 +131,14 @@ template <class Op> struct Strip<Op, 4> {
 };
 
 // Adds the warp's share of a tile to the round's dot products. A tile of experts counts only for its `choosers`, a bit for each batch row.
-template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[Strip<Op>::SUMS][4], const float (&scales)[2], int chunk, int tile, u32 choosers) {
+template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[Strip<Op>::SUMS][4], const float (&scales)[2], bool begun, int tile, u32 choosers) {
   const int quarter = c.lane % 4;
 #pragma unroll
   for (int plane = 0; plane < Strip<Op>::PLANES; plane++) {
     const auto add = [&](bool holds, int batch_row, float dot) {
       if (!holds || (BATCH > 1 && Op::CHOSEN > 0 && !Op::SHARED_ROWS && !(choosers >> batch_row & 1))) return;
       float& share = c.shared.dots[c.warp][batch_row][2 * tile * Tiling<Op>::UNIT + plane * UNIT_ROWS + c.lane / 4];
-      share = chunk || Op::SHARED_COLUMNS ? share + dot : dot;
+      share = begun ? share + dot : dot;
     };
     if constexpr (Stager<Op>::SPLIT) {
       // Quarter q holds the products with columns 2q and 2q + 1.
@@ -136,26 +152,27 @@ template <class Op> DEVICE void add_dots(const Consumer& c, const float (&sums)[
   }
 }
 
-// Takes one tile's slots of one chunk from the ring. The task has `rows` rows from this round on.
-template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const float (&scales)[2], int rows, int tile, u32 choosers) {
+// Takes one tile's slots of one chunk from the ring, but for the `held` columns. The task has `rows` rows from this round on.
+template <class Op> DEVICE void multiply_tile(Consumer& c, int chunk, const float (&scales)[2], int rows, int tile, u32 choosers, int held = 0) {
   typedef Tiling<Op> Cut;
   float sums[Strip<Op>::SUMS][4] = {};
   const int columns = lesser(Op::CHUNK, Op::COLUMNS - chunk);
 #pragma unroll 1
-  for (int column = 0; column < columns; column += Cut::SLOT_COLUMNS) {
+  for (int column = held; column < columns; column += Cut::SLOT_COLUMNS) {
     c.await_slot();
     const int own = column + c.warp * Cut::STRIP;
     Strip<Op> strip;
-    if (Op::COLUMNS % Cut::SLOT_COLUMNS == 0 || own < columns) strip.load(c, c.cursor.slot, rows - tile * Cut::TILE_ROWS), strip.multiply(c, own, sums);
+    if (Op::COLUMNS % Cut::SLOT_COLUMNS == 0 || own < columns) strip.load(c, c.cursor.slot, rows - tile * Cut::TILE_ROWS), strip.multiply(c, strip.factor(c, own), sums);
     c.free_slot();
   }
-  add_dots<Op>(c, sums, scales, chunk, tile, choosers);
+  add_dots<Op>(c, sums, scales, chunk || held || Op::SHARED_COLUMNS, tile, choosers);
 }
 
-// A task's first tiles, taken from the ring before the wait for the input. Once that comes, little is left to do.
+// A task's first tiles, or the start of one, taken from the ring before the wait for the input. Once that comes, little is left to do.
 template <class Op> struct HeldTiles {
   typedef Tiling<Op> Cut;
-  static constexpr int SLOTS = divide_up(Op::COLUMNS, Cut::SLOT_COLUMNS), TILES = Op::HELD_TILES;
+  static constexpr int TILE_SLOTS = divide_up(Op::COLUMNS, Cut::SLOT_COLUMNS), SLOTS = greater(1, lesser(TILE_SLOTS, Op::HELD)), TILES = Op::HELD / SLOTS;
+  static constexpr int WHOLE_TILES = Op::HELD / TILE_SLOTS, PART_COLUMNS = Op::HELD % TILE_SLOTS * Cut::SLOT_COLUMNS;
   Strip<Op> strips[greater(TILES * SLOTS, 1)];
   float sums[greater(TILES, 1)][Strip<Op>::SUMS][4] = {};
 
@@ -174,10 +191,14 @@ template <class Op> struct HeldTiles {
   // What was not loaded is zero, and so is the input past its last column.
   DEVICE void multiply(const Consumer& c) {
 #pragma unroll
-    for (int k = 0; k < TILES * SLOTS; k++) strips[k].multiply(c, column(c, k), sums[k / SLOTS]);
+    for (int k = 0; k < SLOTS * (TILES > 0); k++) {
+      const auto factor = Strip<Op>::factor(c, column(c, k));
+#pragma unroll
+      for (int tile = 0; tile < TILES; tile++) strips[tile * SLOTS + k].multiply(c, factor, sums[tile]);
+    }
   }
   DEVICE void add(const Consumer& c, const float (&scales)[2]) const {
 #pragma unroll
-    for (int tile = 0; tile < TILES; tile++) add_dots<Op>(c, sums[tile], scales, 0, tile, 0);
+    for (int tile = 0; tile < TILES; tile++) add_dots<Op>(c, sums[tile], scales, false, tile, 0);
   }
 };

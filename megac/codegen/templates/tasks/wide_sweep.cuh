@@ -78,7 +78,8 @@ template <class Op> struct WideSweep : Softmax<Op, WideSteps<Op>::OWN> {
       for (int j = 0; j < 4; j++) scores[j] = from_bits(own.word[j]);
     });
     if constexpr (!Op::LATENT) c.await_slots(slots);
-    each_block([&](auto& scores, int k, int block) { S::weigh(scores, skipped(k)), S::add_values(scores, skipped(k), loader<true>(block)); });
+    S::weigh(weights, skipped);
+    each_block([&](auto& scores, int k, int block) { S::add_values(scores, skipped(k), loader<true>(block)); });
     c.free_slots(slots);
   }
 
