@@ -1,7 +1,7 @@
 """Each kind of op as the template takes it: the function that runs its tasks, and the members of its struct."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median_high
 
 from megac.codegen.formula import Formula, Formulas, literal
@@ -9,7 +9,6 @@ from megac.codegen.layout import Layout, box_strips, held_slots, padded_columns,
 from megac.codegen.tally import Tally, by_pass, stepping
 from megac.ir import block
 from megac.ir.expr import Total, totals
-from megac.ir.graph import Format
 from megac.ir.ops import (
     Attention,
     Choose,
@@ -37,6 +36,7 @@ class OpCode:
     tag: str = ""  # of its output
     types: dict[str, str] = field(default_factory=dict)
     functions: dict[str, str] = field(default_factory=dict)  # of the step and the pass
+    words: dict[str, str] = field(default_factory=dict)  # where a row's copy of each buffer starts
 
 
 class OpCoder:
@@ -46,6 +46,12 @@ class OpCoder:
         self.formulas = Formulas(schedule, layout, self.writes)
 
     def code(self, place: int, op: Op) -> OpCode:
+        named = {key: getattr(op, key, None) for key in ("output", "picks", "ordinals", "partials")}
+        named["route"] = op.experts.route if isinstance(op, Product) and op.experts else None
+        words = {key: self.formulas.first_word(buffer) for key, buffer in named.items() if isinstance(buffer, str)}
+        return replace(self._code(place, op), words=words)
+
+    def _code(self, place: int, op: Op) -> OpCode:
         match op:
             case Product():
                 return self._with_exports(op, self._product(place, op))
@@ -112,13 +118,9 @@ class OpCoder:
             "SHARED_ROWS": str(shared == "rows").lower(),
             "SHARED_COLUMNS": str(shared == "columns").lower(),
             "HELD": held_slots(self.schedule, op, max(rows), weight),
-            "FIRST_ROW": op.starts()[0][1],
-            "LAST_ROW": op.starts()[-1][1],
             "CHOSEN": op.experts.count if op.experts else 0,
             "CHUNK": block.chunk_columns(self.schedule, op),
             "MATRICES": len(op.matrices),
-            "FIRST_MAP": self.layout.map_slots.get(op.matrices[0], 0),
-            "LAST_MAP": self.layout.map_slots.get(op.matrices[-1], 0),
             "FIRST_PACKED": str(weight.packed).lower(),
             "LAST_PACKED": str(self.layout.weights[op.matrices[-1]].packed).lower(),
             "TOTALS": len(ordered),
@@ -127,7 +129,8 @@ class OpCoder:
             "ORDINALS": str(op.ordinals is not None).lower(),
         }
         if weight.format:
-            constants |= self._codes(op, weight.format, weight.shape[-1])
+            constants["ROW_RECORDS"] = -(-weight.shape[-1] // block.RECORD_COLUMNS)
+            constants["SCALED_STRIPS"] = block.scaled_strips(weight.format, weight.shape[-1])
         if op.experts:
             (own_rows, own_columns), padded = op.expert_shape(), padded_columns(weight)
             constants |= {
@@ -143,20 +146,20 @@ class OpCoder:
             self.formulas.build("Input", op.input, place, op.columns * op.blocks, ordered),
             self.formulas.build("Result", op.result, place, op.rows, ordered),
         ]
-        functions = {"route_tag": self.writes.before(place, op.experts.route)} if op.experts else {}
+        functions = self._places(op)
+        functions |= {"route_tag": self.writes.before(place, op.experts.route)} if op.experts else {}
         types = {"Weight": weight_type(weight)}
         function = f"shared_{shared}" if shared else "blocks" if block_rows else "product"
         return OpCode(function, constants, built, self._tag(place, op.output), types, functions)
 
-    def _codes(self, op: Product, format: Format, columns: int) -> dict[str, int]:
-        """Where the addresses of its coded matrices are, and how long their rows."""
-        first, last, seconds = op.matrices[0], op.matrices[-1], self.layout.second_slots
-        found = {"FIRST_SCALES": self.layout.vector_slots[first], "LAST_SCALES": self.layout.vector_slots[last]}
-        if format.lossless:
-            records = -(-columns // block.RECORD_COLUMNS)
-            return found | {"FIRST_RECORDS": seconds[first], "LAST_RECORDS": seconds[last], "ROW_RECORDS": records}
-        found["SCALED_STRIPS"] = block.scaled_strips(format, columns)
-        return found | ({"ORDER": seconds[first]} if format.ordered else {})
+    def _places(self, op: Product) -> dict[str, str]:
+        """Of each matrix: its first row, its map, and the addresses of its scales and of its extra: records or an order."""
+        layout, found = self.layout, {}
+        slots = {"map": layout.map_slots, "scales": layout.vector_slots, "extra": layout.second_slots}
+        for side, (name, row) in ("first", op.starts()[0]), ("last", op.starts()[-1]):
+            found[f"{side}_row"] = str(row)
+            found |= {f"{side}_{key}": f"c.layer + {own.get(name, 0)}" for key, own in slots.items()}
+        return found
 
     def _attention(self, place: int, op: Attention | SplitKV) -> OpCode:
         shape, cache = op.shape, next(cache for cache in self.schedule.caches if cache.name == op.cache)

@@ -12,9 +12,10 @@ from megac import __version__
 from megac.codegen import arguments
 from megac.codegen.layout import Layout
 from megac.codegen.ops import OpCode, OpCoder
+from megac.codegen.siblings import merged, siblings
 from megac.codegen.tally import Tally, affine, mask
 from megac.ir import block, cost
-from megac.ir.ops import TILE_COLUMNS, Op, Product
+from megac.ir.ops import TILE_COLUMNS
 from megac.ir.schedule import Phase, Schedule, Task, Wait
 from megac.ir.speculation import CONTROL_BYTES, MOST_DRAFTS, Method, Program
 from megac.validator.certify import Certified
@@ -90,7 +91,6 @@ class _Struct:
     name: str
     comment: str
     code: OpCode
-    words: dict[str, str]  # where a row's copy of each buffer starts
     kinds: list[_Kind] = field(default_factory=list)
 
 
@@ -143,7 +143,7 @@ class _Kernel:
         self.coder = OpCoder(schedule, self.layout, speculates)
         self.counters = {counter.name: counter.offset for counter in schedule.arena.counters}
         self.structs: list[_Struct] = []
-        self.queues = [[(0, 0, 0)] * len(schedule.phases()) for _ in range(schedule.sms)]
+        self.queues = [[(0, 0, 0, 0)] * len(schedule.phases()) for _ in range(schedule.sms)]
 
     def view(self, program: Program, timeline: bool) -> dict[str, Any]:
         schedule, stages, place, turn = self.schedule, [], 0, 0
@@ -186,16 +186,19 @@ class _Kernel:
         return {"constants": constants, "ops": self.structs, "queues": self.queues, "stages": stages}
 
     def add_phase(self, place: int, phase: Phase) -> list[_Kind]:
-        structs = [self.struct(f"Op{place}_{k}", place, op) for k, op in enumerate(phase.ops)]
-        self.structs += structs
-        numbers: dict[object, int] = {}
+        codes = [self.coder.code(place, op) for op in phase.ops]
         kinds: list[_Kind] = []
-        for task in phase.tasks:
-            number = numbers.setdefault((task.op, task.waits, task.lead, task.signal), len(numbers))
-            if number == len(kinds):
-                kinds.append(self.kind(f"Task{place}_{number}", place, structs[task.op].code.function, task))
-                structs[task.op].kinds.append(kinds[-1])
-            self.queues[task.sm][place] = (number + 1, task.start, task.stop)
+        for group in siblings(codes):
+            comment = ", ".join(re.sub(r"[^A-Za-z0-9_.*]", "_", phase.ops[k].label)[:100] for k in group)
+            struct = _Struct(f"Op{place}_{group[0]}", comment, merged([codes[k] for k in group]))
+            self.structs.append(struct)
+            numbers: dict[object, int] = {}
+            for task in (task for task in phase.tasks if task.op in group):
+                number = numbers.setdefault((task.waits, task.lead, task.signal), len(kinds))
+                if number == len(kinds):
+                    kinds.append(self.kind(f"Task{place}_{number}", place, struct.code.function, task))
+                    struct.kinds.append(kinds[-1])
+                self.queues[task.sm][place] = (number + 1, group.index(task.op), task.start, task.stop)
         return kinds
 
     def kind(self, name: str, place: int, function: str, task: Task) -> _Kind:
@@ -212,11 +215,3 @@ class _Kernel:
     def waits(self, place: int, waits: tuple[Wait, ...]) -> _Waits:
         counts = [(self.counters[w.counter], self.signals.before(place, w.counter, w.extra)) for w in waits]
         return _Waits(counts, any(wait.acquire for wait in waits))
-
-    def struct(self, name: str, place: int, op: Op) -> _Struct:
-        named = {key: getattr(op, key, None) for key in ("output", "picks", "ordinals", "partials")}
-        named["route"] = op.experts.route if isinstance(op, Product) and op.experts else None
-        words = {
-            key: self.coder.formulas.first_word(buffer) for key, buffer in named.items() if isinstance(buffer, str)
-        }
-        return _Struct(name, re.sub(r"[^A-Za-z0-9_.*]", "_", op.label)[:100], self.coder.code(place, op), words)

@@ -39,7 +39,7 @@ def with_delays(kernel):
 
 def with_unbounded_waits(kernel):
     opening = "u32 detail, All all, Poll poll) {"
-    kernel = replace_once(kernel, opening, opening + " while (!all(poll())) pause(); return true;")
+    kernel = replace_once(kernel, opening, opening + " while (!all(poll())) pause(); return;")
     return replace_once(kernel, "shared.watch.keep(launch.halt);", ";")
 
 

@@ -7,7 +7,8 @@ constexpr u32 FINISHED = ~0u;
 
 struct At { int row, i; };  // a row of the step, and an element
 
-struct alignas(16) Task { int kind, start, stop, zero; };  // kind 0 is no task
+// Kind 0 is no task. Where several ops share their code, `sibling` says which one it runs.
+struct alignas(16) Task { u16 kind, sibling; int start, stop, zero; };
 
 struct Shared {
   u8 ring[SLOTS][SLOT_BYTES];
@@ -46,14 +47,16 @@ struct Role {
   Shared& shared;
   const Launch& launch;
   int step = 0, layer = 0, turn = 0;  // the turn is the phase's place in the unrolled step
+  int sibling = 0;
   Cursor cursor;
   u32 idle = 0;  // for the timeline
 
   DEVICE Role(Shared& shared, const Launch& launch) : shared(shared), launch(launch) {}
 
   DEVICE Task begin(int phase, int phase_turn) {
-    turn = phase_turn;
-    return shared.tasks[phase];
+    const Task task = shared.tasks[phase];
+    turn = phase_turn, sibling = task.sibling;
+    return task;
   }
 
   // A kernel of one row knows all but the token without a load.
@@ -91,14 +94,13 @@ struct Role {
   DEVICE bool ring_failed() const { return load_flag(&watch().patience) == NONE; }
 
   // The one loop in which any thread waits for another SM or for a copy. `all` joins the votes of the lanes that
-  // wait together. False if the block has given up.
-  template <class All, class Poll> DEVICE bool bounded(Party party, Awaited awaited, u32 detail, All all, Poll poll) {
+  // wait together.
+  template <class All, class Poll> DEVICE void bounded(Party party, Awaited awaited, u32 detail, All all, Poll poll) {
 #pragma unroll 1
     for (;; awaited == COPY || awaited == ROUTE ? pause() : void()) {
-      const bool done = poll();
-      if (all(done)) return true;
+      const bool given_up = *(volatile u32*)&watch().patience > (awaited == COPY ? ONLY_FOR_COPIES : WHOLE), done = poll();
       if (!done) watch().places[party] = Watch::place(turn, awaited, detail);
-      if (all(load_flag(&watch().patience) > (awaited == COPY ? ONLY_FOR_COPIES : WHOLE))) return false;
+      if (all(done | given_up)) return;
     }
   }
 };
@@ -204,7 +206,9 @@ struct Consumer : Role {
   // A sync comes before this, so all the task's reads are done and, unless it signals early, all its writes are
   // issued. Every task that touches memory also ends with a sync, which orders an SM's own queue.
   template <bool RELEASE> DEVICE void signal(int offset) {
-    if (thread == CONSUMERS - 32) RELEASE ? increment_release(launch.arena + offset) : increment_relaxed(launch.arena + offset);
+    if (thread != CONSUMERS - 32) return;
+    if constexpr (RELEASE) load_flag(&watch().patience), increment_release(launch.arena + offset);  // If the block has given up, this passes that on.
+    else increment_relaxed(launch.arena + offset);
   }
 
   // The two low bits are rounded away in an untagged buffer too, so both hand-overs give the same bits.
@@ -214,7 +218,7 @@ struct Consumer : Role {
 
   // An op's result. It goes among the row's hidden states too, if a drafter reads this pass's.
   template <class Op> DEVICE void put(At at, float x) {
-    publish(Op::output(at), x, Op::tag(*this));
+    publish(Op::output(at, sibling), x, Op::tag(*this));
     if constexpr (Op::EXPORTS) {
       if (Op::exported_at(*this) < 0 || !row(at.row).count) return;
       const Sequence& own = sequence(at.row);

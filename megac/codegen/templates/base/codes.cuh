@@ -8,18 +8,10 @@ template <CodeKind KIND, int GROUP_COLUMNS, bool ZEROS, bool IN_ORDER> struct Co
   static constexpr int DEPTH = KIND == int4_pairs || KIND == mxfp4 ? 2 : 1, GROUP = GROUP_COLUMNS;  // 0 for a scale a row
   static constexpr int WORD_GROUPS = KIND == mxfp4 ? 4 : 1;  // whose scales share a word
   static constexpr bool ORDERED = IN_ORDER;
-  // One row of int4 is bound by decoding. So in "fast" a byte goes to the tensor cores as it is, as a subnormal fp16, and
-  // so does its high nibble. `dot` takes their sums apart. That costs 7 of fp32's bits, and leaves more than two parts have.
-  static constexpr bool RAW = KIND == int4_pairs && BATCH == 1 && PARTS == 2;
 
   static DEVICE float scale(u32 word, int group) {
     if constexpr (KIND == mxfp4) return from_bits(((word + 0x0e0e0e0e) >> group % 4 * 8 & 255) << 23);
     else return from_bits(ZEROS ? word & ~255u : word) * (KIND == fp8 ? 256 : 1);
-  }
-
-  // A group's dot product for one of a byte's rows, from the sums for its nibbles, and the sum of the input.
-  static DEVICE float dot(float low, float high, float input, int nibble, u32 word) {
-    return (nibble ? high * 0x1p20f : (low - high) * 0x1p24f) - (ZEROS ? from_bits(0x4b000000 | word & 255) - 0x1p23f : 8) * input;
   }
 
   // Turns bytes `byte` and `byte` + 2 of `four` into two fp16 numbers, each its code less the zero point. With 4 bits,
@@ -34,8 +26,7 @@ template <CodeKind KIND, int GROUP_COLUMNS, bool ZEROS, bool IN_ORDER> struct Co
   // Its fields are moved for all four bytes at once.
   static DEVICE u32 pair(u32 four, int byte, int nibble, u32 word) {
     const u32 codes = four >> 8 * byte, zero = ZEROS ? word & 255 : KIND == int8 ? 128 : 8;
-    if constexpr (RAW) return pick_bytes(four, 0, byte ? 0x4341 : 0x4240) & (nibble ? 0x00f000f0 : ~0u);
-    else if constexpr (KIND == fp8) return masked_or(codes << 7, 0x3f803f80, codes << 8 & 0x80008000);
+    if constexpr (KIND == fp8) return masked_or(codes << 7, 0x3f803f80, codes << 8 & 0x80008000);
     else if constexpr (KIND == mxfp4) return pick_bits(nibble ? four : four << 4, nibble ? four >> 3 : four << 1, 0x80808080) << 8 * !byte & 0x8e008e00;
     else if (nibble) return fma_f16_pairs(masked_or(codes, 0x00f000f0, 0x64006400), 0x2c002c00, 0xd400d400 + zero * 0x00100010);
     else return fma_f16_pairs(masked_or(codes, KIND == int8 ? 0x00ff00ff : 0x000f000f, 0x64006400), 0x3c003c00, 0xe400e400 + zero * 0x00010001);

@@ -62,8 +62,8 @@ struct Producer : Role {
     if constexpr (TIMELINE) record(ISSUED, nanoseconds()), record(BLOCKED, idle), idle = 0;
   }
 
-  template <class Poll> DEVICE bool until(Awaited awaited, Poll poll) {
-    return bounded(THE_PRODUCER, awaited, 0, [](bool vote) { return all_copiers(vote); }, poll);
+  template <class Poll> DEVICE void until(Awaited awaited, Poll poll) {
+    bounded(THE_PRODUCER, awaited, 0, [](bool vote) { return all_copiers(vote); }, poll);
   }
 
   DEVICE bool finished() const { return all_copiers(load_flag(&shared.steps_done) == FINISHED); }
@@ -90,7 +90,9 @@ struct Producer : Role {
     const Cursor awaited = oldest;
     oldest.advance();
     in_flight--, strips_in_flight -= sizes % 16 + 1, sizes /= 16;
-    ended |= !until(COPY, [&] { return barrier_passed(&shared.full[awaited.slot], awaited.lap); });
+    bool landed;
+    until(COPY, [&] { return landed = barrier_passed(&shared.full[awaited.slot], awaited.lap); });
+    ended |= !all_copiers(landed);
   }
 
   // Whether its consumers have no use for this task's weights yet.
@@ -156,7 +158,7 @@ struct Producer : Role {
 
   // A unit's lossless records lie one after another. So one copy takes a slot's, unless an expert ends among them.
   template <class Op> DEVICE void copy_records(int unit, int first_row, int chosen, int row, int column) {
-    const u8* records = (const u8*)shared.addresses[(unit ? Op::LAST_RECORDS : Op::FIRST_RECORDS) + layer];
+    const u8* records = (const u8*)shared.addresses[unit ? Op::last_extra(*this) : Op::first_extra(*this)];
     u8* to = shared.ring[cursor.slot] + unit * UNIT_BYTES;
     int left = unit_bytes<Op>(column);
     do {
@@ -187,16 +189,16 @@ struct Producer : Role {
   template <class Op, class Matrix> DEVICE void copy_slot(const Matrix& first, const Matrix& second, int units, int chosen, int row, int second_row, int column) {
     begin_copies(&shared.full[cursor.slot], units * unit_bytes<Op>(column));
     if constexpr (Op::Weight::LOSSLESS) {
-      copy_records<Op>(0, Op::FIRST_ROW, chosen, row, column);
-      if (units == 2) copy_records<Op>(1, Op::LAST_ROW, chosen, second_row, column);
+      copy_records<Op>(0, Op::first_row(*this), chosen, row, column);
+      if (units == 2) copy_records<Op>(1, Op::last_row(*this), chosen, second_row, column);
     } else {
       int strip = 0;
 #pragma unroll 1
       do {
         int y = row, x = column + strip * Tiling<Op>::STRIP, second_y = units == 2 ? second_row : row, second_x = x;
         find_expert<Op>(chosen, y, x), find_expert<Op>(chosen, second_y, second_x);
-        copy_unit<Op>(0, first, strip, Op::FIRST_ROW + y, x, column);
-        if (units == 2) copy_unit<Op>(1, second, strip, Op::LAST_ROW + second_y, x, column);
+        copy_unit<Op>(0, first, strip, Op::first_row(*this) + y, x, column);
+        if (units == 2) copy_unit<Op>(1, second, strip, Op::last_row(*this) + second_y, x, column);
       } while ((strip += Op::BOX) < strips<Op>(column));
     }
   }
@@ -204,7 +206,7 @@ struct Producer : Role {
   template <class Op> DEVICE void copy_scales(int unit, int strip, u32 row, u32 x, int column) {
     typedef Scaling<Op> S;
     if (strip % S::RUN) return;
-    const u32* from = (const u32*)shared.addresses[(unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + layer];
+    const u32* from = (const u32*)shared.addresses[unit ? Op::last_scales(*this) : Op::first_scales(*this)];
     from += (u64)(row / Tiling<Op>::UNIT) * S::words(Op::SCALED_STRIPS) + (S::GROUP ? x / STRIP_BYTES * S::STRIP_WORDS : 0);
     const int count = lesser(S::RUN, Tiling<Op>::strips(column) - strip);
     copy_run((u8*)(shared.scales(cursor.slot, unit) + S::place(strip)), (const u8*)from, 4 * S::words(count), &shared.full[cursor.slot], policy);
@@ -229,7 +231,7 @@ struct Producer : Role {
 
 template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   typedef Tiling<Op> Cut;
-  const typename Cut::Matrix first(p.launch.maps + Op::FIRST_MAP + p.layer), second(p.launch.maps + Op::LAST_MAP + p.layer);
+  const typename Cut::Matrix first(p.launch.maps + Op::first_map(p)), second(p.launch.maps + Op::last_map(p));
   // An SM's share of the bandwidth follows its bytes in flight. So a task with more rows than usual gets more,
   // and an SM that reads ahead gets less than those that everyone is waiting for.
   const int rows = lesser(greater(stop - start, Op::USUAL_ROWS), (1 + BOOST) * Op::USUAL_ROWS);

@@ -54,7 +54,7 @@ template <class Op> struct Stager {
     for (int k = 0; k < BATCH * N; k++) input[k].prefetch(c, place(k));
     if constexpr (T::ORDERED && !BY_EXPERT) {
 #pragma unroll
-      for (int n = 0; n < N; n++) load_constant4(places[n], c.address<float32>(Op::ORDER + c.layer) + column(n));
+      for (int n = 0; n < N; n++) load_constant4(places[n], c.address<float32>(Op::first_extra(c)) + column(n));
     }
     ready();
     gather(c, input, place);
@@ -67,7 +67,7 @@ template <class Op> struct Stager {
   // An expert's order is two rows of its width, and the first has the places within that expert.
   DEVICE void find_places(int n, int expert) {
     constexpr int WIDTH = Op::CHOSEN_COLUMNS - Op::PADDING;
-    load_constant4(places[n], c.address<float32>(Op::ORDER + c.layer) + 2 * WIDTH * expert + (u32)column(n) % WIDTH);
+    load_constant4(places[n], c.address<float32>(Op::first_extra(c)) + 2 * WIDTH * expert + (u32)column(n) % WIDTH);
 #pragma unroll
     for (int j = 0; j < 4; j++) places[n][j] += beside(n) * Op::CHOSEN_COLUMNS;
   }

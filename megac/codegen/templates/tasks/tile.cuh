@@ -15,7 +15,7 @@ template <class Op> struct Squares {
       u32 pairs[UNITS][8];
       Lossless::decode(pairs, c.shared.ring[slot] + c.warp / 2 * RECORD_BYTES, UNIT_BYTES, c.warp % 2, c.lane, [&](int unit) {
         const bool landed = !c.ring_failed() && (!unit || Op::MATRICES == 2 || rows > UNIT_ROWS);
-        return landed ? c.shared.addresses[(unit ? Op::LAST_SCALES : Op::FIRST_SCALES) + c.layer] : 0;
+        return landed ? c.shared.addresses[unit ? Op::last_scales(c) : Op::first_scales(c)] : 0;
       });
 #pragma unroll
       for (int k = 0; k < 8 * UNITS; k++) squares[k / 4][k % 4] = pairs[k % UNITS][k / UNITS];
@@ -78,12 +78,11 @@ template <class Op> struct Strip<Op, 1> : Squares<Op> {
   static DEVICE int factor(const Consumer&, int column) { return column; }
 
   DEVICE void multiply(const Consumer& c, int column, float (&sums)[SUMS][4]) const {
-    constexpr u32 ONES = 0x3c003c00;
     Quad x[PASSES];  // for two pieces
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
       const auto& words = scales[group / T::WORD_GROUPS];
-      float dots[CHAINS][SUMS][4] = {}, input[4] = {};
+      float dots[CHAINS][SUMS][4] = {};
 #pragma unroll
       for (int piece = group * 8 / GROUPS; piece < (group + 1) * 8 / GROUPS; piece++) {
         const auto pair = [&](int plane, int byte) {
@@ -94,15 +93,11 @@ template <class Op> struct Strip<Op, 1> : Squares<Op> {
           const int row = c.lane / 4, pass = k / SUMS, m = k % SUMS, own = piece % 2 * 2;
           if (!m && !own) x[pass] = *(const Quad*)Stager<Op>::staged(c, BATCH == 1 ? row % PARTS : pass, row % BATCH, column + Stager<Op>::place_of(piece, c.lane % 4));
           T::mma(dots[pass % CHAINS][m], pair(2 * m, 0), pair(2 * m + 1, 0), pair(2 * m, 1), pair(2 * m + 1, 1), x[pass].word[own], x[pass].word[own + 1]);
-          if (T::RAW && !m) T::mma(input, ONES, ONES, ONES, ONES, x[pass].word[own], x[pass].word[own + 1]);
         }
       }
 #pragma unroll
-      for (int k = 0; k < 2 * PLANES; k++) {
-        const auto sum = [&](int j) { return tree_sum<CHAINS>([&](int chain) { return dots[chain][k / 4][j]; }); };
-        const float dot = T::RAW ? T::dot(sum(k % 2), sum(2 + k % 2), input[k % 2], k / 2 % 2, words[k / 2]) : sum(k % 4);
-        sums[k / 4][k % 4] += dot * T::scale(words[k / 2], group);
-      }
+      for (int k = 0; k < 2 * PLANES; k++)
+        sums[k / 4][k % 4] += tree_sum<CHAINS>([&](int chain) { return dots[chain][k / 4][k % 4]; }) * T::scale(words[k / 2], group);
     }
   }
 };
