@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from statistics import median_high
 
 from megac.codegen.formula import Formula, Formulas, literal
 from megac.codegen.layout import Layout, box_strips, held_slots, padded_columns, weight_type
@@ -113,7 +112,6 @@ class OpCoder:
             "PADDING": 0,
             "BLOCK_ROWS": block_rows,
             "BOX": box_strips(weight.shape, weight.column_bytes, weight.format),
-            "USUAL_ROWS": median_high(rows),
             "MOST_ROWS": max(rows) * (self.schedule.batch if shared == "rows" else 1),
             "SHARED_ROWS": str(shared == "rows").lower(),
             "SHARED_COLUMNS": str(shared == "columns").lower(),

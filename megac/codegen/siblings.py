@@ -9,7 +9,7 @@ from dataclasses import replace
 from megac.codegen.formula import Formula
 from megac.codegen.ops import OpCode
 
-_OF_THE_LARGEST = ("MOST_ROWS", "USUAL_ROWS", "HELD")  # the constants that follow from the sizes of the tasks
+_OF_THE_LARGEST = ("MOST_ROWS", "HELD")  # the constants that follow from the sizes of the tasks
 
 
 def siblings(codes: Sequence[OpCode]) -> list[list[int]]:

@@ -14,6 +14,7 @@ from megac.codegen.layout import Layout
 from megac.codegen.ops import OpCode, OpCoder
 from megac.codegen.siblings import merged, siblings
 from megac.codegen.tally import Tally, affine, mask
+from megac.codegen.windows import windows
 from megac.ir import block, cost
 from megac.ir.ops import TILE_COLUMNS
 from megac.ir.schedule import Phase, Schedule, Task, Wait
@@ -143,7 +144,7 @@ class _Kernel:
         self.coder = OpCoder(schedule, self.layout, speculates)
         self.counters = {counter.name: counter.offset for counter in schedule.arena.counters}
         self.structs: list[_Struct] = []
-        self.queues = [[(0, 0, 0, 0)] * len(schedule.phases()) for _ in range(schedule.sms)]
+        self.queues = [[(0,) * 6] * len(schedule.phases()) for _ in range(schedule.sms)]
 
     def view(self, program: Program, timeline: bool) -> dict[str, Any]:
         schedule, stages, place, turn = self.schedule, [], 0, 0
@@ -167,10 +168,8 @@ class _Kernel:
             "KV_BYTES": cost.kv_bytes(schedule),
             "STATES": schedule.states,
             "ROUND_DOTS": schedule.ring.round_dots,
-            "BOOST": int(schedule.ring.boost),
             "VOCABULARY": schedule.vocabulary(),
             "SLOTS": schedule.ring.slots,
-            "IN_FLIGHT": schedule.ring.in_flight,
             "AHEAD": schedule.ring.ahead,
             "SHARING": int(schedule.ring.share),
             "PARTS": block.parts(schedule),
@@ -187,6 +186,7 @@ class _Kernel:
 
     def add_phase(self, place: int, phase: Phase) -> list[_Kind]:
         codes = [self.coder.code(place, op) for op in phase.ops]
+        own = windows(self.schedule, phase)
         kinds: list[_Kind] = []
         for group in siblings(codes):
             comment = ", ".join(re.sub(r"[^A-Za-z0-9_.*]", "_", phase.ops[k].label)[:100] for k in group)
@@ -198,7 +198,7 @@ class _Kernel:
                 if number == len(kinds):
                     kinds.append(self.kind(f"Task{place}_{number}", place, struct.code.function, task))
                     struct.kinds.append(kinds[-1])
-                self.queues[task.sm][place] = (number + 1, group.index(task.op), task.start, task.stop)
+                self.queues[task.sm][place] = (number + 1, group.index(task.op), *own[task.sm], task.start, task.stop)
         return kinds
 
     def kind(self, name: str, place: int, function: str, task: Task) -> _Kind:

@@ -7,8 +7,11 @@ constexpr u32 FINISHED = ~0u;
 
 struct At { int row, i; };  // a row of the step, and an element
 
-// Kind 0 is no task. Where several ops share their code, `sibling` says which one it runs.
-struct alignas(16) Task { u16 kind, sibling; int start, stop, zero; };
+struct alignas(16) Task {
+  u8 kind, sibling;  // Kind 0 is no task. Where several ops share their code, the sibling says which one it runs.
+  u8 window, window_ahead;  // the most slots in flight
+  int start, stop, zero;
+};
 
 struct Shared {
   u8 ring[SLOTS][SLOT_BYTES];
@@ -39,6 +42,7 @@ struct Cursor {
   DEVICE void advance() {
     if (++slot == SLOTS) slot = 0, lap ^= 1;
   }
+  DEVICE Cursor behind(int slots) const { return slot >= slots ? Cursor{slot - slots, lap} : Cursor{slot - slots + SLOTS, lap ^ 1}; }
   DEVICE Cursor ahead(int slots) const { return slot + slots < SLOTS ? Cursor{slot + slots, lap} : Cursor{slot + slots - SLOTS, lap ^ 1}; }
 };
 

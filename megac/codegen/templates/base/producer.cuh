@@ -43,10 +43,7 @@ template <class Op> DEVICE int expert_in(float word) { return (int)fminf(fmaxf(w
 
 struct Producer : Role {
   const u64 policy = evict_first_policy();
-  Cursor oldest;
-  int in_flight = 0, strips_in_flight = 0;
-  u64 sizes = 0;  // of the slots in flight, the oldest lowest: four bits for the strips of each, less one
-  static_assert(2 * WARPS <= 16, "a slot's strips do not fit four bits");
+  int window = 0, window_ahead = 0;  // the task's
   bool ended = false;
   int steps_seen = 0;  // to have ended
   int route = 0, route_tag = 0;  // that `routes` hold: its buffer, and the count of writes to that
@@ -55,6 +52,7 @@ struct Producer : Role {
 
   DEVICE Task begin(int phase, int phase_turn) {
     const Task task = Role::begin(phase, phase_turn);
+    window = task.window, window_ahead = task.window_ahead;
     if constexpr (TIMELINE) record(ISSUING, nanoseconds());
     return task;
   }
@@ -86,35 +84,31 @@ struct Producer : Role {
     if constexpr (BATCH > 1) store_flag(&shared.steps_issued, steps);
   }
 
-  DEVICE void land_oldest() {
-    const Cursor awaited = oldest;
-    oldest.advance();
-    in_flight--, strips_in_flight -= sizes % 16 + 1, sizes /= 16;
-    bool landed;
-    until(COPY, [&] { return landed = barrier_passed(&shared.full[awaited.slot], awaited.lap); });
-    ended |= !all_copiers(landed);
+  // Of the slot that was filled this many before the next.
+  DEVICE bool has_landed(int slots) {
+    const Cursor earlier = cursor.behind(slots);
+    return barrier_passed(&shared.full[earlier.slot], earlier.lap);
   }
 
-  // Whether its consumers have no use for this task's weights yet.
-  DEVICE bool is_ahead() const { return AHEAD && all_copiers(shared.urgent_turn != turn); }
-
-  // Waits until at most `most` strips are in flight, and a slot is free.
-  // False once the consumers have finished. Their waits are all bounded, so this one is too.
-  DEVICE bool claim_slot(int most) {
-    while (strips_in_flight > most || in_flight == lesser(SLOTS, 16)) land_oldest();
-    timed([&] { while (!ended && !all_copiers(barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1))) pause(), ended = finished(); });
-    return !ended;
+  // Waits until a slot is free, and fewer than the window's are in flight. That is smaller while the consumers have no use for
+  // this task's slots yet. False once they have finished. Their waits are all bounded, so this one is too.
+  //
+  // On small models the producer's instructions bound the step, so it keeps no other account of what is in flight.
+  DEVICE bool claim_slot() {
+    for (const u32 start = TIMELINE ? nanoseconds() : 0;; pause()) {
+      const int most = AHEAD && shared.urgent_turn != turn ? window_ahead : window;
+      const bool free = barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1);
+      if (all_copiers(free & has_landed(most))) return idle += TIMELINE ? nanoseconds() - start : 0, true;
+      if ((ended = finished())) return false;
+    }
   }
 
-  DEVICE void leave_slot(int strips) {
-    end_copies(&shared.full[cursor.slot]);
-    sizes |= (u64)(strips - 1) << 4 * in_flight++, strips_in_flight += strips;
-    cursor.advance();
-  }
+  DEVICE void leave_slot() { end_copies(&shared.full[cursor.slot]), cursor.advance(); }
 
   // A copy must not outlive its block.
   DEVICE void drain() {
-    while (in_flight) land_oldest();
+#pragma unroll 1
+    for (int slots = 1; slots <= SLOTS; slots++) until(COPY, [&] { return has_landed(slots); });
   }
 
   // Once the consumers have finished, a route that the producer waits for never comes.
@@ -232,16 +226,14 @@ struct Producer : Role {
 template <class Op> DEVICE void product(Producer& p, int start, int stop) {
   typedef Tiling<Op> Cut;
   const typename Cut::Matrix first(p.launch.maps + Op::first_map(p)), second(p.launch.maps + Op::last_map(p));
-  // An SM's share of the bandwidth follows its bytes in flight. So a task with more rows than usual gets more,
-  // and an SM that reads ahead gets less than those that everyone is waiting for.
-  const int rows = lesser(greater(stop - start, Op::USUAL_ROWS), (1 + BOOST) * Op::USUAL_ROWS);
-  const int budget = 2u * WARPS * IN_FLIGHT * rows / Op::USUAL_ROWS, budget_ahead = 2u * WARPS * AHEAD * rows / Op::USUAL_ROWS;
   int listed = 0;
   if constexpr (Cut::OWN_EXPERTS) p.read_routes<Op>();
   else if constexpr (Op::CHOSEN > 0) listed = p.await_list<Op>();
   if constexpr (Op::SHARED_ROWS) start = listed_row<Op>(start, listed), stop = listed_row<Op>(stop, listed);
-  for (int round = start; round < stop; round += Cut::ROUND_ROWS) {
-    const int end = lesser(stop, round + Cut::ROUND_ROWS);
+  constexpr bool IN_ROW_ORDER = Cut::CHUNKS == 1 && !Op::SHARED_COLUMNS && (BATCH == 1 || !Cut::OWN_EXPERTS);  // so that rounds make no difference
+#pragma unroll 1
+  for (int round = start, end; round < stop; round = end) {
+    end = IN_ROW_ORDER ? stop : lesser(stop, round + Cut::ROUND_ROWS);
 #pragma unroll 1
     for (int chunk = 0; chunk < Op::COLUMNS; chunk += Op::CHUNK) {
 #pragma unroll 1
@@ -252,10 +244,9 @@ template <class Op> DEVICE void product(Producer& p, int start, int stop) {
           const int second_row = Op::MATRICES == 2 ? row : row + Cut::UNIT, units = second_row < end ? 2 : 1;
 #pragma unroll 1
           for (int column = chunk; column < lesser(Op::COLUMNS, chunk + Op::CHUNK); column += Cut::SLOT_COLUMNS) {
-            const int strips = units * Cut::strips(column);
-            if (!p.claim_slot((p.is_ahead() ? budget_ahead : budget) - strips)) return;
+            if (!p.claim_slot()) return;
             p.copy_slot<Op>(first, second, units, chosen, row, second_row, column);
-            p.leave_slot(strips);
+            p.leave_slot();
           }
         }
       }

@@ -66,11 +66,11 @@ template <class Op> DEVICE void copy_past(Producer& p, int row, int head, Span s
   p.await_last_step();
 #pragma unroll 1
   for (int first = 0; first < span.blocks(); first += Cut::TILE) {
-    const int blocks = lesser(Cut::TILE, span.blocks() - first), strips = blocks * Cut::STRIPS * KV_ROWS / UNIT_ROWS;
+    const int blocks = lesser(Cut::TILE, span.blocks() - first);
 #pragma unroll 1
     for (int slot = 0, slots = divide_up(blocks * Cut::STRIPS, Cut::SLOT_BOXES); Op::WIDE && slot < Cut::SIDES * slots; slot++) {
       const int side = slot >= slots, from = (slot - side * slots) * Cut::SLOT_BOXES, boxes = lesser(Cut::SLOT_BOXES, blocks * Cut::STRIPS - from);
-      if (!p.claim_slot(2 * WARPS * IN_FLIGHT - boxes * KV_ROWS / UNIT_ROWS)) return;
+      if (!p.claim_slot()) return;
       u64* full = &p.shared.full[p.cursor.slot];
       begin_copies(full, boxes * Cut::BOX_BYTES);
 #pragma unroll 1
@@ -78,11 +78,11 @@ template <class Op> DEVICE void copy_past(Producer& p, int row, int head, Span s
         u8* to = p.shared.ring[p.cursor.slot] + (box - from) * Cut::BOX_BYTES;
         cache.template copy<KV_ROWS>(to, box % Cut::STRIPS * Cut::STRIP, span.start(first + box / Cut::STRIPS), keys + side * Op::KV_HEADS, full, policy);
       }
-      p.leave_slot(boxes * KV_ROWS / UNIT_ROWS);
+      p.leave_slot();
     }
 #pragma unroll 1
     for (int side = 0; !Op::WIDE && side < 2; side++) {
-      if (!p.claim_slot(2 * WARPS * IN_FLIGHT - strips)) return;
+      if (!p.claim_slot()) return;
       u64* full = &p.shared.full[p.cursor.slot];
       begin_copies(full, blocks * Cut::STRIPS * Cut::BOX_BYTES);
 #pragma unroll 1
@@ -93,7 +93,7 @@ template <class Op> DEVICE void copy_past(Producer& p, int row, int head, Span s
           cache.template copy<KV_ROWS>(to, strip * Cut::STRIP, span.start(first + block), keys + side * Op::KV_HEADS, full, policy);
         }
       }
-      p.leave_slot(strips);
+      p.leave_slot();
     }
   }
 }
