@@ -15,6 +15,7 @@ class Layout:
     """Addresses are those of the vector weights, pass by pass, then of the coded matrices, then of the tables.
 
     A coded matrix has those of its scales, and then those of its order or of its lossless records, which need no map.
+    One spare word and the table of megac/runtime/prefetch.py follow them.
     """
 
     def __init__(self, schedule: Schedule) -> None:

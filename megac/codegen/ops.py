@@ -20,6 +20,7 @@ from megac.ir.ops import (
     Sample,
     Split,
     SplitKV,
+    buffers_read,
     formulas,
     unhandled,
 )
@@ -42,6 +43,7 @@ class OpCoder:
     def __init__(self, schedule: Schedule, layout: Layout, speculates: bool) -> None:
         self.schedule, self.layout, self.speculates = schedule, layout, speculates
         self.writes = Tally(schedule, lambda phase: Counter({r.buffer for t in phase.tasks for r in t.writes}))
+        self.attended = {op.output for _, op in schedule.ops() if isinstance(op, Attention)}
         self.formulas = Formulas(schedule, layout, self.writes)
 
     def code(self, place: int, op: Op) -> OpCode:
@@ -116,6 +118,7 @@ class OpCoder:
             "SHARED_ROWS": str(shared == "rows").lower(),
             "SHARED_COLUMNS": str(shared == "columns").lower(),
             "HELD": held_slots(self.schedule, op, max(rows), weight),
+            "AFTER_ATTENTION": str(not self.attended.isdisjoint(buffers_read(op))).lower(),
             "CHOSEN": op.experts.count if op.experts else 0,
             "CHUNK": block.chunk_columns(self.schedule, op),
             "MATRICES": len(op.matrices),

@@ -172,6 +172,8 @@ class _Kernel:
             "SLOTS": schedule.ring.slots,
             "AHEAD": schedule.ring.ahead,
             "SHARING": int(schedule.ring.share),
+            "PREFETCH_BYTES": schedule.ring.prefetch << 10,
+            "PREFETCHES": self.layout.addresses + 1,
             "PARTS": block.parts(schedule),
             "TOTALS": block.most_totals(schedule),
             "CHOSEN": block.most_chosen(schedule),

@@ -6,6 +6,8 @@ from megac.ir import block
 from megac.ir.ops import Product
 from megac.ir.schedule import Phase, Schedule
 
+_UP = 0.3  # One slot too many slows every hand-over, so a window is rounded up only if it is this near.
+
 
 def windows(schedule: Schedule, phase: Phase) -> dict[int, tuple[int, int]]:
     """By SM: while its consumers wait for these very slots, and while it reads ahead.
@@ -24,7 +26,7 @@ def windows(schedule: Schedule, phase: Phase) -> dict[int, tuple[int, int]]:
             units = -(-own // block.unit_rows(weight)) * len(op.matrices)
             filled = _filled(units, 2) * _filled(strips, block.WARPS)
             boost = min(max(own / usual, 1), 1 + ring.boost)
-            urgent, ahead = (min(ring.slots, round(n * boost / filled)) for n in (ring.in_flight, ring.ahead))
+            urgent, ahead = (min(ring.slots, int(n * boost / filled + _UP)) for n in (ring.in_flight, ring.ahead))
             found[sm] = urgent, ahead or urgent
     return found
 

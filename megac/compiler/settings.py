@@ -25,6 +25,7 @@ KNOBS: dict[str, tuple[str, range | None]] = {
     "splits": ("The most splits of one KV head's past.", range(1, 1025)),
     "bundle": ("The most rows of one sequence that share a read of its past.", range(1, max(block.BATCHES) + 1)),
     "share": ("Read an expert once for all the rows of a step that choose it.", None),
+    "prefetch": ("KB of later weights that go into L2 with each poll for a route.", range(block.MAX_PREFETCH + 1)),
     "tagged": ("Hand activations over by tags, and not by fences.", None),
     "held": ("Slots of weights that a product takes into registers before its input comes.", range(block.MAX_HELD + 1)),
     "slots": ("The most slots of 16 KB in the ring.", range(1, 33)),

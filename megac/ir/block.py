@@ -31,6 +31,7 @@ CHUNK_STEP = 1024  # columns that the block stages with one load a thread
 MAX_CHUNK = 16384  # the staged columns pass through registers
 KV_ROWS = 16  # positions in one copy of keys or values, and in one warp's product with them
 MAX_HELD = 8  # slots of weights in registers
+MAX_PREFETCH = 16  # KB at a time
 MAX_TOGETHER = 8  # query heads in that product
 GROUPS = (0, 16, 32, 64, 128)  # columns that share a scale: a row, or a part of a strip
 RECORD_COLUMNS = 128  # of a unit, in one record of lossless codes

@@ -182,6 +182,7 @@ class Ring:
     round_dots: int = 128  # dot products that are summed across the warps together
     ahead: int = 0  # takes the place of `in_flight` for weights that the SM has no use for yet, unless it is 0
     share: bool = False  # an expert that several of the step's rows choose is read once
+    prefetch: int = 0  # KB of later weights that a producer asks the L2 cache for, each time that it polls for a route
 
 
 @dataclass(frozen=True)

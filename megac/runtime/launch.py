@@ -17,6 +17,7 @@ from megac.ir.schedule import Schedule
 from megac.quantise.coded import Coded, tensors_of
 from megac.runtime.kv import KVCache
 from megac.runtime.memory import room_for, upload
+from megac.runtime.prefetch import prefetches
 from megac.runtime.request import Request, Row, Run, Sampling, check_request, rows_of
 from megac.runtime.stall import stall_error
 from megac.runtime.tensor_maps import TensorMap, cache_map, packed_map, tensor_map
@@ -210,7 +211,8 @@ class ProgramMemory:
         pointers = addresses + [tensors_of(matrix)[0].data_ptr() for _, matrix in matrices]
         if pointers != self.bound_to:
             self.bound_to = []
-            self.addresses = torch.tensor([*addresses, 0], dtype=torch.int64, device=self.device)
+            words = np.concatenate([np.array([*addresses, 0], np.int64), prefetches(self.schedule, weights).ravel()])
+            self.addresses = torch.from_numpy(words).to(self.device)
             self.maps = self._upload([describe(matrix) for describe, matrix in matrices])
             self.bound_to = pointers
 

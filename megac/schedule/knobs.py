@@ -21,6 +21,7 @@ class Knobs:
     held: int | None = None
     packed: bool = False
     share: bool = True
+    prefetch: int | None = None
     # Hand-overs
     tagged: bool = True
     early: int | None = None

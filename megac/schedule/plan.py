@@ -59,7 +59,7 @@ def plan(
         sms=sms,
         precision=precision,
         max_context=max_context,
-        ring=replace(ring, ahead=knobs.ahead or 0, share=knobs.share),
+        ring=replace(ring, ahead=knobs.ahead or 0, share=knobs.share, prefetch=knobs.prefetch or 0),
         arena=memory.plan_arena(stages, sizes, tagged, stamped, variant.batch),
         weights=memory.packed(program.weights, stages) if knobs.packed else program.weights,
         tables=program.tables,

@@ -347,6 +347,8 @@ def resources(schedule: Schedule) -> Iterator[Problem]:
         yield Problem("resources", f"A ring of {ring.slots} slots with {ring.in_flight} in flight cannot advance.")
     if not 0 <= ring.ahead <= max(0, ring.in_flight):
         yield Problem("resources", f"A ring can have 0 to {ring.in_flight} slots in flight ahead, not {ring.ahead}.")
+    if not 0 <= ring.prefetch <= block.MAX_PREFETCH * target.bulk_copies:
+        yield Problem("resources", f"A prefetch needs bulk copies, and has at most {block.MAX_PREFETCH} KB.")
     wide = (op for _, op in schedule.ops() if isinstance(op, Attention) and block.is_wide(op.shape))
     if ring.slots < block.WIDE_SLOTS and any(wide):
         yield Problem("resources", f"A wide head takes {block.WIDE_SLOTS} slots at once, and the ring has fewer.")

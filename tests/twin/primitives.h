@@ -160,6 +160,8 @@ inline void copy_bytes(void* to, const void* from, u32 bytes, u64* barrier, u64)
   twin::later(twin::latency(), [=, &own] { memcpy(to, from, bytes), own.copies--, twin::complete(own, (twin::Barrier*)barrier, 0, bytes); });
 }
 
+inline void prefetch_bytes(const void* from, u32 bytes) { twin::check_global(from, bytes, 16); }
+
 // A thread's pieces are read at once, and land together, some time after it has asked for an arrival.
 inline void copy_piece(void* to, const void* from, bool exists) {
   twin::Piece piece = {to, {}};

@@ -231,6 +231,7 @@ DEVICE void copy_bytes(void* to, const void* from, u32 bytes, u64* barrier, u64 
   asm volatile("cp.async.bulk" OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
 }
+DEVICE void prefetch_bytes(const void* from, u32 bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory"); }
 
 // Arithmetic
 

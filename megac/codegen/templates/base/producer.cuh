@@ -46,6 +46,8 @@ struct Producer : Role {
   int window = 0, window_ahead = 0;  // the task's
   bool ended = false;
   int steps_seen = 0;  // to have ended
+  u64 wanted_end = 0;  // of the bytes that are still to be prefetched
+  int wanted = 0;
   int route = 0, route_tag = 0;  // that `routes` hold: its buffer, and the count of writes to that
 
   DEVICE Producer(Shared& shared, const Launch& launch) : Role(shared, launch) {}
@@ -111,18 +113,32 @@ struct Producer : Role {
     for (int slots = 1; slots <= SLOTS; slots++) until(COPY, [&] { return has_landed(slots); });
   }
 
+  // Memory would stand idle until the route comes, so it brings later weights into the L2 cache. The polls set the pace.
+  // That must leave it half idle, or the hand-overs that make the route lose as much as this gains.
+  DEVICE void begin_prefetch() {
+    if constexpr (PREFETCH_BYTES > 0) {
+      const u64* own = launch.addresses + PREFETCHES + 2 * (turn * SMS + block_index());
+      wanted_end = own[0], wanted = own[1];
+      until(COPY, [&] { return has_landed(1); });
+    }
+  }
+  DEVICE void prefetch() {
+    if constexpr (PREFETCH_BYTES > 0)
+      if (wanted >= PREFETCH_BYTES) wanted -= PREFETCH_BYTES, wanted_end -= PREFETCH_BYTES, prefetch_bytes((const void*)wanted_end, PREFETCH_BYTES);
+  }
+
   // Once the consumers have finished, a route that the producer waits for never comes.
   template <class Done> DEVICE void until_routed(Done done) {
     until(ROUTE, [&] { return ended || all_copiers(done()) || (ended = finished()); });
   }
   template <bool ACQUIRE, class... Counts> DEVICE void wait(Counts... counts) {
-    (until_routed([&] { return counts.template load<ACQUIRE>(launch) >= counts.value; }), ...);
+    (until_routed([&] { return prefetch(), counts.template load<ACQUIRE>(launch) >= counts.value; }), ...);
   }
 
   template <class Op> DEVICE void read_routes() {
     if (route == Op::route(At{0, 0}) && route_tag == Op::route_tag(*this)) return;
     route = Op::route(At{0, 0}), route_tag = Op::route_tag(*this);
-    await_rows(), Op::lead(*this);
+    await_rows(), begin_prefetch(), Op::lead(*this);
 #pragma unroll 1
     for (int batch_row = 0; batch_row < BATCH; batch_row++) {
       Words<Op::CHOSEN, false> numbers;

@@ -174,7 +174,7 @@ template <class Op> struct HeldTiles {
   DEVICE void take(Consumer& c, int rows) {
     if constexpr (TILES > 0) {
       const int count = lesser(TILES, divide_up(rows, Cut::TILE_ROWS)) * SLOTS;
-      c.set_urgent(true), c.await_slots(count);
+      c.set_urgent(!Op::AFTER_ATTENTION), c.await_slots(count);  // an input from attention is still far off
 #pragma unroll
       for (int k = 0; k < TILES * SLOTS; k++)
         if ((k < SLOTS || k < count) && column(c, k) < Op::COLUMNS) strips[k].load(c, c.cursor.ahead(k).slot, rows - k / SLOTS * Cut::TILE_ROWS);
