@@ -4,10 +4,12 @@ from itertools import accumulate
 from math import gcd
 
 from megac.ir import block, cost
+from megac.ir.expr import loads, totals
 from megac.ir.graph import Format, Parameter
 from megac.ir.ops import Product
 from megac.ir.schedule import Schedule, Weight
 
+_REGISTERS = 120  # of a thread, that held slots and the input can have between them
 _LEAST_BOX = 4  # strips. With fewer in a copy, the producer cannot issue them as fast as memory serves them.
 
 
@@ -66,7 +68,12 @@ def held_slots(schedule: Schedule, op: Product, rows: int, weight: Weight) -> in
     registers = (1 if units == 1 and item < 4 else 2) * (8 + block.strip_words(weight) * weight.depth)  # a slot
     ring = schedule.ring
     most = min(16 * ring.held // registers, ring.slots)
-    return slots * min(-(-units // 2), most // slots, ring.round_dots // (2 * unit)) or most
+    if most >= slots:
+        return slots * min(-(-units // 2), most // slots, ring.round_dots // (2 * unit))
+    # A long tile has a long input, whose operands need registers too. With 4 bits, a loop decodes faster.
+    operands = sum(4 if load.space == "buffer" else 2 for load in loads(op.input, *totals(op.result)))
+    spare = _REGISTERS - operands * block.chunk_columns(schedule, op) // block.CHUNK_STEP
+    return max(0, min(most, spare // registers)) * (weight.depth == 1)
 
 
 def weight_type(known: Weight | Parameter) -> str:
