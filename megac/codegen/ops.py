@@ -154,7 +154,7 @@ class OpCoder:
         return OpCode(function, constants, built, self._tag(place, op.output), types, functions)
 
     def _places(self, op: Product) -> dict[str, str]:
-        """Of each matrix: its first row, its map, and the addresses of its scales and of its extra: records or an order."""
+        """Of each matrix: its first row, its map, and where its scales and its extra lie: its records or its order."""
         layout, found = self.layout, {}
         slots = {"map": layout.map_slots, "scales": layout.vector_slots, "extra": layout.second_slots}
         for side, (name, row) in ("first", op.starts()[0]), ("last", op.starts()[-1]):

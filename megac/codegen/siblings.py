@@ -1,6 +1,6 @@
 """Give one copy of the code to products of a phase that differ only in where things lie, as q, k and v do.
 
-A layer's code is read once a pass. Beyond about 128 KB it no longer fits the instruction caches, and runs at half speed.
+A layer's code is read once a pass. Beyond about 128 KB it outgrows the instruction caches, and runs at half speed.
 """
 
 from collections.abc import Sequence

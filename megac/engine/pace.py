@@ -26,7 +26,7 @@ def step_cost(schedule: Schedule, rows: int, position: int) -> float:
         for name in op.matrices:
             own = cost.matrix_bytes(weights[name], numbers)
             once = max(own, _ROWS_NUMBER * numbers) if schedule.batch > 1 else own
-            read += once * (rows if op.experts else 1) - own  # each row reads experts of its own
+            read += once * cost.expert_reads(schedule, op, rows) - own
         if (format := weights[op.matrices[0]].format) and format.ordered:  # each chunk waits for all the others
             chunks = -(-op.columns // block.chunk_columns(schedule, op))
             read += len(passes) * chunks * (chunks - 1) * _HAND_OVER * schedule.sms

@@ -30,6 +30,14 @@ def matrix_bytes(weight: Weight, numbers: int) -> int:
     return numbers * weight.column_bytes // weight.depth + 4 * words
 
 
+def expert_reads(schedule: Schedule, op: Product, rows: int) -> float:
+    """How many rows' worth of a product's matrices a step reads. Shared experts count as if chosen at random."""
+    if not op.experts or not schedule.ring.share:
+        return rows if op.experts else 1
+    chosen = op.experts.count / next(weight.shape[0] for weight in schedule.weights if weight.name == op.matrices[0])
+    return (1 - (1 - chosen) ** rows) / chosen
+
+
 def weight_bytes(schedule: Schedule) -> int:
     """Bytes of weights that one token reads. An embedding counts as one row, and experts as those chosen."""
     weights = {weight.name: weight for weight in schedule.weights}
@@ -68,8 +76,8 @@ def phase_bytes(schedule: Schedule, phase: Phase, layer: int, position: int) -> 
     total = schedule.batch * sum(map(_state_bytes, phase.ops))
     for op in phase.ops:
         if isinstance(op, Product):
-            sequences = schedule.batch if op.experts else 1
-            total += sequences * sum(matrix_bytes(weights[name], op.rows * op.columns) for name in op.matrices)
+            once = sum(matrix_bytes(weights[name], op.rows * op.columns) for name in op.matrices)
+            total += round(once * expert_reads(schedule, op, schedule.batch))
         elif isinstance(op, Attention | SplitKV):
             split_kv = (
                 op if isinstance(op, SplitKV) else None if op.partials is None else schedule.split_kvs()[op.partials]

@@ -39,7 +39,8 @@ def _can_share(program: Program) -> bool:
     ops = [op for stage in program.stages for ops in stage.phases for op in ops if isinstance(op, Product)]
     routed = [(op, weights[op.matrices[0]].format, op.experts.axis) for op in ops if op.experts]
     return bool(routed) and not any(
-        (format and format.ordered) or (axis == "columns" and totals(op.input, op.result)) for op, format, axis in routed
+        (format and format.ordered) or (axis == "columns" and totals(op.input, op.result))
+        for op, format, axis in routed
     )
 
 

@@ -18,7 +18,7 @@ def space_of(default: Schedule, may_pack: bool) -> Space:
     chunks = {-(-widest // (n * block.CHUNK_STEP)) * block.CHUNK_STEP for n in (1, 2, 3, 4)}
     values: Space = {
         "in_flight": [2, 3, 4, 6],
-        "ahead": [2, 0, 3],
+        "ahead": [2, 0, 3, 1],
         "rows": [16, 8, 32],
         "early": [2, 1, 0, 4],
         "early_attention": [9, 1, 0],
@@ -34,8 +34,11 @@ def space_of(default: Schedule, may_pack: bool) -> Space:
         values["split_step"] = [split.step // 2, split.step // 4, 2 * split.step]
         values["splits"] = [sms // (split_kvs[0].shape.kv_heads * default.batch), -(-split.most // 2)]
         values["bundle"] = [1] * (default.batch > 1)
+    routed = any(isinstance(op, Product) and op.experts for op in ops)
+    values["prefetch"] = [4, 3, 6, 0] * (routed and default.target.bulk_copies and not ring.share)
+    idle = {"packed": not may_pack, "share": not ring.share}
     space = {}
     for name, (_, allowed) in KNOBS.items():
         found = [value for value in values.get(name, []) if value in allowed] if allowed else [not DEFAULTS[name]]
-        space[name] = list(dict.fromkeys([DEFAULTS[name], *found * (may_pack or name != "packed")]))
+        space[name] = list(dict.fromkeys([DEFAULTS[name], *found * (not idle.get(name))]))
     return space

@@ -30,7 +30,10 @@ def experts(schedule: Schedule) -> Iterator[Problem]:
         if left_over:
             faults.append("does not give each expert whole units of rows, or whole strips or records of columns")
         if schedule.ring.share:
-            format, summed = weights[op.matrices[0]].format, op.experts.axis == "columns" and totals(op.input, op.result)
+            format, summed = (
+                weights[op.matrices[0]].format,
+                op.experts.axis == "columns" and totals(op.input, op.result),
+            )
             if schedule.batch == 1 or min(shapes)[0] > block.MAX_SCORES or summed or (format and format.ordered):
                 faults.append("cannot share its experts: there is one row, or they are too many, ordered or totalled")
             if op.output in buffers_read(op):
@@ -44,7 +47,9 @@ def experts(schedule: Schedule) -> Iterator[Problem]:
     for place, phase in enumerate(schedule.phases()):
         for task in phase.tasks:
             chosen = getattr(phase.ops[task.op], "experts", None)
-            if (task.lead and (schedule.ring.share or not chosen)) or (chosen and chosen.axis == "rows" and task.start % block.UNIT_ROWS):
+            if (task.lead and (schedule.ring.share or not chosen)) or (
+                chosen and chosen.axis == "rows" and task.start % block.UNIT_ROWS
+            ):
                 name = task_name(place, phase, task)
                 message = f"{name} starts within a unit of an expert's rows, or its producer waits and reads no route."
                 yield Problem("experts", message, (name,))

@@ -8,6 +8,7 @@ from megac.runtime.cpu import CpuExecutor
 from megac.runtime.kv import KVCache
 from megac.runtime.request import Member, Request, Run
 from tests import tiny
+from tests.marks import slow
 from tests.twin.executor import TwinExecutor
 
 SPLIT = dict(split_above=5, split_step=16, splits=3)
@@ -72,6 +73,30 @@ def test_a_sliding_layer_uses_nothing_before_its_window(knobs):
         with executor.launch(Request([Member(cache)], [[Run(0, 60, [1])]], 2, keep_logits=True)) as flight:
             logits.append(flight.logits())
     assert torch.equal(*logits)
+
+
+@pytest.mark.parametrize(
+    ("size", "precision", "knobs"),
+    [
+        (16, "fast", dict(split_above=512)),
+        slow(128, "fast", dict(split_above=512, slots=5)),
+        slow(128, "fast", dict(split_above=0, splits=1)),
+        slow(72, "exact", dict(split_above=512, slots=1)),
+        slow(256, "fast", dict(split_above=0, splits=2)),
+    ],
+    ids=str,
+)
+def test_a_sweep_of_several_turns(size, precision, knobs):
+    lowered = tiny.lower(one_layer(heads=2, kv_heads=1, head_dim=size), precision, 512, sms=3, **knobs)
+    logits = []
+    for executor in CpuExecutor(lowered.certified), TwinExecutor(lowered.certified):
+        cache = KVCache(lowered.schedule, 512, torch.device("cpu"))
+        cache.tokens = [1] * 399
+        cache.layers[0].normal_(generator=torch.Generator().manual_seed(0))
+        request = Request([Member(cache)], [[Run(0, 399 + k, [1])] for k in range(3)], keep_logits=True)
+        with lowered.bind(executor).launch(request) as flight:
+            logits.append(flight.logits())
+    assert (logits[0] - logits[1]).abs().max() <= 1e-3 * (logits[0].max() - logits[0].min())
 
 
 def test_packed_weights_and_early_signals_change_no_bit():

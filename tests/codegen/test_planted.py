@@ -12,7 +12,7 @@ from tests.validator.build import edit
 
 # name: (whether the hand-over is tagged, the template's text, what replaces it)
 FAULTS = {
-    "no wait for the counter": (False, ")) >= value;", ")) >= 0;"),
+    "no wait for the counter": (False, "return counted >= own.value;", "return true;"),
     "no wait for the tags": (True, "return !(differences & 3);", "return true;"),
     "no release": (False, "RELEASE ? increment_release", "false ? increment_release"),
     "no wait for the copy": (
@@ -22,8 +22,8 @@ FAULTS = {
     ),
     "no wait for a free slot": (
         True,
-        "while (!ended && !all_copiers(barrier_passed(&shared.empty",
-        "while (false && !all_copiers(barrier_passed(&shared.empty",
+        "all_copiers(free & has_landed(most))",
+        "all_copiers(has_landed(most))",
     ),
     "no barrier before the epilogue": (True, "finisher.settle(round);\n      c.sync();", "finisher.settle(round);"),
     "wrong swizzle": (True, "/ UNITS ^ row) * 16", "/ UNITS) * 16"),
@@ -108,3 +108,11 @@ def test_a_deadlock_raises_and_names_its_place():
         DeviceError, match=r"position 0, SM 1 was in \S+o_proj \(phase 3, pass 0\), waiting for the counter phase2"
     ):
         lowered.decode(TwinExecutor(Certified(stuck)), [1], 4)
+
+
+@pytest.mark.slow
+def test_a_copy_that_never_lands_raises():
+    lowered = tiny.lowered("llama", sms=2)
+    lost = planter("barrier_expect(barrier, bytes);", "barrier_expect(barrier, bytes + block_index());")
+    with pytest.raises(DeviceError, match=r"position 0, SM 1 was in .*pass 0\), waiting for a copy into its ring"):
+        lowered.decode(TwinExecutor(lowered.certified, edit=lost), [1], 4)

@@ -1,8 +1,11 @@
 """The generated source itself, run on the host twin."""
 
+import re
+
 import pytest
 import torch
 
+from megac.codegen import source
 from megac.runtime.kv import KVCache
 from megac.runtime.request import Member, Request, Run
 from tests import tiny
@@ -29,6 +32,22 @@ def test_a_stop_ends_a_producer_that_waits_for_a_route_and_fences_change_no_bit(
         runs.append(lowered.check(twin(lowered), [1, 2, 3], 6))
         assert lowered.decode(twin(lowered), [1, 2, 3], 60, (runs[0].tokens[3],)).tokens == runs[0].tokens[:4]
     assert torch.equal(runs[0].logits, runs[1].logits)
+
+
+def test_a_tile_that_is_too_long_to_hold_is_held_in_part():
+    lowered = tiny.lowered("wide", sms=5, held=2, early=3)
+    assert "HELD = 2;" in source.render(lowered.certified)  # of three slots
+    lowered.check(twin(lowered), [1, 2, 3], 5, tolerance=5e-5)
+
+
+def test_q_k_and_v_share_their_code_and_keep_their_own_biases():
+    model = tiny.build("qwen2", num_hidden_layers=2, num_key_value_heads=2)
+    for name, bias in model.named_parameters():
+        if name.endswith("bias"):
+            bias.normal_()
+    lowered = tiny.lower(model, sms=5)
+    assert re.search(r"// \S+q_proj, \S+k_proj, \S+v_proj\n", source.render(lowered.certified))
+    lowered.check(twin(lowered), [1, 2, 3], 6)
 
 
 def test_one_sm_needs_no_wait():

@@ -29,6 +29,7 @@ class Kernel(NamedTuple):
     sampled: bool
     splits: tuple = ()  # (a split-KV op's output, (its split, its bundle))
     ordered: frozenset = frozenset()  # the weights in activation order
+    shares: bool = False  # the step's rows read each expert once
 
     def split_of(self, op):
         """How a split-KV op or an attention cuts a past, if it does, and how many rows it bundles."""
@@ -40,7 +41,8 @@ def kernel_of(schedule):
     vocabulary = next((op.rows for op in ops if isinstance(op, Product) and op.picks), 0)
     sampled = any(isinstance(op, Sample) for op in ops)
     ordered = frozenset(weight.name for weight in schedule.weights if weight.format and weight.format.ordered)
-    return Kernel(schedule.sms, schedule.ring.chunk, schedule.batch, vocabulary, sampled, splits_of(ops), ordered)
+    sizes = schedule.sms, schedule.ring.chunk, schedule.batch, vocabulary
+    return Kernel(*sizes, sampled, splits_of(ops), ordered, schedule.ring.share)
 
 
 def splits_of(ops):
@@ -49,7 +51,7 @@ def splits_of(ops):
 
 @dataclass
 class Accesses:
-    """For attention and split-KV ops, the most that they touch for any rows."""
+    """For attention, split-KV ops and shared experts, the most that they touch for any rows."""
 
     waits: bool = True  # whether the kernel reaches the task's waits
     reads: dict = field(default_factory=dict)  # buffer: words
@@ -63,6 +65,7 @@ class Accesses:
     alignment: dict = field(default_factory=dict)  # buffer: the words in one vector load
     torn: bool = False  # it reads a word that it may already have overwritten
     route: dict = field(default_factory=dict)  # buffer: the words that the SM's producer reads for the task
+    listed: dict = field(default_factory=dict)  # the same, if the compute threads read them and tell the producer
     partials: dict = field(default_factory=dict)  # buffer: the words that are read until their stamps are fresh
     numbers: int = 0  # the written words that hold a place among the op's scores
 
@@ -119,9 +122,14 @@ def extent(op):
     return op.rows if isinstance(op, Product) else op.size if isinstance(op, Map) else 0
 
 
+def shared_axis(op, kernel):
+    return op.experts.axis if kernel.shares and getattr(op, "experts", None) else None
+
+
 def staged_columns(op, kernel):
     """One row in activation order takes the fewest chunks that the registers allow, whatever the ring's chunk."""
-    whole = -(-op.columns // CHUNK_STEP) * CHUNK_STEP
+    columns = op.columns // max(1, op.experts.count) if shared_axis(op, kernel) == "columns" else op.columns
+    whole = -(-columns // CHUNK_STEP) * CHUNK_STEP
     if kernel.batch == 1 and whole and not kernel.ordered.isdisjoint(op.matrices):
         chunks = len(range(0, whole, MAX_CHUNK))
         return len(range(0, whole, chunks * CHUNK_STEP)) * CHUNK_STEP
@@ -210,17 +218,31 @@ def _map(op, task, kernel):
     return found
 
 
-def _product(op, task, kernel):
-    start, stop = task.start, task.stop
+def dealt(op, task, kernel, shift):
+    """What a task touches if the routes hand it the results that lie `shift` further on. They can hand it any."""
+    key = task.sm, task.start, task.stop, kernel, shift % op.rows
+    return _remembered(
+        op, key, lambda: _product(op, task, kernel, (np.arange(task.start, task.stop) + shift) % op.rows)
+    )
+
+
+def _product(op, task, kernel, results=None):
+    start, stop, shared = task.start, task.stop, shared_axis(op, kernel)
+    if results is None:
+        results = np.arange(op.rows) if shared == "rows" and start < stop else np.arange(start, stop)
     chunked, round_rows = staged_columns(op, kernel) < op.columns, ROUND_DOTS // len(op.matrices)
     # Totals that the input or another total needs are summed before the first round, even if there is none.
     early = _find(Total, op.input, *(arg for total in _find(Total, op.result) for arg in total.args))
     stages = start < stop or (not op.picks and (not chunked or bool(early)))
-    written = span(2 * task.sm, 2 * task.sm + 2) if op.picks else span(start, stop)
+    written = span(2 * task.sm, 2 * task.sm + 2) if op.picks else _bits(results) if start < stop else 0
     found = Accesses(waits=stages or op.picks, writes={op.output: written})
     if op.experts:  # even if the task has no rows
         require(op.experts.count > 0, "undefined", f"{op.label} chooses no expert")
-        found.route[op.experts.route] = span(op.experts.count, 2 * op.experts.count)
+        (found.listed if shared else found.route)[op.experts.route] = span(op.experts.count, 2 * op.experts.count)
+    if shared:  # The list is made in any case. An input in columns is staged for several experts at a time, and again.
+        summed = shared == "columns" and _find(Total, op.input, op.result)
+        require(not summed and kernel.ordered.isdisjoint(op.matrices), "miscoded", f"{op.label} misreads its input")
+        found.waits, found.reads, chunked = True, dict(found.listed), True
     if op.experts and stages and not kernel.ordered.isdisjoint(op.matrices):
         found.reads |= found.route  # the compute threads need the numbers too, to find each expert's order
         if op.experts.axis == "rows":  # the input is staged again for each expert
@@ -237,11 +259,13 @@ def _product(op, task, kernel):
         found.waits, chunked, round_rows = start < stop, True, min(round_rows, op.rows // op.blocks)
 
     def before_round_of(row):
+        if shared == "rows":  # another task, or an earlier round, may have written any word
+            return lambda words: words < op.rows
         return lambda words: (start <= words) & (words < row - (row - start) % round_rows)
 
     inputs = _find(Load, op.input, *_find(Total, op.result))
     found.load(op, inputs, columns, before_round_of(stop - 1) if chunked else None)
-    found.load(op, _find(Load, op.result, into_totals=False), rows, before_round_of(rows))
+    found.load(op, _find(Load, op.result, into_totals=False), results, before_round_of(rows))
     for load in inputs if stages and op.columns % 4 == 0 else ():
         fours = load.index.at(columns).reshape(-1, 4)
         if load.space == "buffer" and (fours == fours[:, :1] // 4 * 4 + np.arange(4)).all():

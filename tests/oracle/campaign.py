@@ -30,6 +30,7 @@ THOROUGH, BRIEF = Effort(states=2000, random_runs=2), Effort(states=500, random_
 WITH_PRODUCERS = Effort(states=6000, random_runs=2)
 FEATURES = {
     "Experts": routed,
+    "Shared": lambda schedule: schedule.ring.share and routed(schedule),
     "Split-KV": lambda schedule: schedule.split_kvs(),
     "Several rows": lambda schedule: schedule.batch > 1,
     "Bundles": lambda schedule: any(op.bundle > 1 for op in schedule.split_kvs().values()),

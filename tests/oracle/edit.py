@@ -6,7 +6,7 @@ from dataclasses import replace
 from megac.ir.graph import Format
 from megac.ir.ops import Attention, Choose, SplitKV
 from megac.ir.schedule import Region, Signal, Wait
-from tests.oracle.accesses import accesses
+from tests.oracle.accesses import accesses, kernel_of
 
 LOSSLESS, MXFP4, ORDERED = Format("lossless", 0, False), Format("mxfp4", 32, False), Format("int4", 32, True, True)
 FORMATS = (
@@ -115,6 +115,13 @@ def declared(op, task, kernel):
     if found.past:
         reads[op.cache], writes[op.cache] = found.past, found.appends
     return replace(task, reads=_regions(reads), writes=_regions(writes))
+
+
+def sharing(schedule, share=True):
+    """The rows share their experts, or do not. The tasks declare what they then touch, and keep their waits."""
+    schedule = replace(schedule, ring=replace(schedule.ring, share=share))
+    kernel = kernel_of(schedule)
+    return with_each_task(schedule, lambda op, t: declared(op, t, kernel) if getattr(op, "experts", None) else t)
 
 
 def _regions(touched):

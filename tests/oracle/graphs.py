@@ -29,10 +29,12 @@ from tests.oracle.edit import (
     guarded,
     ops_of,
     routed,
+    sharing,
     silenced,
     with_arena,
     with_op,
     with_phases,
+    with_tasks,
     with_weight,
 )
 
@@ -217,8 +219,18 @@ def random_graph(rng):
         schedule = replace(schedule, ring=Ring(rng.choice((2, 2, 4, 8)), 2, CHUNK))
     if mixes and rng.random() < 0.25:
         schedule = quantise_experts(schedule, rng.choice(FORMATS))
+    ordered = kernel_of(schedule).ordered
+    if mixes and batch > 1 and not ordered and rng.random() < 0.6:
+        # Some wait only for the tasks that would have written their words without sharing.
+        careless, schedule = rng.random() < 0.3 and schedule, sharing(schedule)
+        if careless:
+            return with_tasks(sharing(connect(careless, rng, style, fenced, False)), None, _led_by_consumers)
     schedule = connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
     return silenced(schedule) if split_kvs and rng.random() < 0.7 else schedule
+
+
+def _led_by_consumers(task):
+    return replace(task, waits=tuple(dict.fromkeys(task.waits + task.lead)), lead=())
 
 
 def _late_attention(rng):
@@ -283,6 +295,15 @@ def _random_mixture(rng, sms, names, written):
             edges = rng.choice(((0, MIXED), (0, 8, MIXED), (0, 8, MIXED)))
             tiles = [(sm, *tile) for sm, tile in zip(rng.sample(range(sms), 2), pairwise(edges), strict=False)]
             phases.append(phase(sms, (op, tiles)))
+            if rng.random() < 0.4:  # a reader of some of its words
+                part = Map(
+                    "from_mixed",
+                    Load("buffer", "mixed", Index(rng.choice((0, 8)), ((1, 1),))),
+                    WORDS,
+                    1,
+                    rng.choice(names),
+                )
+                phases.append(phase(sms, (part, _tiles(rng, part, rng.sample(range(sms), rng.randint(1, 2))))))
     return phases
 
 

@@ -4,7 +4,17 @@ from collections import defaultdict
 from math import prod
 
 from megac.ir.ops import Attention, Choose, Product, Route, Sample, SplitKV
-from tests.oracle.accesses import CHUNK_STEP, accesses, extent, kernel_of, span, staged_columns, stride
+from tests.oracle.accesses import (
+    CHUNK_STEP,
+    accesses,
+    dealt,
+    extent,
+    kernel_of,
+    shared_axis,
+    span,
+    staged_columns,
+    stride,
+)
 from tests.oracle.copies import SLOT_BYTES, WARPS, check_cache, check_copies, scale_bytes, wide_slots
 from tests.oracle.failure import require
 from tests.oracle.recurrent import check_state
@@ -25,7 +35,7 @@ def launch(schedule):
             for task, op, found in phases[-1]:
                 _check_words(op, found, buffers)
                 _check_fixed(schedule, stage.repeat, task, op, found, weights)
-            _check_cover(phase, phases[-1])
+            _check_cover(kernel, phase, phases[-1])
     _check_arena(schedule, phases, buffers)
     _check_stop(schedule, phases)
     check_state(schedule, phases)
@@ -40,11 +50,13 @@ def _check_block(schedule, kernel):
     require(1 <= ring.in_flight <= ring.slots, "ring", f"{ring.in_flight} copies in flight in {ring.slots} slots")
     require(ring.ahead >= 0, "ring", "the producer waits for fewer than no copies in flight")
     require(ring.chunk >= CHUNK_STEP, "ring", "a chunk stages no column")
+    require(ring.prefetch <= 0 or target.bulk_copies, "resources", "this GPU has no bulk prefetch")
     wide = {weight.name for weight in schedule.weights if weight.dtype == "float32" and not weight.format}
     staging = SAMPLER_BYTES if kernel.sampled else 0
     for _, op in schedule.ops():
         if isinstance(op, Product):
             columns = staged_columns(op, kernel)
+            require(batch > 1 or not shared_axis(op, kernel), "resources", "one row has no room for a list of experts")
             require(columns % CHUNK_STEP == 0, "ring", "a chunk leaves columns unstaged")
             split = schedule.precision == "exact" and op.matrices[0] not in wide
             staging = max(staging, batch * columns * (6 if split else 4))
@@ -111,11 +123,11 @@ def _check_fixed(schedule, passes, task, op, found, weights):
         check_cache(op, cache)
 
 
-def _check_cover(phase, running):
+def _check_cover(kernel, phase, running):
     computed, written = [0] * len(phase.ops), defaultdict(int)
     for task, op, found in running:
         computed[task.op] |= 1 if isinstance(op, Route) else span(task.start, task.stop)
-        for name, words in found.writes.items():
+        for name, words in (dealt(op, task, kernel, 0) if shared_axis(op, kernel) == "rows" else found).writes.items():
             require(not written[name] & words, "torn", f"{op.label} writes words of {name} that its phase also writes")
             written[name] |= words
     for op, rows in zip(phase.ops, computed, strict=True):

@@ -27,13 +27,15 @@ KNOBS = {
     "balance": (False,),
     "fuse": (False,),
     "packed": (True,),
+    "share": (False,),
     "early": (1, 2, 3),
     "early_attention": (1, 2, 3),
 }
 # Between them these turn every knob that changes tasks, waits or signals.
 TURNED = (
     {"split_above": 2, "split_step": 16, "splits": 2, "early": 2, "early_attention": 3, "packed": True},
-    {"split_above": 0, "split_step": 16, "splits": 3, "together": 1, "rows": 16, "balance": False, "fuse": False},
+    {"split_above": 0, "split_step": 16, "splits": 3, "together": 1, "rows": 16, "balance": False, "fuse": False}
+    | {"share": False},
 )
 # (the batch, the bundle). The last bundle of a run of 4 or 8 rows is short if a bundle has 3.
 BUNDLES = ((2, 2), (4, 1), (4, 3), (4, 4), (8, 8))

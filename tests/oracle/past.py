@@ -1,11 +1,22 @@
-"""What attention and split-KV ops do for the rows of one step."""
+"""What attention, split-KV ops and shared experts do for the rows of one step."""
 
 from dataclasses import replace
+from random import Random
 from typing import NamedTuple
 
 from megac.ir.ops import Attention, SplitKV
-from tests.oracle.accesses import Accesses, accesses, head_groups, in_pass, item_shares, partial_words, split_reads
-from tests.oracle.copies import KV_ROWS, past_slots
+from tests.oracle.accesses import (
+    Accesses,
+    accesses,
+    dealt,
+    head_groups,
+    in_pass,
+    item_shares,
+    partial_words,
+    shared_axis,
+    split_reads,
+)
+from tests.oracle.copies import KV_ROWS, UNIT_ROWS, past_slots
 from tests.oracle.rows import bundles, layer_in, window_in
 
 
@@ -21,6 +32,8 @@ class Turn(NamedTuple):
 def turn(task, op, found, kernel, caches, layer, runs):
     if (sliced := in_pass(op, layer)) is not op:
         op, found = sliced, accesses(sliced, task, kernel)
+    if shared_axis(op, kernel) == "rows":
+        return Turn(dealt(op, task, kernel, UNIT_ROWS * Random(repr((layer, runs))).randrange(op.rows)))
     if not isinstance(op, Attention | SplitKV):
         return Turn(found)
     (split, size), window = kernel.split_of(op), window_in(op, layer)

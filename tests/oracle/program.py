@@ -18,7 +18,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from megac.ir.ops import Attention, Product, SplitKV
+from megac.ir.ops import Attention, Product, Route, SplitKV
 from tests.oracle.accesses import kernel_of, span, stride
 from tests.oracle.copies import experts_held, slots_filled
 from tests.oracle.failure import require
@@ -271,6 +271,7 @@ class _Unroller:
             self._add_wait(queue, task.waits, where)
         if found.route:
             self._produce(ring, task, op, found, where._replace(producer=True))
+        self._check_numbers(op, found.listed)
         if ring and (copies := self._slots(task, op, now)):
             ring.firsts.append(ring.copies)
             ring.copies += copies
@@ -310,13 +311,16 @@ class _Unroller:
         self._add_wait(ring.queue, task.lead, where)
         used = task.start < task.stop
         self._add_read(ring.queue, found.route, (), where, used)
-        for name, words in found.route.items() if used else ():
+        self._check_numbers(op, found.route if used else {})
+        ring.routes += 1
+        ring.queue.append(Increment(ring.filled, True))
+
+    def _check_numbers(self, op, route):
+        for name, words in route.items():
             storage, held = self.storage[name], experts_held(op, self.weights)
             experts = sum(stores for size, stores in storage.below.items() if size <= held)
             strays = storage.column(words) & storage.latest & ~experts
             require(not strays, "no-expert", f"{op.label} can take a number that is not one of its {held} experts")
-        ring.routes += 1
-        ring.queue.append(Increment(ring.filled, True))
 
     def _add_wait(self, queue, waits, where):
         if waits:
@@ -396,9 +400,11 @@ class _Unroller:
 
 
 def _signals(task, op):
-    """When a task signals, or None if it never does. Only products and attention heed `early`."""
+    """When a task signals, or None if it never does. Only products, attention and routes heed `early`."""
     if not task.signal:
         return None
+    if task.signal.early and isinstance(op, Route):
+        return "before its stores"
     if not (task.signal.early and isinstance(op, Product | Attention)) or getattr(op, "blocks", 1) > 1:
         return "last"
     if task.start >= task.stop:  # an early signal lies inside the loop over the range

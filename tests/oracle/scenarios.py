@@ -108,6 +108,31 @@ def mixing(*tiles, tagged=False, axis="rows", writer=None):
     return chain(fill("b", 0), writer or route(), mix(*tiles, axis=axis), tagged=["route"] * tagged)
 
 
+def _in_halves(*phases):
+    """Each SM multiplies half of the experts' rows in phase 2, and each task has a counter of its own."""
+    halves = fill("b", 0), route(), mix((0, 0, 8), (1, 8, MIXED))
+    schedule = assemble(2, [(1, [*halves, *phases, *ending(2, "b")])], set(), 2)
+    return connect(schedule, None, "previous", lambda buffers: True, shared=False)
+
+
+def _without_leads(schedule):
+    return with_tasks(schedule, None, lambda task: replace(task, waits=tuple({*task.waits, *task.lead}), lead=()))
+
+
+def reads_a_part(leads=False):
+    """SM 0 reads words of its own half at once. If the rows share their experts, SM 1 may write those."""
+    schedule = edited(_in_halves(copy("mixed", "c", 0)), 3, waits=())
+    schedule = with_tasks(schedule, 4, lambda task: replace(task, waits=(*task.waits, Wait("c2.1", True))))
+    return schedule if leads else _without_leads(schedule)
+
+
+def overwrites_a_part(leads=False):
+    """SM 0 reads words of its own half, and SM 1 multiplies again meanwhile."""
+    schedule = _in_halves(copy("mixed", "c", 0), mix((0, 0, 8), (1, 8, MIXED)))
+    schedule = with_tasks(schedule, 4, lambda task: replace(task, waits=(Wait(f"c2.{1 - task.sm}", True),)))
+    return schedule if leads else _without_leads(schedule)
+
+
 def rerouted(tagged):
     """SM 0 routes again without waiting for SM 1 to multiply."""
     schedule = chain(fill("b", 0), route(), mix(), route(), tagged=["route"] * tagged)

@@ -12,7 +12,17 @@ from megac.ir.graph import Format
 from megac.ir.index import Index
 from megac.ir.ops import Experts, Split
 from megac.ir.schedule import Ring, Signal, Wait
-from tests.oracle.edit import LOSSLESS, MXFP4, ORDERED, guarded, with_arena, with_buffer, with_tasks, with_weight
+from tests.oracle.edit import (
+    LOSSLESS,
+    MXFP4,
+    ORDERED,
+    guarded,
+    sharing,
+    with_arena,
+    with_buffer,
+    with_tasks,
+    with_weight,
+)
 from tests.oracle.explore import Effort, judge
 from tests.oracle.failure import FORM, ORDER
 from tests.oracle.graphs import (
@@ -54,8 +64,10 @@ from tests.oracle.scenarios import (
     one_pass_of_tables,
     overrun,
     overtaken,
+    overwrites_a_part,
     overwritten,
     packed,
+    reads_a_part,
     relying,
     rerouted,
     rewired,
@@ -191,6 +203,8 @@ BROKEN = [
     ("stale-route", lambda: edited(mixing(), 2, lead=(Wait("c0", True),))),
     ("stale-route", lambda: held_back(2)),
     ("stale-route", lapped),
+    ("stale-read", lambda: sharing(reads_a_part())),
+    ("too-new-read", lambda: sharing(overwrites_a_part())),
     ("lost-route", lambda: rerouted(False)),
     ("lost-route", lambda: rerouted(True)),
     ("lost-route", lambda: idle(True)),
@@ -257,6 +271,8 @@ SAFE_MIXTURES = {
     "tagged": lambda: edited(mixing(tagged=True), 2, lead=(Wait("c1", False),)),
     "columns": lambda: mixing((0, 0, 4), (1, 4, MIXED), axis="columns"),
     "last-rows": lambda: changed(mixing(), 2, first_rows=(24,)),
+    "own-half": lambda: reads_a_part(leads=True),
+    "own-half-again": lambda: overwrites_a_part(leads=True),
     "earlier-lead": lambda: edited(chain(fill("b", 0), route(), mix(), mix()), 3, lead=()),
     "rerouted": lambda: chain(fill("b", 0), route(), mix(), route(), mix()),
     "new-values": lambda: chain(fill("b", 0), route(), fill("route", 0, 2), mix()),

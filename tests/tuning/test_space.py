@@ -1,4 +1,5 @@
 from dataclasses import fields, replace
+from functools import cache
 
 import pytest
 
@@ -13,9 +14,9 @@ from megac.tuning.space import space_of
 from tests import real
 
 
-@pytest.fixture(scope="module")
-def job():
-    config = load.load_config(real.SHAPES / "llama-3.2-1b")
+@cache
+def job_for(shape):
+    config = load.load_config(real.SHAPES / shape)
     config.num_hidden_layers = 3
     return Job(trace(load.load_shell(config, None)).graph, TARGETS["h100"], "fast", 1 << 15)
 
@@ -26,9 +27,12 @@ def test_the_space_has_every_knob():
 
 @pytest.mark.parametrize("knob", KNOBS)
 @pytest.mark.slow
-def test_every_knob_changes_the_schedule_and_the_kernel(job, knob):
+def test_every_knob_changes_the_schedule_and_the_kernel(knob):
     """Each value is certified, and at most one of them repeats what the rule for the default gives."""
-    job = replace(job, variant=Variant(8)) if knob == "bundle" else job
+    job = job_for(
+        {"share": "olmoe-1b-7b", "prefetch": "olmoe-1b-7b", "boost": "qwen2.5-0.5b"}.get(knob, "llama-3.2-1b")
+    )
+    job = replace(job, variant=Variant(8)) if knob in ("bundle", "share") else job
     default = job.planned({})
     made = [job.planned({knob: value}) for value in space_of(default.schedule, may_pack=True)[knob][1:]]
     others = {certified.schedule: certified for certified in made if certified != default}

@@ -19,14 +19,15 @@ from megac.ir.schedule import Cache, Phase, Region, Signal, Task, Wait
 from megac.schedule.knobs import Variant
 from megac.validator import certify, races
 from tests import tiny
-from tests.oracle.edit import LOSSLESS, MXFP4, ORDERED, ops_of, with_op
+from tests.oracle.edit import LOSSLESS, MXFP4, ORDERED, ops_of, sharing, with_op
 from tests.oracle.lowerings import PLAIN, lowering
-from tests.oracle.scenarios import staged_wide
+from tests.oracle.scenarios import overwrites_a_part, reads_a_part, staged_wide
 from tests.validator import test_speculation
 from tests.validator.build import edit, phase, schedule, tiles, work
 
 QKV, ATTENTION, OUT = (f"stages.1.phases.{k}." for k in range(3))
 ROUTE, UP, DOWN = (f"stages.1.phases.{k}." for k in range(4, 7))
+SHARED_UP, SHARED_DOWN = (f"stages.1.phases.{k}." for k in (-2, -1))
 SPLIT_KV, MERGE = ATTENTION, OUT
 MIXED = "stages.1.phases.4.ops.-1."  # gemma's attention
 HEAD, CHOOSE = "stages.2.phases.0.", "stages.2.phases.1."
@@ -52,6 +53,14 @@ def edited(name):
 
 
 experts, gemma = edited("experts"), edited("mixed-windows")
+
+
+def shared(*edits):
+    return experts(*edits, variant=Variant(2))
+
+
+def reading_its_output(op):
+    return replace(op, result=Apply("add", (op.result, Load("buffer", op.output, Index(0, ((1, 1),))))))
 
 
 def changed(name, kind, part="", also=lambda op: True, **changes):
@@ -218,7 +227,19 @@ CASES = [
     ("experts", "can name others", experts(ROUTE + "ops.0.size", 41)),
     ("experts", "can name others", experts(UP + "ops.0.experts.route", "model.layers.*.mlp.gate")),
     ("experts", "within a unit", experts(UP + "tasks.0.stop", 4, UP + "tasks.1.start", 4)),
-    ("experts", "has no experts", experts(OUT + "tasks.0.lead", (Wait("phase1", False),))),
+    ("experts", "cannot share its experts", experts("ring.share", True)),
+    (
+        "experts",
+        "cannot share its experts",
+        shared(SHARED_DOWN + "ops.0.input", lambda x: Apply("add", (x, Total((x,))))),
+    ),
+    ("experts", "may not read its own output", shared(SHARED_UP + "ops.0", reading_its_output)),
+    ("experts", "reads no route", shared(SHARED_UP + "tasks.0.lead", (Wait("phase1", False),))),
+    ("declared", "really writes", shared(SHARED_UP + "tasks.0.writes.0.stop", 8)),
+    ("resources", "A prefetch needs", experts("ring.prefetch", 17)),
+    ("read-after-write", "before it sees the write by mix", lambda: sharing(reads_a_part())),
+    ("write-after-read", "before copy", lambda: sharing(overwrites_a_part())),
+    ("experts", "reads no route", experts(OUT + "tasks.0.lead", (Wait("phase1", False),))),
     ("bounds", "from row 200", experts(UP + "ops.0.first_rows", (0, 200))),
     (
         "bounds",
@@ -332,6 +353,11 @@ CASES = [
 def test_refusal(rule, message, make):
     problems = certify.validate(make())
     assert any(problem.rule == rule and message in problem.message for problem in problems), problems
+
+
+@pytest.mark.parametrize("make", [reads_a_part, overwrites_a_part])
+def test_what_is_unsafe_only_with_shared_experts_is_accepted_without(make):
+    assert not certify.validate(make(leads=True))
 
 
 def test_a_rewrite_that_has_acquired_the_last_copies_is_accepted():

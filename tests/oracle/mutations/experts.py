@@ -8,6 +8,7 @@ from megac.ir.schedule import Wait
 from tests.oracle.edit import (
     ops_of,
     routed,
+    sharing,
     with_arena,
     with_buffer,
     with_op,
@@ -15,6 +16,7 @@ from tests.oracle.edit import (
     with_tasks,
     with_weight,
 )
+from tests.oracle.failure import Failure
 from tests.oracle.mutations.pick import (
     change_op,
     redeclare,
@@ -196,13 +198,27 @@ def reshape_experts(schedule, rng):
     return with_weight(schedule, name, shape=tuple(shape[-2:] if rng.random() < 0.1 else shape))
 
 
+def change_sharing(schedule, rng):
+    """The rows begin or cease to share their experts. The tasks mostly declare that, and lose their leads."""
+    share = not schedule.ring.share
+    try:
+        schedule = (
+            sharing(schedule, share)
+            if rng.random() < 0.8
+            else replace(schedule, ring=replace(schedule.ring, share=share))
+        )
+    except Failure:  # these experts cannot be shared
+        schedule = replace(schedule, ring=replace(schedule.ring, share=share))
+    return with_tasks(schedule, None, lambda task: replace(task, lead=())) if rng.random() < 0.7 else schedule
+
+
 def shift_experts_rows(schedule, rng):
     return shift_first_rows(schedule, rng, *rng.choice(routed(schedule)))
 
 
 EXPERT_ORDER = (
     *(drop_lead, retarget_lead, flip_lead_acquire, miscount_lead, add_lead, confuse_lead, change_hand_over),
-    *(hurry_route, hurry_route, reorder_experts, repeat_route, idle_experts),
+    *(hurry_route, hurry_route, reorder_experts, repeat_route, idle_experts, change_sharing),
 )
 
 
