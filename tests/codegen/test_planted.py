@@ -14,7 +14,7 @@ from tests.validator.build import edit
 FAULTS = {
     "no wait for the counter": (False, "return counted >= own.value;", "return true;"),
     "no wait for the tags": (True, "return !(differences & 3);", "return true;"),
-    "no release": (False, "RELEASE ? increment_release", "false ? increment_release"),
+    "no release": (False, "if constexpr (RELEASE) load_flag", "if constexpr (false) load_flag"),
     "no wait for the copy": (
         True,
         "return barrier_passed(&shared.full[at.slot], at.lap);",
