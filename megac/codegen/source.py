@@ -23,7 +23,7 @@ from megac.validator.certify import Certified
 from megac.validator.speculation import CertifiedSpeculation
 
 KERNEL_NAME = "megac_decode"
-PATIENCE_SECONDS = 2  # how long a thread waits for one thing before the kernel gives up
+PATIENCE_SECONDS = 2  # how long a block may wait within one phase before the kernel gives up
 _MASK_PATIENCE_NS = 10**7  # and for a mask from the host, before it ends the launch
 
 _GEOMETRY = (

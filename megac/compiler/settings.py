@@ -17,7 +17,7 @@ KNOBS: dict[str, tuple[str, range | None]] = {
     "in_flight": ("Slots that an SM has requested and that have not landed.", range(1, 17)),
     "ahead": ("The same for weights that the SM has no use for yet; 0 for as many.", range(17)),
     "rows": ("The fewest rows of a matrix that are worth an SM.", range(8, 129, 8)),
-    "early": ("A product signals while it has fewer slots than this left; 0 for at its end.", range(65)),
+    "early": ("A product or route signals with fewer slots than this left; 0 for at its end.", range(65)),
     "early_attention": ("The same for attention.", range(65)),
     "together": ("The most query heads that attend on one SM, over one read of a short past.", range(1, 9)),
     "split_above": ("A past of more positions than this is split over SMs.", range(8193)),

@@ -161,7 +161,7 @@ def most_totals(schedule: Schedule) -> int:
 
 
 def most_chosen(schedule: Schedule) -> int:
-    """The producer keeps this many experts' numbers for each row."""
+    """A block keeps this many experts' numbers for each row."""
     return max([0, *(op.experts.count for _, op in schedule.ops() if isinstance(op, Product) and op.experts)])
 
 
@@ -179,4 +179,5 @@ def shared_bytes(schedule: Schedule) -> int:
     sums = 4 * WARPS * (schedule.batch * (schedule.ring.round_dots + padding + most_totals(schedule)) + 2)
     ring = schedule.ring.slots * (SLOT_BYTES + scale_bytes(schedule) + 16)
     routes = 4 * schedule.batch * most_chosen(schedule)
+    # The sums and the routes have room to spare for the timekeeper's words and the list of shared experts.
     return ring + staging_bytes(schedule) + sums + pointers + routes + 16 * len(schedule.phases()) + 64

@@ -9,7 +9,7 @@ from megac.ir.schedule import Schedule, turns
 
 
 def stall_error(halt: int, step_at: Callable[[int], tuple[Schedule, str]]) -> DeviceError:
-    """`halt` holds the earliest place in program order at which a thread gave up, packed by timekeeper.cuh."""
+    """`halt` holds the earliest place in program order at which a block gave up, packed by timekeeper.cuh."""
     halt = ~halt % 2**64
     (schedule, where), turn, sm = step_at((halt >> 40) - 1), halt >> 24 & 0xFFFF, halt >> 14 & 0x3FF
     awaited, detail = halt >> 12 & 3, halt & 0xFFF

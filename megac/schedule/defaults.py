@@ -1,86 +1,115 @@
 """The knobs that the tuner keeps choosing, as rules. Those for attention are in split.py."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from megac.ir import block
 from megac.ir.expr import totals
-from megac.ir.ops import Product
-from megac.ir.schedule import Precision
+from megac.ir.ops import Product, buffers_read
+from megac.ir.schedule import Precision, Weight
 from megac.ir.target import Target
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.roll import Program
 
 _HELD = 6  # slots
 _SMALL_PHASE, _LARGE_PHASE = 8, 16  # slots for each SM
-_WHOLE_COLUMNS = 8192
+_WHOLE_COLUMNS = 8192  # the most that are staged at once
 _PREFETCH = 4  # KB
 _ROOMY_BYTES = 200 << 10  # of shared memory
 
 
-def _most_held(program: Program, target: Target) -> int:
-    """With more slots, registers spill for some of the benchmark's shapes."""
-    if any(weight.format for weight in program.weights):
-        return _HELD if target.arch == 90 and target.bulk_copies else 0
-    return _HELD if target.bulk_copies else 4
+@dataclass(frozen=True)
+class _Layer:
+    """What the rules know of a model."""
+
+    slots_a_phase: float  # of weights, for each SM
+    widest: int  # input
+    routed: bool
+    int4: bool
+    bytewide: bool  # its codes have 8 bits
+    lossless: bool
+    balanced: bool  # hand-overs and weights take about as long, so a shallow queue and full slots pay
 
 
-def _queue(target: Target, slots_a_phase: float, balanced: bool, alone: bool) -> tuple[int, int]:
-    """`in_flight` and `ahead`. With bulk copies and enough to read, SMs that read ahead yield to those that lag."""
-    if target.bulk_copies and slots_a_phase >= _LARGE_PHASE:
-        return 6 if alone else 4, 2
-    if target.bulk_copies and slots_a_phase >= 1 and alone:
-        return 4, 2
-    return 3 if alone and not balanced else 2, 0
-
-
-def _can_share(program: Program) -> bool:
-    """An input is staged for several experts at a time, so none may order it, and it has no totals over them."""
+def _layer(program: Program, sms: int) -> _Layer:
     weights = {weight.name: weight for weight in program.weights}
-    ops = [op for stage in program.stages for ops in stage.phases for op in ops if isinstance(op, Product)]
-    routed = [(op, weights[op.matrices[0]].format, op.experts.axis) for op in ops if op.experts]
-    return bool(routed) and not any(
-        (format and format.ordered) or (axis == "columns" and totals(op.input, op.result))
-        for op, format, axis in routed
-    )
-
-
-def with_defaults(knobs: Knobs, program: Program, target: Target, precision: Precision, variant: Variant) -> Knobs:
-    sms = knobs.sms or target.sms
-    weights = {weight.name: weight for weight in program.weights}
-    layer = max(program.stages, key=lambda stage: stage.repeat * len(stage.phases)).phases
-    products = [op for ops in layer for op in ops if isinstance(op, Product)]
+    phases = max(program.stages, key=lambda stage: stage.repeat * len(stage.phases)).phases
+    products = [op for ops in phases for op in ops if isinstance(op, Product)]
     matrices = [
         (op.rows / weights[m].depth, op.columns * weights[m].column_bytes) for op in products for m in op.matrices
     ]
-    slots_a_phase = sum(rows * row_bytes for rows, row_bytes in matrices) / (block.SLOT_BYTES * sms * len(layer))
+    slots_a_phase = sum(rows * row_bytes for rows, row_bytes in matrices) / (block.SLOT_BYTES * sms * len(phases))
     all_held = all(row_bytes <= _HELD * block.WARPS * block.STRIP_BYTES for _, row_bytes in matrices)
-    routed = any(op.experts for op in products)
     int4 = any(weight.depth == 2 for weight in program.weights)
-    # Here hand-overs and weights take about as long, so a shallow queue and full slots pay.
-    balanced, alone = 1 <= slots_a_phase < 4 and (all_held or int4), variant.batch == 1
-    held = _HELD // 2 if int4 and not balanced else _HELD  # a slot of int4 takes twice the code to multiply
-    in_flight, ahead = _queue(target, slots_a_phase, balanced, alone)
-    ahead = min(ahead, 1) if balanced and int4 else ahead  # which is bound by decoding, and gains from quiet hand-overs
-    if any(weight.format and weight.format.lossless for weight in program.weights):  # which fill 3/4 of a slot
+    return _Layer(
+        slots_a_phase,
+        widest=max((op.columns for op in products), default=0),
+        routed=any(op.experts for op in products),
+        int4=int4,
+        bytewide=any(weight.column_bytes == 1 for weight in program.weights) and not int4,
+        lossless=any(weight.format and weight.format.lossless for weight in program.weights),
+        balanced=1 <= slots_a_phase < 4 and (all_held or int4),
+    )
+
+
+def _held(program: Program, layer: _Layer, target: Target) -> int:
+    """With more slots, registers spill for some of the benchmark's shapes."""
+    if not any(weight.format for weight in program.weights):
+        return _HELD if target.bulk_copies else 4
+    if target.arch != 90 or not target.bulk_copies:
+        return 0
+    return _HELD // 2 if layer.int4 and not layer.balanced else _HELD  # int4 takes twice the code to multiply
+
+
+def _queue(layer: _Layer, target: Target, rows: int) -> tuple[int, int]:
+    """`in_flight` and `ahead`. With bulk copies and enough to read, SMs that read ahead yield to those that lag.
+
+    Where decoding or staging bounds a step, they yield more: all that is in flight slows the hand-overs.
+    """
+    if not target.bulk_copies or layer.slots_a_phase < 1:
+        return 3 if rows == 1 and not layer.balanced else 2, 0
+    if layer.slots_a_phase >= _LARGE_PHASE:
+        return 6 if rows == 1 else 4, 2
+    if rows > 1:
+        return 2, int(rows == max(block.BATCHES) and not layer.routed)
+    if layer.int4 and not layer.routed:
+        return (4, 1) if layer.balanced else (3, 2)
+    return 4, 2
+
+
+def _chunk(layer: _Layer, rows: int) -> int | None:
+    """Each chunk is a trip for its input. For these, fewer trips are worth a shorter ring."""
+    if rows == 1 and layer.slots_a_phase < _SMALL_PHASE and layer.widest <= _WHOLE_COLUMNS and not layer.routed:
+        return -(-layer.widest // block.CHUNK_STEP) * block.CHUNK_STEP
+    return 2 * block.CHUNK_STEP if rows > 1 and layer.bytewide and layer.slots_a_phase >= _SMALL_PHASE else None
+
+
+def _can_share(op: Product, weight: Weight) -> bool:
+    if weight.shape[0] > block.MAX_SCORES or (weight.format and weight.format.ordered):
+        return False
+    if op.experts and op.experts.axis == "rows":  # any task may write any word
+        return op.output not in buffers_read(op)
+    return not totals(op.input, op.result)  # the input is staged in no fixed order
+
+
+def with_defaults(knobs: Knobs, program: Program, target: Target, precision: Precision, variant: Variant) -> Knobs:
+    layer, alone = _layer(program, knobs.sms or target.sms), variant.batch == 1
+    in_flight, ahead = _queue(layer, target, variant.batch)
+    if layer.lossless:  # which fills 3/4 of a slot
         in_flight, ahead = round(in_flight * 4 / 3), round(ahead * 4 / 3)
-    # Several rows of 8-bit codes are bound by staging their input, so there fewer chunks are worth a shorter ring.
     has_room = precision == "fast" and target.shared_bytes >= _ROOMY_BYTES
-    bytewide = any(weight.column_bytes == 1 for weight in program.weights) and not int4
-    bound_by_staging = bytewide and not alone and 2 * slots_a_phase >= _LARGE_PHASE
-    # On a small model a second chunk's trip for its input costs more than a slot of the ring.
-    widest = max(op.columns for op in products) + block.CHUNK_STEP - 1
-    whole = alone and slots_a_phase < _SMALL_PHASE and widest < _WHOLE_COLUMNS + block.CHUNK_STEP and not routed
-    chunks = widest // block.CHUNK_STEP if whole else 2 * bound_by_staging
     rules = {
         "in_flight": in_flight,
         "ahead": ahead,
-        "chunk": chunks * block.CHUNK_STEP if chunks and has_room else None,
+        "chunk": _chunk(layer, variant.batch) if has_room else None,
         "prefetch": _PREFETCH * alone,
-        "rows": 2 * block.UNIT_ROWS if balanced else block.UNIT_ROWS,
+        "rows": 2 * block.UNIT_ROWS if layer.balanced else block.UNIT_ROWS,
         "early": 2 if alone else 1,
         "early_attention": 9 if alone else 0,
-        "held": min(held, _most_held(program, target)) if alone else 0,
+        "held": _held(program, layer, target) if alone else 0,
     }
-    knobs = replace(knobs, share=knobs.share and not alone and _can_share(program))
-    knobs = knobs if routed and target.bulk_copies and not knobs.share else replace(knobs, prefetch=0)
-    return replace(knobs, **{name: value for name, value in rules.items() if getattr(knobs, name) is None})  # type: ignore[arg-type]
+    knobs = replace(knobs, **{name: value for name, value in rules.items() if getattr(knobs, name) is None})  # type: ignore[arg-type]
+    weights, ops = {w.name: w for w in program.weights}, (op for s in program.stages for ops in s.phases for op in ops)
+    sharable = [_can_share(op, weights[op.matrices[0]]) for op in ops if isinstance(op, Product) and op.experts]
+    share = knobs.share and not alone and bool(sharable) and all(sharable)
+    prefetches = sharable and target.bulk_copies and not share  # only a producer that reads routes polls for them
+    return replace(knobs, share=share, prefetch=knobs.prefetch if prefetches else 0)

@@ -36,8 +36,8 @@ def experts(schedule: Schedule) -> Iterator[Problem]:
             )
             if schedule.batch == 1 or min(shapes)[0] > block.MAX_SCORES or summed or (format and format.ordered):
                 faults.append("cannot share its experts: there is one row, or they are too many, ordered or totalled")
-            if op.output in buffers_read(op):
-                faults.append("shares its experts, and so may not read its own output")
+            if op.experts.axis == "rows" and op.output in buffers_read(op):
+                faults.append("shares its experts' rows, and so may not read its own output")
         for writer in (
             other for other in ops if route in (getattr(other, name, None) for name in ("output", "ordinals"))
         ):

@@ -7,8 +7,8 @@ import torch
 
 from megac import DeviceError
 from megac.ir import block
-from megac.ir.ops import Product
-from megac.ir.schedule import turns
+from megac.ir.ops import Product, buffers_read
+from megac.ir.schedule import Wait, turns
 from megac.ir.target import TARGETS
 from megac.quantise.coded import tensors_of
 from megac.runtime.prefetch import prefetches
@@ -89,6 +89,17 @@ def test_experts_in_activation_order_are_not_shared():
     assert lower(2).schedule.ring.share and not lower(2, formats.ordered_experts()).schedule.ring.share
 
 
+@pytest.mark.slow
+def test_a_loop_of_experts_alone_updates_its_residual_in_place():
+    sizes = dict(n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=64, n_group=1, topk_group=1)
+    model = tiny.build(
+        "nemotron_h", hybrid_override_pattern="*EEE", num_hidden_layers=4, num_key_value_heads=2, **sizes
+    )
+    schedule = lower(4, model).schedule
+    assert schedule.ring.share and any(op.output in buffers_read(op) for _, op in routed(schedule))
+    check(model, "cpu", 4, steps=3)
+
+
 # name: (the template's text, what replaces it)
 FAULTS = {
     "the last step's list serves": ("load_flag(shared.listed) == Op::route_tag(*this)", "load_flag(shared.listed)"),
@@ -107,12 +118,13 @@ def test_a_planted_fault_shows(fault):
         rows.check(lowered, TwinExecutor(lowered.certified, edit=planter(*FAULTS[fault])), rows.mixed_steps(4, 2, 4, 1))
 
 
-@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize(("batch", "sms"), [(1, 1), (1, 3), (4, 3)])
 @pytest.mark.slow
-def test_a_route_that_never_comes_raises_and_no_copy_goes_astray(batch):
-    lowered = lower(batch, formats.lossless_experts())
+def test_a_route_that_never_comes_raises_and_no_copy_goes_astray(batch, sms):
+    """The producer, which runs ahead, has waited longer than the consumers that hold it up."""
+    lowered = lower(batch, formats.lossless_experts(), sms=sms)
     place = routed(lowered.schedule)[0][0] - len(lowered.schedule.stages[0].phases) - 1
-    stuck = edit(lowered.schedule, f"stages.1.phases.{place}.tasks.0.waits.0.extra", 1)
+    stuck = edit(lowered.schedule, f"stages.1.phases.{place}.tasks.0.waits", (Wait(f"phase{place + 1}", False, 1),))
     with pytest.raises(DeviceError, match=r"was in \S+mlp.gate .*waiting for the counter"):
         lowered.decode(TwinExecutor(Certified(stuck)), [1], 4)
 

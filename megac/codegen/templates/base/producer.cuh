@@ -93,7 +93,7 @@ struct Producer : Role {
   }
 
   // Waits until a slot is free, and fewer than the window's are in flight. That is smaller while the consumers have no use for
-  // this task's slots yet. False once they have finished. Their waits are all bounded, so this one is too.
+  // this task's slots yet. False if they finish meanwhile. Their waits are all bounded, so this one is too.
   //
   // On small models the producer's instructions bound the step, so it keeps no other account of what is in flight.
   DEVICE bool claim_slot() {

@@ -21,24 +21,31 @@ struct Watch {
   // It then reaches the end of the step, and exits there. It keeps to the ring unless that takes too long as well.
   DEVICE void keep(u64* halt) {
     constexpr u32 UNUSUAL = 50000, LONGEST_GAP = 50000000;  // a longer gap means that the GPU was taken away
-    u64 phases[PARTIES] = {};
-    u32 waited[PARTIES] = {};
+    u64 seen[PARTIES] = {};  // each party's last place, as the halt word has it: its phase is above bit 24
+    u32 in_phase[PARTIES] = {}, silent[PARTIES] = {LONGEST_GAP, LONGEST_GAP};  // for how long
     for (u32 last = nanoseconds(); !(ended[THE_CONSUMERS] && ended[THE_PRODUCER]); rest()) {
       const u32 now = nanoseconds(), gap = now - last < LONGEST_GAP ? now - last : LONGEST_GAP;
       last = now;
+      bool gives_up = false;
 #pragma unroll
       for (int party = 0; party < PARTIES; party++) {
+        if (in_phase[party] <= PATIENCE_NS) in_phase[party] += gap;
+        if (silent[party] < LONGEST_GAP) silent[party] += gap;
         const u32 place = places[party];
-        if (waited[party] <= PATIENCE_NS) waited[party] += gap;
         if (place == NOWHERE) continue;
-        places[party] = NOWHERE;
+        places[party] = NOWHERE, silent[party] = 0;
         const u64 phase = (u64)(steps[party] + 1) << 16 | place >> 14;
-        if (phase != phases[party]) phases[party] = phase, waited[party] = 0;
-        if (waited[party] <= PATIENCE_NS && (patience != WHOLE || waited[party] < UNUSUAL || load_relaxed(halt) == RUNNING)) continue;
-        raise_to(halt, ~(phase << 24 | block_index() << 14 | place % (1 << 14)));
-        store_flag(&patience, patience == WHOLE ? ONLY_FOR_COPIES : NONE);
-        waited[THE_CONSUMERS] = waited[THE_PRODUCER] = 0;
+        if (phase != seen[party] >> 24) in_phase[party] = 0;
+        seen[party] = phase << 24 | block_index() << 14 | place % (1 << 14);
+        gives_up |= in_phase[party] > PATIENCE_NS || (patience == WHOLE && in_phase[party] > UNUSUAL && load_relaxed(halt) != RUNNING);
       }
+      if (!gives_up) continue;
+#pragma unroll
+      for (int party = 0; party < PARTIES; party++) {
+        if (silent[party] < LONGEST_GAP) raise_to(halt, ~seen[party]);  // the earliest place in program order stays
+        in_phase[party] = 0;
+      }
+      store_flag(&patience, patience == WHOLE ? ONLY_FOR_COPIES : NONE);
     }
   }
 };
