@@ -13,6 +13,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from megac.ir import serial
 from megac.ir.ops import Convolution, Recurrence
 from megac.validator.certify import validate
@@ -141,4 +143,5 @@ def main(arguments=None, names=tuple(MODELS), validator=validate):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # a worker that is forked after OpenMP has started threads waits for them forever
     sys.exit(main())
