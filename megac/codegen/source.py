@@ -10,11 +10,11 @@ import jinja2
 
 from megac import __version__
 from megac.codegen import arguments
+from megac.codegen.in_flight import most_in_flight
 from megac.codegen.layout import Layout
 from megac.codegen.ops import OpCode, OpCoder
 from megac.codegen.siblings import merged, siblings
 from megac.codegen.tally import Tally, affine, mask
-from megac.codegen.windows import windows
 from megac.ir import block, cost
 from megac.ir.ops import TILE_COLUMNS
 from megac.ir.schedule import Phase, Schedule, Task, Wait
@@ -188,7 +188,7 @@ class _Kernel:
 
     def add_phase(self, place: int, phase: Phase) -> list[_Kind]:
         codes = [self.coder.code(place, op) for op in phase.ops]
-        own = windows(self.schedule, phase)
+        own = most_in_flight(self.schedule, phase)
         kinds: list[_Kind] = []
         for group in siblings(codes):
             comment = ", ".join(re.sub(r"[^A-Za-z0-9_.*]", "_", phase.ops[k].label)[:100] for k in group)

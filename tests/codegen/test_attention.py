@@ -86,7 +86,7 @@ def test_a_sliding_layer_uses_nothing_before_its_window(knobs):
     ],
     ids=str,
 )
-def test_a_sweep_of_several_turns(size, precision, knobs):
+def test_a_sweep_of_several_bursts(size, precision, knobs):
     lowered = tiny.lower(one_layer(heads=2, kv_heads=1, head_dim=size), precision, 512, sms=3, **knobs)
     logits = []
     for executor in CpuExecutor(lowered.certified), TwinExecutor(lowered.certified):

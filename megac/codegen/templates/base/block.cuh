@@ -9,7 +9,7 @@ struct At { int row, i; };  // a row of the step, and an element
 
 struct alignas(16) Task {
   u8 kind, sibling;  // Kind 0 is no task. Where several ops share their code, the sibling says which one it runs.
-  u8 window, window_ahead;  // the most slots in flight
+  u8 in_flight, ahead;  // the most slots in flight: while they are urgent, and before
   int start, stop, zero;
 };
 

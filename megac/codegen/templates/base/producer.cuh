@@ -43,7 +43,7 @@ template <class Op> DEVICE int expert_in(float word) { return (int)fminf(fmaxf(w
 
 struct Producer : Role {
   const u64 policy = evict_first_policy();
-  int window = 0, window_ahead = 0;  // the task's
+  int in_flight = 0, ahead = 0;  // the task's limits
   bool ended = false;
   int steps_seen = 0;  // to have ended
   u64 wanted_end = 0;  // of the bytes that are still to be prefetched
@@ -54,7 +54,7 @@ struct Producer : Role {
 
   DEVICE Task begin(int phase, int phase_turn) {
     const Task task = Role::begin(phase, phase_turn);
-    window = task.window, window_ahead = task.window_ahead;
+    in_flight = task.in_flight, ahead = task.ahead;
     if constexpr (TIMELINE) record(ISSUING, nanoseconds());
     return task;
   }
@@ -92,13 +92,13 @@ struct Producer : Role {
     return barrier_passed(&shared.full[earlier.slot], earlier.lap);
   }
 
-  // Waits until a slot is free, and fewer than the window's are in flight. That is smaller while the consumers have no use for
+  // Waits until a slot is free, and fewer than the task's limit are in flight. That is lower while the consumers have no use for
   // this task's slots yet. False if they finish meanwhile. Their waits are all bounded, so this one is too.
   //
   // On small models the producer's instructions bound the step, so it keeps no other account of what is in flight.
   DEVICE bool claim_slot() {
     for (const u32 start = TIMELINE ? nanoseconds() : 0;; pause()) {
-      const int most = AHEAD && shared.urgent_turn != turn ? window_ahead : window;
+      const int most = AHEAD && shared.urgent_turn != turn ? ahead : in_flight;
       const bool free = barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1);
       if (all_copiers(free & has_landed(most))) return idle += TIMELINE ? nanoseconds() - start : 0, true;
       if ((ended = finished())) return false;

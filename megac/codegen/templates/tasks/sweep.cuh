@@ -175,10 +175,11 @@ template <class Op, int ROWS> struct Sweep : Softmax<Op, SweepArrays<Op, ROWS>::
   typedef Softmax<Op, Room::STEPS> S;
   using S::c, S::line, S::sum;
   static constexpr int MOST_TILES = power_of_two_above(divide_up(Room::QUERIES, 8));
-  // A sweep's time goes by its turns, so one row's turn takes two blocks for each warp if the ring has them. While a long past streams, it takes less of the ring.
-  static constexpr int TURN_TILES = BATCH > 1 ? 1 : greater(1, lesser(2 * WARPS / Cut::TILE, Op::STREAMS ? lesser(2, SLOTS / 4) : lesser(4, SLOTS / 2)));
-  static constexpr int TURN = TURN_TILES * Cut::TILE, SHARE = divide_up(TURN * MOST_TILES, WARPS);  // blocks: of all warps, and of one
-  static constexpr bool AT_ONCE = BATCH == 1 && SLOTS > 1;  // it awaits a turn's keys and values together
+  // A burst is the blocks that are taken from the ring together. A short sweep's time goes by the number of those, so with one row
+  // a burst has two blocks for each warp, if the ring has room. While a long past streams, it leaves more of the ring to the producer.
+  static constexpr int BURST_TILES = BATCH > 1 ? 1 : greater(1, lesser(2 * WARPS / Cut::TILE, Op::STREAMS ? lesser(2, SLOTS / 4) : lesser(4, SLOTS / 2)));
+  static constexpr int BURST = BURST_TILES * Cut::TILE, SHARE = divide_up(BURST * MOST_TILES, WARPS);  // blocks: of all warps, and of one
+  static constexpr bool AT_ONCE = BATCH == 1 && SLOTS > 1;  // it awaits a burst's keys and values together
 
   // The logarithm of the number of query tiles, rounded up. Warp w serves tile w modulo that power of two.
   static DEVICE int tile_bits(int rows) { return MOST_TILES == 1 ? 0 : (rows * Op::TOGETHER > 8) + (rows * Op::TOGETHER > 16) + (rows * Op::TOGETHER > 32); }
@@ -188,7 +189,7 @@ template <class Op, int ROWS> struct Sweep : Softmax<Op, SweepArrays<Op, ROWS>::
 
   DEVICE Sweep(Consumer& c, const typename Room::Queries& queries, int rows) : S(c), queries(queries), rows(rows) {}
 
-  // Of a block of the turn. The values are read transposed.
+  // Of a block of the burst. The values are read transposed.
   template <bool VALUES> DEVICE auto loader(u32 block) const {
     const u8* first = c.shared.ring[c.cursor.ahead(AT_ONCE ? block / Cut::TILE * 2 + VALUES : 0).slot] + block % Cut::TILE * Cut::STRIPS * Cut::BOX_BYTES;
     return [this, first](typename S::Squares& squares, int step) {
@@ -210,9 +211,9 @@ template <class Op, int ROWS> struct Sweep : Softmax<Op, SweepArrays<Op, ROWS>::
       else S::load_queries(q, queries, query, part, step);
     };
 #pragma unroll 1
-    for (int first = 0; first < span.blocks(); first += TURN) {
-      const int blocks = lesser(TURN, span.blocks() - first), slots = 2 * (((u32)blocks + Cut::TILE - 1) / Cut::TILE);
-      const auto block = [&](int n) { return (((c.warp >> bits) - (TURN % WARPS ? first : 0)) & (sharers - 1)) + n * sharers; };
+    for (int first = 0; first < span.blocks(); first += BURST) {
+      const int blocks = lesser(BURST, span.blocks() - first), slots = 2 * (((u32)blocks + Cut::TILE - 1) / Cut::TILE);
+      const auto block = [&](int n) { return (((c.warp >> bits) - (BURST % WARPS ? first : 0)) & (sharers - 1)) + n * sharers; };
       const auto has = [&](int n) { return has_queries && block(n) < blocks; };
       // Only a span's first block can start before it.
       const auto skipped = [&](int n, int from) { return n && ROWS == 1 ? 0 : from - span.start(first + block(n)); };

@@ -6,10 +6,10 @@ from megac.ir import block
 from megac.ir.ops import Product
 from megac.ir.schedule import Phase, Schedule
 
-_UP = 0.3  # One slot too many slows every hand-over, so a window is rounded up only if it is this near.
+_UP = 0.3  # One slot too many slows every hand-over, so a limit is rounded up only if it is this near.
 
 
-def windows(schedule: Schedule, phase: Phase) -> dict[int, tuple[int, int]]:
+def most_in_flight(schedule: Schedule, phase: Phase) -> dict[int, tuple[int, int]]:
     """By SM: while its consumers wait for these very slots, and while it reads ahead.
 
     The ring's limits count full slots, so a task whose slots are not gets more. So does one with more rows than usual.
