@@ -75,6 +75,17 @@ def test_the_kernels_compile_without_spills(arch):
         assert compiled.local_bytes == 0 and "warning" not in compiled.log
 
 
+@pytest.mark.parametrize(
+    ("shape", "precision", "rows", "most_bytes"),
+    [("gemma-2-2b", "fast", 8, 200), ("qwen2.5-0.5b", "fast", 8, 0), ("gemma-3-1b", "exact", 1, 200)],
+)
+@pytest.mark.slow
+def test_attention_keeps_few_addresses_across_its_loops(shape, precision, rows, most_bytes):
+    """Where the compiler hoists them, it spills several times as much."""
+    certified = Job(graph_of(shape, None), TARGETS["h100"], precision, 1 << 13, Variant(rows)).planned({})
+    assert nvrtc.compile_source(source.render(certified), 90).local_bytes <= most_bytes
+
+
 @pytest.mark.parametrize(("arch", "rows"), [(80, 2), (86, 1), (89, 4), (90, 1), (100, 1), (120, 2)])
 @pytest.mark.slow
 def test_lossless_mxfp4_and_ordered_weights_compile_without_spills(arch, rows):

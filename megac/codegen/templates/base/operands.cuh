@@ -50,10 +50,12 @@ struct NoFormula {
 // `each` calls its argument with every formula of the thread, and its place. A whole warp calls these.
 
 // Fetches the formulas' words until all carry this round's tag. With FETCHED, they have been fetched once.
-template <bool FETCHED = false, class Each> DEVICE void gather(Consumer& c, Each each) {
+// With MANY, each poll works out their addresses anew, since those would spill if they were kept across the loop.
+template <bool FETCHED = false, bool MANY = false, class Each> DEVICE void gather(Consumer& c, Each each) {
   each([&](auto& formula, At) { formula.stale = !FETCHED || !formula.fresh(c); });
   c.until(TAGS, 0, [&] {
     bool fresh = true;
+    if constexpr (MANY) c.find_self();
     each([&](auto& formula, At at) { if (formula.stale) formula.fetch(c, at); });
     each([&](auto& formula, At) { fresh &= !(formula.stale = !formula.fresh(c)); });
     return fresh;

@@ -43,7 +43,7 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
     each_formula([&](auto& formula, At at, int, int) { formula.prefetch(c, at); });
     each([&](int h, int d) { if (d == 0) sinks[h].prefetch(c, At{0, H::first + H::head(h)}); });
     if (waits) Op::wait(c);
-    gather(c, [&](auto action) { each_formula([&](auto& formula, At at, int, int) { action(formula, at); }); });
+    gather<false, (BATCH > 1 && DIMS > 4)>(c, [&](auto action) { each_formula([&](auto& formula, At at, int, int) { action(formula, at); }); });
     c.mark(FED);
     // Sums over the head, such as a norm's: the k-th of every formula at a time.
     constexpr int LEVELS = greater(Op::Query::TOTALS, greater(Op::Key::TOTALS, Op::Value::TOTALS));
@@ -123,7 +123,10 @@ template <class Op> struct Attender : Heads<Op, BATCH, 1> {
       each_word([&](u64 x, const u64*) { differences |= x >> 32 ^ Op::stamp(c); });
       return !differences;
     };
-    c.until(TAGS, 0, [&] { return load(), fresh(); });
+    c.until(TAGS, 0, [&] {
+      if constexpr (BATCH > 1 && N > 8) c.find_self();  // so many addresses would spill if they were kept across the loop
+      return load(), fresh();
+    });
 #pragma unroll
     for (int h = 0; h < HELD; h++) {
       const float own_top = from_bits(scales[h][0]);

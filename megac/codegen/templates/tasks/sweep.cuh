@@ -191,7 +191,9 @@ template <class Op, int ROWS> struct Sweep : Softmax<Op, SweepArrays<Op, ROWS>::
 
   // Of a block of the burst. The values are read transposed.
   template <bool VALUES> DEVICE auto loader(u32 block) const {
-    const u8* first = c.shared.ring[c.cursor.ahead(AT_ONCE ? block / Cut::TILE * 2 + VALUES : 0).slot] + block % Cut::TILE * Cut::STRIPS * Cut::BOX_BYTES;
+    // An fp32 cache is read word by word. Without this `zero`, the compiler works out every word's offset before the loop, and spills them.
+    const u32 place = block % Cut::TILE + (S::F::CACHED_PARTS > 1 ? c.shared.tasks[0].zero : 0);
+    const u8* first = c.shared.ring[c.cursor.ahead(AT_ONCE ? block / Cut::TILE * 2 + VALUES : 0).slot] + place * Cut::STRIPS * Cut::BOX_BYTES;
     return [this, first](typename S::Squares& squares, int step) {
       S::template load<VALUES>(squares, first + 16 * step / Cut::STRIP * Cut::BOX_BYTES, 16 * step % Cut::STRIP);
     };
