@@ -17,6 +17,7 @@ from megac.runtime.driver import device_target
 from megac.tuning import tuner
 from megac.tuning.judge import Judge
 from megac.tuning.processes import in_own_process
+from tests import tiny
 from tests.validator.build import edit
 
 
@@ -35,9 +36,19 @@ def test_the_space_names_every_knob_and_the_incumbent(megac, folder):
     status, printed = megac("space", folder, "--device", "cpu")
     found = json.loads(printed)
     assert status == 0 and list(found["knobs"]) == list(KNOBS)
-    assert found["knobs"].pop("bundle")["values"] == [None]  # a step of one row has nothing to bundle
+    for name in ("bundle", "share", "prefetch"):  # these need several rows, or experts
+        idle = found["knobs"].pop(name)
+        assert idle["values"] == [idle["default"]]
     assert all(len(knob["values"]) > 1 and knob["default"] in knob["values"] for knob in found["knobs"].values())
     assert found["incumbent"] == {"settings": {}, "schedule": None, "ms": None}
+
+
+@pytest.mark.parametrize(("batch", "searched"), [(1, {"prefetch"}), (8, {"share"})])
+def test_the_space_of_a_model_with_experts_has_the_knob_that_applies(megac, folder, batch, searched):
+    tiny.model("experts").save_pretrained(folder)
+    status, printed = megac("space", folder, "--device", "cpu", "--batch", batch)
+    knobs = json.loads(printed)["knobs"]
+    assert status == 0 and {name for name in ("share", "prefetch") if len(knobs[name]["values"]) > 1} == searched
 
 
 def test_sound_settings_are_timed_only_on_a_gpu(evaluate, device):
