@@ -11,6 +11,7 @@ from megac.runtime.cpu import CpuBackend
 from megac.runtime.cuda import checksum_source
 from megac.schedule.knobs import Variant
 from tests import tiny
+from tests.gpu import edited
 from tests.marks import slow
 
 EMPTY = 'extern "C" __global__ void empty() {}'
@@ -38,6 +39,13 @@ def test_variants_compile_without_spills(name, variant):
     assert (
         nvrtc.compile_source(source.render(tiny.lowered(name, "fast", variant=variant).certified), 90).local_bytes == 0
     )
+
+
+@pytest.mark.parametrize("edit", [edited.with_delays, edited.with_unbounded_waits])
+@pytest.mark.slow
+def test_the_gpu_tests_edits_still_fit_the_templates(edit):
+    kernel = source.render(tiny.lowered("experts", "fast").certified)
+    assert cache.build(edit(kernel), 90).cubin != cache.build(kernel, 90).cubin
 
 
 def test_the_other_kernels_compile(monkeypatch):
