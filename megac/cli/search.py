@@ -37,11 +37,12 @@ class Search:
 
     def run(self, seconds: float) -> Results:
         """The log holds each fault, so the next process goes on without that candidate."""
-        for _ in range(MOST_FAULTS):
+        for faults in range(MOST_FAULTS):
+            if faults:
+                terminal.progress("that process cannot use the GPU again, so the search goes on in a new one")
             if isinstance(outcome := in_own_process(partial(self.attempt, seconds)), dict):
                 return outcome
             seconds = outcome
-            terminal.progress("that process cannot use the GPU again, so the search goes on in a new one")
         raise DeviceError(
             f"{MOST_FAULTS} candidates faulted the GPU. Run the same command to go on without them. "
             "Please report this with the model's name."

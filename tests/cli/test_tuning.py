@@ -104,6 +104,7 @@ def test_after_a_fault_the_search_goes_on_for_the_time_that_is_left(megac, folde
     assert [call.args[0].args for call in attempts.call_args_list] == [(60,), (40,), (0,)]
     monkeypatch.setattr(search, "in_own_process", lambda work: 60.0)
     assert "10 candidates faulted the GPU" in megac("tune", folder)[0]
+    assert megac.notices.count("goes on in a new one") == 9
 
 
 def with_a_faulting_candidate(work):
