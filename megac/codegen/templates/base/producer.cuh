@@ -97,10 +97,12 @@ struct Producer : Role {
   //
   // On small models the producer's instructions bound the step, so it keeps no other account of what is in flight.
   DEVICE bool claim_slot() {
-    for (const u32 start = TIMELINE ? nanoseconds() : 0;; pause()) {
+    const auto is_free = [&] { return barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1); };
+    if constexpr (TIMELINE) timed([&] { while (!all_copiers(is_free()) && !finished()) pause(); });  // only this is time with a full ring
+    for (;; pause()) {
       const int most = AHEAD && shared.urgent_turn != turn ? ahead : in_flight;
-      const bool free = barrier_passed(&shared.empty[cursor.slot], cursor.lap ^ 1);
-      if (all_copiers(free & has_landed(most))) return idle += TIMELINE ? nanoseconds() - start : 0, true;
+      const bool free = is_free();
+      if (all_copiers(free & has_landed(most))) return true;
       if ((ended = finished())) return false;
     }
   }
