@@ -17,9 +17,9 @@ def most_in_flight(schedule: Schedule, phase: Phase) -> dict[int, tuple[int, int
     ring, weights = schedule.ring, {weight.name: weight for weight in schedule.weights}
     found = {task.sm: (ring.in_flight, ring.in_flight) for task in phase.tasks}
     for number, op in enumerate(phase.ops):
-        rows = {task.sm: task.stop - task.start for task in phase.tasks if task.op == number and task.start < task.stop}
         if not isinstance(op, Product):
             continue
+        rows = {task.sm: task.stop - task.start for task in phase.tasks if task.op == number and task.start < task.stop}
         weight, usual = weights[op.matrices[0]], median_high(rows.values())
         strips = -(-op.columns * weight.column_bytes // block.STRIP_BYTES)
         for sm, own in rows.items():

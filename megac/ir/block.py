@@ -4,6 +4,8 @@ The kernel takes these constants from here and asserts, when it compiles, that i
 A stored schedule may have no byte to spare, so what a given schedule needs must never grow.
 """
 
+from collections.abc import Iterator
+
 from megac.ir.expr import totals
 from megac.ir.graph import ITEM_BYTES, Axis, DType, Format, Heads
 from megac.ir.ops import (
@@ -16,6 +18,7 @@ from megac.ir.ops import (
     Recurrent,
     Sample,
     SplitKV,
+    buffers_read,
     extent,
     operands,
 )
@@ -65,6 +68,19 @@ def shared_axis(share: bool, op: Op) -> Axis | None:
     With "rows", the routes decide which task computes which element, so each may compute any.
     """
     return op.experts.axis if share and isinstance(op, Product) and op.experts else None
+
+
+def sharing_faults(op: Product, weight: Weight, batch: int) -> Iterator[str]:
+    """Why the step's rows cannot share an op's experts.
+
+    Along "columns" the input is staged in no fixed order, and along "rows" any task may write any word.
+    """
+    axis = shared_axis(True, op)
+    totalled = axis == "columns" and totals(op.input, op.result)
+    if batch == 1 or weight.shape[0] > MAX_SCORES or totalled or (weight.format and weight.format.ordered):
+        yield "cannot share its experts: there is one row, or they are too many, ordered or totalled"
+    if axis == "rows" and op.output in buffers_read(op):
+        yield "shares its experts' rows, and so may not read its own output"
 
 
 def chunk_columns(schedule: Schedule, op: Product) -> int:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 
 from megac.ir import block
-from megac.ir.expr import totals
-from megac.ir.ops import Product, buffers_read
-from megac.ir.schedule import Precision, Weight
+from megac.ir.ops import Product
+from megac.ir.schedule import Precision
 from megac.ir.target import Target
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.roll import Program
@@ -83,14 +82,6 @@ def _chunk(layer: _Layer, rows: int) -> int | None:
     return 2 * block.CHUNK_STEP if rows > 1 and layer.bytewide and layer.slots_a_phase >= _SMALL_PHASE else None
 
 
-def _can_share(op: Product, weight: Weight) -> bool:
-    if weight.shape[0] > block.MAX_SCORES or (weight.format and weight.format.ordered):
-        return False
-    if op.experts and op.experts.axis == "rows":  # any task may write any word
-        return op.output not in buffers_read(op)
-    return not totals(op.input, op.result)  # the input is staged in no fixed order
-
-
 def with_defaults(knobs: Knobs, program: Program, target: Target, precision: Precision, variant: Variant) -> Knobs:
     layer, alone = _layer(program, knobs.sms or target.sms), variant.batch == 1
     in_flight, ahead = _queue(layer, target, variant.batch)
@@ -109,7 +100,8 @@ def with_defaults(knobs: Knobs, program: Program, target: Target, precision: Pre
     }
     knobs = replace(knobs, **{name: value for name, value in rules.items() if getattr(knobs, name) is None})  # type: ignore[arg-type]
     weights, ops = {w.name: w for w in program.weights}, (op for s in program.stages for ops in s.phases for op in ops)
-    sharable = [_can_share(op, weights[op.matrices[0]]) for op in ops if isinstance(op, Product) and op.experts]
-    share = knobs.share and not alone and bool(sharable) and all(sharable)
-    prefetches = sharable and target.bulk_copies and not share  # only a producer that reads routes polls for them
+    routed = [op for op in ops if isinstance(op, Product) and op.experts]
+    faults = [fault for op in routed for fault in block.sharing_faults(op, weights[op.matrices[0]], variant.batch)]
+    share = knobs.share and bool(routed) and not faults
+    prefetches = routed and target.bulk_copies and not share  # only a producer that reads routes polls for them
     return replace(knobs, share=share, prefetch=knobs.prefetch if prefetches else 0)

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from megac.ir import block
-from megac.ir.expr import totals
-from megac.ir.ops import Product, Route, buffers_read
+from megac.ir.ops import Product, Route
 from megac.ir.schedule import Schedule
 from megac.validator.verdict import Problem, task_name
 
@@ -30,14 +29,7 @@ def experts(schedule: Schedule) -> Iterator[Problem]:
         if left_over:
             faults.append("does not give each expert whole units of rows, or whole strips or records of columns")
         if schedule.ring.share:
-            format, summed = (
-                weights[op.matrices[0]].format,
-                op.experts.axis == "columns" and totals(op.input, op.result),
-            )
-            if schedule.batch == 1 or min(shapes)[0] > block.MAX_SCORES or summed or (format and format.ordered):
-                faults.append("cannot share its experts: there is one row, or they are too many, ordered or totalled")
-            if op.experts.axis == "rows" and op.output in buffers_read(op):
-                faults.append("shares its experts' rows, and so may not read its own output")
+            faults += block.sharing_faults(op, weights[op.matrices[0]], schedule.batch)
         for writer in (
             other for other in ops if route in (getattr(other, name, None) for name in ("output", "ordinals"))
         ):
