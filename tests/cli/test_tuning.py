@@ -36,9 +36,8 @@ def test_the_space_names_every_knob_and_the_incumbent(megac, folder):
     status, printed = megac("space", folder, "--device", "cpu")
     found = json.loads(printed)
     assert status == 0 and list(found["knobs"]) == list(KNOBS)
-    for name in ("bundle", "share", "prefetch"):  # these need several rows, or experts
-        idle = found["knobs"].pop(name)
-        assert idle["values"] == [idle["default"]]
+    idle = {"bundle": [None], "share": [True], "prefetch": [None]}  # these need several rows, or experts
+    assert {name: found["knobs"].pop(name)["values"] for name in idle} == idle
     assert all(len(knob["values"]) > 1 and knob["default"] in knob["values"] for knob in found["knobs"].values())
     assert found["incumbent"] == {"settings": {}, "schedule": None, "ms": None}
 

@@ -34,12 +34,12 @@ def lower(batch=8, model=None, **knobs):
     return tiny.lower(model or mixture(), variant=Variant(batch), **{"sms": 3} | knobs)
 
 
-def counting(opening):
-    """An edit that counts the calls of a function, and a way to read that from the executor."""
+def counting(call):
+    """An edit that counts how often a call is made, and a way to read that from the executor."""
     declared = 'extern "C" { __attribute__((visibility("default"))) int calls; }\n'
 
     def count(kernel):
-        return declared + planter(opening, opening + " calls++;")(kernel)
+        return declared + planter(call, "calls++, " + call)(kernel)
 
     return count, lambda executor: ctypes.c_int.in_dll(executor.library, "calls").value
 
@@ -76,7 +76,7 @@ def test_a_rows_bits_do_not_depend_on_the_experts_of_the_others():
 
 
 def test_rows_with_the_same_experts_fill_no_more_slots_than_one():
-    lowered, (count, calls) = lower(4), counting("DEVICE void leave_slot() {")
+    lowered, (count, calls) = lower(4), counting("end_copies(&shared.full[cursor.slot])")
     executor, filled = TwinExecutor(lowered.certified, edit=count), []
     for tokens in [7], [7, 7, 7, 7], [1, 2, 3, 4]:
         before = calls(executor)
@@ -148,7 +148,7 @@ def test_each_sm_prefetches_its_own_rows_of_the_next_layer(quantize):
 def test_a_prefetch_stays_within_the_weights(make):
     """The twin checks each address."""
     lowered = lower(1, make(), prefetch=1)
-    count, calls = counting("if (wanted >= PREFETCH_BYTES)")
-    executor = TwinExecutor(lowered.certified, edit=lambda kernel: count(kernel).replace(" calls++;", " calls++,", 1))
+    count, calls = counting("prefetch_bytes((const void*)wanted_end")
+    executor = TwinExecutor(lowered.certified, edit=count)
     lowered.check(executor, [1, 2, 3], 6, tolerance=5e-5)
     assert calls(executor)

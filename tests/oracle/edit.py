@@ -124,6 +124,11 @@ def sharing(schedule, share=True):
     return with_each_task(schedule, lambda op, t: declared(op, t, kernel) if getattr(op, "experts", None) else t)
 
 
+def without_leads(schedule):
+    """The consumers wait for all that their producer did."""
+    return with_tasks(schedule, None, lambda t: replace(t, waits=tuple(dict.fromkeys(t.waits + t.lead)), lead=()))
+
+
 def _regions(touched):
     return tuple(
         Region(name, *run.span()) for name in sorted(touched) for run in re.finditer("1+", f"{touched[name]:b}"[::-1])

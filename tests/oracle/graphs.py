@@ -34,8 +34,8 @@ from tests.oracle.edit import (
     with_arena,
     with_op,
     with_phases,
-    with_tasks,
     with_weight,
+    without_leads,
 )
 
 WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 64, 32
@@ -224,13 +224,9 @@ def random_graph(rng):
         # Some wait only for the tasks that would have written their words without sharing.
         careless, schedule = rng.random() < 0.3 and schedule, sharing(schedule)
         if careless:
-            return with_tasks(sharing(connect(careless, rng, style, fenced, False)), None, _led_by_consumers)
+            return without_leads(sharing(connect(careless, rng, style, fenced, False)))
     schedule = connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
     return silenced(schedule) if split_kvs and rng.random() < 0.7 else schedule
-
-
-def _led_by_consumers(task):
-    return replace(task, waits=tuple(dict.fromkeys(task.waits + task.lead)), lead=())
 
 
 def _late_attention(rng):

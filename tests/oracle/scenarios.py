@@ -7,7 +7,7 @@ from megac.ir.graph import Format, Heads
 from megac.ir.index import IDENTITY, Index
 from megac.ir.ops import Attention, Map, Split
 from megac.ir.schedule import Ring, Signal, Wait, Weight
-from tests.oracle.edit import routed, silenced, with_arena, with_buffer, with_op, with_tasks, with_weight
+from tests.oracle.edit import routed, silenced, with_arena, with_buffer, with_op, with_tasks, with_weight, without_leads
 from tests.oracle.graphs import (
     EXPERTS,
     MIXED,
@@ -115,22 +115,18 @@ def _in_halves(*phases):
     return connect(schedule, None, "previous", lambda buffers: True, shared=False)
 
 
-def _without_leads(schedule):
-    return with_tasks(schedule, None, lambda task: replace(task, waits=tuple({*task.waits, *task.lead}), lead=()))
-
-
 def reads_a_part(leads=False):
     """SM 0 reads words of its own half at once. If the rows share their experts, SM 1 may write those."""
     schedule = edited(_in_halves(copy("mixed", "c", 0)), 3, waits=())
     schedule = with_tasks(schedule, 4, lambda task: replace(task, waits=(*task.waits, Wait("c2.1", True))))
-    return schedule if leads else _without_leads(schedule)
+    return schedule if leads else without_leads(schedule)
 
 
 def overwrites_a_part(leads=False):
     """SM 0 reads words of its own half, and SM 1 multiplies again meanwhile."""
     schedule = _in_halves(copy("mixed", "c", 0), mix((0, 0, 8), (1, 8, MIXED)))
     schedule = with_tasks(schedule, 4, lambda task: replace(task, waits=(Wait(f"c2.{1 - task.sm}", True),)))
-    return schedule if leads else _without_leads(schedule)
+    return schedule if leads else without_leads(schedule)
 
 
 def rerouted(tagged):

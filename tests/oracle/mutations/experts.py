@@ -1,5 +1,6 @@
 """Mutations that need a product with experts."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from megac.ir.expr import Const
@@ -200,15 +201,10 @@ def reshape_experts(schedule, rng):
 
 def change_sharing(schedule, rng):
     """The rows begin or cease to share their experts. The tasks mostly declare that, and lose their leads."""
-    share = not schedule.ring.share
-    try:
-        schedule = (
-            sharing(schedule, share)
-            if rng.random() < 0.8
-            else replace(schedule, ring=replace(schedule.ring, share=share))
-        )
-    except Failure:  # these experts cannot be shared
-        schedule = replace(schedule, ring=replace(schedule.ring, share=share))
+    schedule = replace(schedule, ring=replace(schedule.ring, share=not schedule.ring.share))
+    if rng.random() < 0.8:
+        with suppress(Failure):  # these experts cannot be shared
+            schedule = sharing(schedule, schedule.ring.share)
     return with_tasks(schedule, None, lambda task: replace(task, lead=())) if rng.random() < 0.7 else schedule
 
 
