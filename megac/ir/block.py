@@ -11,6 +11,7 @@ from megac.ir.graph import ITEM_BYTES, Axis, DType, Format, Heads
 from megac.ir.ops import (
     TILE_COLUMNS,
     Attention,
+    Choose,
     Convolution,
     Op,
     Product,
@@ -19,6 +20,7 @@ from megac.ir.ops import (
     Sample,
     SplitKV,
     buffers_read,
+    exchange_of,
     extent,
     operands,
 )
@@ -51,6 +53,7 @@ MAX_CHOSEN = 32  # experts: a lane publishes each
 MAX_WAITS = 32  # of one task: a warp polls them together
 ROW_ALIGNMENT = 16  # bytes; tensor maps and vector loads need it
 BATCHES = (1, 2, 4, 8)  # rows that a kernel takes in one step
+MAX_RANKS = 8  # GPUs in tensor parallel: a launch names each one's inbox
 SAMPLE_LIST = 1536  # tokens that the sampler can hold in shared memory
 LOGGED = max(BATCHES)  # positions of a run, any of which the next step may take back from a recurrent state
 MAX_STEPS = 8192  # of one launch
@@ -129,6 +132,18 @@ def recurrent_words(op: Recurrent) -> int:
     if isinstance(op, Convolution):
         return -(-(op.taps + LOGGED) * op.channels // 4) * 4
     return op.shape.heads * op.shape.value_size * op.shape.key_size + extent(op) * LOGGED * entry_words(op)
+
+
+def exchanged_words(op: Op, sms: int) -> int:
+    """That a rank sends to each rank, for each row of the step."""
+    if isinstance(op, Product) and not op.picks:
+        return op.rows * len(op.matrices)
+    return 2 * sms if isinstance(op, Choose) else extent(op)
+
+
+def inbox_words(op: Op, schedule: Schedule) -> int:
+    exchange = exchange_of(op)
+    return exchange.copies * schedule.ranks * schedule.batch * exchanged_words(op, schedule.sms) if exchange else 0
 
 
 def staging_bytes(schedule: Schedule) -> int:

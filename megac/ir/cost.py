@@ -15,6 +15,7 @@ from megac.ir.ops import (
     Recurrent,
     SplitKV,
     cache_layer,
+    exchange_of,
     formulas,
     operands,
 )
@@ -140,6 +141,11 @@ def cache_places(schedule: Schedule) -> list[tuple[int, int, int, int, str]]:
 
 def phase_count(schedule: Schedule) -> int:
     return sum(len(stage.passes(phase)) for stage in schedule.stages for phase in stage.phases)
+
+
+def exchange_count(schedule: Schedule) -> int:
+    """Of the phases in a step that wait for other ranks."""
+    return sum(len(s.passes(phase)) for s in schedule.stages for phase in s.phases if any(map(exchange_of, phase.ops)))
 
 
 def turn_count(schedule: Schedule) -> int:

@@ -6,7 +6,9 @@ Nodes are in topological order and name their arguments by place. The last node 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from megac.ir.index import Index
+import numpy as np
+
+from megac.ir.index import Index, Ints
 
 DType = Literal["bfloat16", "float16", "float32"]
 Codes = Literal["int8", "int4", "fp8", "mxfp4", "lossless"]
@@ -71,9 +73,10 @@ class Join:
 
 @dataclass(frozen=True)
 class Sum:
-    """Sums each run of `width` elements."""
+    """Sums each run of `width` elements. If it is `reduced`, the ranks then add up their sums."""
 
     width: int
+    reduced: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,12 +86,14 @@ class MatVec:
     With `stack`, the parameter is [experts, out, in] and the second argument is a `Top`. The matrix is
     then the experts that it names, one after another along that axis. With several `blocks`, the rows and the argument
     are each cut into that many, and a block of rows multiplies its own block of the argument.
+    If it is `reduced`, the ranks then add up their results.
     """
 
     weight: str
     first_row: int = 0
     stack: Axis | None = None
     blocks: int = 1
+    reduced: bool = False
 
 
 @dataclass(frozen=True)
@@ -211,6 +216,23 @@ class Copy:
     part: tuple[int, int, int] | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Share:
+    """Each rank's part of a parameter: these `places`, which are [ranks, count].
+
+    Where the ranks add up their results, a column must count once. So a rank's first `repeated` ones, which the rank
+    before it has too, are zeros.
+    """
+
+    parameter: str
+    side: Axis | Literal["elements"]
+    places: Ints
+    repeated: tuple[int, ...] = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Share) and all(map(np.array_equal, vars(self).values(), vars(other).values()))
+
+
 @dataclass(frozen=True)
 class Graph:
     nodes: tuple[Node, ...]
@@ -218,3 +240,5 @@ class Graph:
     tables: dict[str, int]  # the width of each
     copies: dict[str, Copy] = field(default_factory=dict)  # the parameters that are not the model's own tensors
     exports: tuple[int, ...] = ()  # the nodes whose values, one after another, are kept as each position's states
+    ranks: int = 1  # that each run this graph, on their own shares of the weights
+    vocabulary: int = 0  # if the last node has only a rank's share of the logits: how many all of them have

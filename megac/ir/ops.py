@@ -1,7 +1,7 @@
 """The kinds of work that a task can do. A task runs a range of one op's `extent`."""
 
 from dataclasses import dataclass, replace
-from typing import Never, cast
+from typing import Literal, Never, cast
 
 from megac.ir.expr import Expr, Load, loads
 from megac.ir.graph import Axis, Delta, Heads
@@ -34,12 +34,24 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Exchange:
+    """Each task sends words to the same task on every rank, and waits for theirs. They land in that rank's *inbox*."""
+
+    offset: int = 0  # in the inbox, in words of 64 bits
+    copies: int = 2  # of the words, which the op's runs take in turn
+    scope: Literal["gpu", "sys"] = "sys"  # of the stores and the loads, in PTX's terms
+
+
+@dataclass(frozen=True)
 class Product(_Renamed):
     """output[i] = result(i), where `Dot(m)` is row i of `matrices[m]` times `input`.
 
     With `picks`, the results are the logits, and a task on SM s writes its best logit and that
     logit's id to words 2s and 2s + 1 of the output. With `ordinals` it first applies the repetition
     penalty and the ban on early stops, and keeps every logit in that buffer for the sampler.
+
+    With an `exchange`, each dot product is the sum of all the ranks'. A product that picks gathers their results
+    instead: rank r has the logits from min(r * rows, vocabulary - rows) on, and counts from r * rows on.
     """
 
     label: str
@@ -55,6 +67,8 @@ class Product(_Renamed):
     experts: Experts | None = None
     exports: tuple[int, ...] = ()  # for each pass, where in the position's states the output goes too, or -1
     blocks: int = 1  # of rows, each of which multiplies `columns` elements of the input of its own
+    exchange: Exchange | None = None
+    vocabulary: int = 0  # if it gathers
 
     def starts(self) -> list[tuple[str, int]]:
         """Each matrix's weight and first row."""
@@ -178,7 +192,7 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class Map:
-    """output[i] is the sum of `term` over [i * width, (i + 1) * width)."""
+    """output[i] is the sum of `term` over [i * width, (i + 1) * width), and with an `exchange` over the ranks too."""
 
     label: str
     term: Expr
@@ -186,6 +200,7 @@ class Map:
     width: int
     output: str
     exports: tuple[int, ...] = ()  # as a product's
+    exchange: Exchange | None = None
 
 
 @dataclass(frozen=True)
@@ -214,10 +229,14 @@ class Sample(_Renamed):
 
 @dataclass(frozen=True)
 class Choose:
-    """Takes the sampler's pick or the head's best, tests for the end, and lays out the next step's rows."""
+    """Takes the sampler's pick or the head's best, tests for the end, and lays out the next step's rows.
+
+    With an `exchange`, all ranks take the first one's token, and end if any of them does.
+    """
 
     label: str
     picks: str
+    exchange: Exchange | None = None
 
 
 Recurrent = Convolution | Recurrence
@@ -251,6 +270,10 @@ def formulas(op: Op) -> dict[str, Expr]:
             return {}
         case _:
             unhandled(op)
+
+
+def exchange_of(op: Op) -> Exchange | None:
+    return op.exchange if isinstance(op, Product | Map | Choose) else None
 
 
 def cache_layer(op: Attention | SplitKV, layer: int) -> int:

@@ -8,6 +8,8 @@ some passes of its stage, so one loop serves a model with several kinds of layer
 A step takes up to `batch` *rows*: each a token, its position and its sequence. Each row has a copy of its own of every
 buffer, and each sequence a cache. A task does the same for every row, so a region stands for those words in all the
 copies. Which rows a step has is known only at run time, so a schedule must be safe for any.
+
+In tensor parallel, each of several `ranks` runs the same schedule on its own GPU and its own share of the weights.
 """
 
 from collections.abc import Iterator
@@ -200,6 +202,8 @@ class Schedule:
     batch: int = 1
     states: int = 0  # how many hidden states a sequence keeps for each position, behind its KV caches
     recurrent: int = 0  # words of a sequence's recurrent state
+    ranks: int = 1
+    inbox: int = 0  # words of 64 bits that each rank has for the others' exchanges
 
     def phases(self) -> list[Phase]:
         """Every phase once, however often its stage repeats."""
@@ -214,7 +218,7 @@ class Schedule:
 
     def vocabulary(self) -> int:
         from_the_end = (op for stage in self.stages[::-1] for phase in stage.phases[::-1] for op in phase.ops)
-        return next(op.rows for op in from_the_end if isinstance(op, Product) and op.picks)
+        return next(op.vocabulary or op.rows for op in from_the_end if isinstance(op, Product) and op.picks)
 
     def states_dtype(self) -> DType:
         return self.caches[0].dtype

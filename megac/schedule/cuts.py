@@ -21,7 +21,7 @@ def stored_nodes(graph: Graph, forced: set[int]) -> dict[int, tuple[int, ...]]:
         if place in products or place in forced or isinstance(operation, Heads | Conv | Delta | Top):
             cut = True
         elif isinstance(operation, Sum):
-            cut = node.size > 1 or any(columns != operation.width for _, columns in uses[place])
+            cut = node.size > 1 or operation.reduced or any(columns != operation.width for _, columns in uses[place])
         else:
             # What several phases need is stored, or the residual stream would be rebuilt from the start.
             shared = len({depths[root] for root, _ in uses[place]}) > 1

@@ -34,6 +34,7 @@ from megac.ir.ops import (
     Attention,
     Choose,
     Convolution,
+    Exchange,
     Experts,
     Map,
     Op,
@@ -180,8 +181,9 @@ class _Inliner:
             case Top(count, softmax):
                 size, (score, *values) = self.graph.nodes[node.args[0]].size, map(self.whole, node.args)
                 return Route(node.module, score, size, count, softmax, output, *values)
-            case Sum(width):
-                return Map(node.module, self.whole(node.args[0]), node.size, width, output)
+            case Sum(width, reduced):
+                exchange = Exchange() if reduced else None
+                return Map(node.module, self.whole(node.args[0]), node.size, width, output, exchange=exchange)
         return Map(node.module, self.whole(self.root), node.size, 1, output)
 
     def product(self, output: str) -> Product:
@@ -191,7 +193,8 @@ class _Inliner:
         vector, *route = dots[0].args
         blocks, result = matrices[0].blocks, self.whole(self.root)
         x = self.input(vector, nodes[vector].size if blocks == 1 else 0)
-        if self.decoding:
+        picks, reduced = self.root == len(nodes) - 1, matrices[0].reduced
+        if self.decoding and not reduced:  # where each rank has a scale of its own
             x, result = _scale_after(x, result)
         axis, firsts = matrices[0].stack, tuple(matrix.first_row for matrix in matrices)
         return Product(
@@ -202,10 +205,12 @@ class _Inliner:
             nodes[vector].size // blocks,
             result,
             output,
-            picks=self.root == len(nodes) - 1,
+            picks=picks,
             first_rows=firsts if any(firsts) else (),
             experts=Experts(f"node{route[0]}", nodes[route[0]].size // 2, axis) if axis else None,
             blocks=blocks,
+            exchange=Exchange() if reduced or (picks and self.graph.vocabulary) else None,
+            vocabulary=self.graph.vocabulary * picks,
         )
 
     def fixed(self, place: int, what: str) -> Expr:
@@ -229,7 +234,7 @@ class _Inliner:
         if not self.depth or self.depths[place] != self.depth or self.stored[place] or place in self.forced:
             return False
         if isinstance(node.operation, Sum):
-            runs = (node.operation.width, node.size * self.span) == (self.span, len(ids))
+            runs = (node.operation, node.size * self.span) == (Sum(self.span), len(ids))
             return runs and bool((ids == np.arange(len(ids)) // self.span)[care].all())
         return isinstance(node.operation, Elementwise | Join)
 

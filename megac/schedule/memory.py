@@ -1,4 +1,4 @@
-"""Plan memory: which buffers carry tags, where they lie in the arena, the caches and the ring."""
+"""Plan memory: which buffers carry tags, where they lie in the arena, the inbox, the caches and the ring."""
 
 from dataclasses import replace
 from math import ceil
@@ -8,7 +8,7 @@ import numpy as np
 from megac.errors import UnsupportedModelError
 from megac.ir import block
 from megac.ir.graph import ITEM_BYTES, DType
-from megac.ir.ops import Attention, Choose, Product, Sample
+from megac.ir.ops import Attention, Choose, Exchange, Map, Op, Product, Sample
 from megac.ir.schedule import Arena, Buffer, Cache, Counter, Schedule, Stage, Weight, program_order, shortened
 
 _SHORT_RING = 4  # slots
@@ -57,6 +57,25 @@ def plan_arena(
         end = -(-buffers[-1].end(batch) // _LINE_WORDS) * _LINE_WORDS
         cleared = end if name in tagged | stamped else cleared
     return Arena(end, cleared, counters, tuple(buffers))
+
+
+def with_inbox(schedule: Schedule) -> Schedule:
+    """Give each exchange its words. Several ranks exchange their choice too."""
+    end = 0
+
+    def placed(op: Op) -> Op:
+        nonlocal end
+        if isinstance(op, Choose) or (isinstance(op, Product | Map) and op.exchange):
+            op = replace(op, exchange=Exchange(end))
+            end += -(-block.inbox_words(op, schedule) // _LINE_WORDS) * _LINE_WORDS
+        return op
+
+    if schedule.ranks == 1:
+        return schedule
+    stages = (
+        replace(s, phases=tuple(replace(p, ops=tuple(map(placed, p.ops))) for p in s.phases)) for s in schedule.stages
+    )
+    return replace(schedule, stages=tuple(stages), inbox=end)
 
 
 def plan_caches(stages: tuple[Stage, ...], positions: int, dtype: DType) -> tuple[Cache, ...]:

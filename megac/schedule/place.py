@@ -1,7 +1,7 @@
 """Tile a phase's ops into tasks, one an SM, and declare what each task reads and writes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
@@ -138,7 +138,7 @@ def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tupl
     match op:
         case Product():
             output = Region(op.output, 2 * sm, 2 * sm + 2) if op.picks else Region(op.output, start, stop)
-            ordinals = [Region(op.ordinals, start, stop)] if op.ordinals else []
+            ordinals = [Region(op.ordinals, *span) for span in _logits(op, start, stop)] if op.ordinals else []
             reads = _read(loads(op.result, into_totals=False), np.arange(start, stop))
             if op.blocks > 1:
                 first, last = (row * op.blocks // op.rows for row in (start, stop - 1))
@@ -159,6 +159,13 @@ def _regions(op: Op, sm: int, start: int, stop: int) -> tuple[list[Region], tupl
             raise AssertionError("the step's end is placed as a whole")
         case _:
             unhandled(op)
+
+
+def _logits(op: Product, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """The tokens that these rows of the head stand for, on every rank."""
+    for own in range(0, op.vocabulary or op.rows, op.rows):
+        first = min(own, (op.vocabulary or op.rows) - op.rows)
+        yield max(own, first + start), first + stop
 
 
 def _recurrence_regions(op: Recurrence, start: int, stop: int) -> tuple[list[Region], tuple[Region, ...]]:

@@ -42,7 +42,7 @@ def plan(
     splitter = Splitter(knobs, sms, variant.batch, max_context, cached, target.shared_bytes)
 
     def stage(loop: Loop) -> Stage:
-        place = Placer(sms, knobs, sampler, head.rows, units).place
+        place = Placer(sms, knobs, sampler, head.vocabulary or head.rows, units).place
         split = ((own, loop.skips.get(k, ())) for k, ops in enumerate(loop.phases) for own in splitter.split(ops))
         return Stage(loop.repeat, tuple(replace(place(ops), skips=skipped) for ops, skipped in split))
 
@@ -69,6 +69,7 @@ def plan(
         states=sum(graph.nodes[place].size for place in graph.exports),
         recurrent=sum(block.recurrent_words(op) for ops in phases for op in ops if isinstance(op, Recurrent)),
     )
+    schedule = memory.with_inbox(replace(schedule, ranks=graph.ranks))
     return memory.fit_ring(schedule, (CONTROL_BYTES + 15) * variant.speculates)
 
 

@@ -9,6 +9,7 @@ from megac.ir import serial
 from megac.ir.schedule import Schedule
 from megac.validator import footprint, form
 from megac.validator.deadlock import deadlock
+from megac.validator.exchanges import exchanges
 from megac.validator.experts import experts
 from megac.validator.exports import exports
 from megac.validator.races import races
@@ -25,6 +26,7 @@ CHECKS: tuple[Callable[[Schedule], Iterator[Problem]], ...] = (
     form.shapes,
     form.placement,
     form.ending,
+    exchanges,
     experts,
     split_kvs,
     exports,

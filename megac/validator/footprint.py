@@ -225,7 +225,11 @@ class _Footprint:
     def writes(self, task: Task) -> list[Region]:
         op, start, stop = self.op, task.start, task.stop
         if isinstance(op, Product) and op.picks:
-            ordinals = [Region(op.ordinals, start, stop)] if op.ordinals is not None and start < stop else []
+            tokens = np.arange(start, stop)
+            if op.exchange:
+                owns = np.arange(self.schedule.ranks)[:, None] * op.rows
+                tokens = (every := np.minimum(owns, op.vocabulary - op.rows) + tokens)[every >= owns]
+            ordinals = [] if op.ordinals is None else _runs(op.ordinals, tokens)
             return [Region(op.output, 2 * task.sm, 2 * task.sm + 2), *ordinals]
         if isinstance(op, Sample):
             return [Region(op.output, 2 * start, 2 * stop)]

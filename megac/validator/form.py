@@ -73,6 +73,7 @@ def limits(schedule: Schedule) -> Iterator[Problem]:
         ("ops", len(ops), MAX_OPS),
         ("weights, tables, caches, buffers and counters", len(named), MAX_NAMED),
         ("SMs", schedule.sms, MAX_SMS),
+        ("ranks", schedule.ranks, block.MAX_RANKS),
         ("the batch", schedule.batch, max(block.BATCHES)),
         ("max_context", schedule.max_context, MAX_EXTENT),
         ("arena words", arena.words, MAX_ARENA_WORDS),

@@ -45,8 +45,8 @@ def _forms(speculation: Speculation) -> Iterator[Problem]:
         yield Problem("programs", f"This method needs programs of {rows} rows.")
         return
     target = programs[0].target
-    if any((program.target, program.sms) != (target, programs[0].sms) for program in programs):
-        yield Problem("programs", "The programs must run on the same SMs of one target.")
+    if len({(program.target, program.sms, program.ranks) for program in programs}) > 1:
+        yield Problem("programs", "The programs must run on the same SMs of one target, and on as many ranks.")
     if speculation.shared_bytes > target.shared_bytes:
         yield Problem(
             "programs",

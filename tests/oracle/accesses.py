@@ -30,6 +30,7 @@ class Kernel(NamedTuple):
     splits: tuple = ()  # (a split-KV op's output, (its split, its bundle))
     ordered: frozenset = frozenset()  # the weights in activation order
     shares: bool = False  # the step's rows read each expert once
+    ranks: int = 1
 
     def split_of(self, op):
         """How a split-KV op or an attention cuts a past, if it does, and how many rows it bundles."""
@@ -38,11 +39,11 @@ class Kernel(NamedTuple):
 
 def kernel_of(schedule):
     ops = [op for _, op in schedule.ops()]
-    vocabulary = next((op.rows for op in ops if isinstance(op, Product) and op.picks), 0)
+    vocabulary = next((op.vocabulary or op.rows for op in ops if isinstance(op, Product) and op.picks), 0)
     sampled = any(isinstance(op, Sample) for op in ops)
     ordered = frozenset(weight.name for weight in schedule.weights if weight.format and weight.format.ordered)
     sizes = schedule.sms, schedule.ring.chunk, schedule.batch, vocabulary
-    return Kernel(*sizes, sampled, splits_of(ops), ordered, schedule.ring.share)
+    return Kernel(*sizes, sampled, splits_of(ops), ordered, schedule.ring.share, schedule.ranks)
 
 
 def splits_of(ops):
@@ -124,6 +125,20 @@ def extent(op):
 
 def shared_axis(op, kernel):
     return op.experts.axis if kernel.shares and getattr(op, "experts", None) else None
+
+
+def logits(op, task, kernel):
+    """The tokens whose logits a task of the head takes: its own rows', or with an exchange those of all its peers.
+
+    The last ranks' rows start early enough to end with the vocabulary, and those that a lower rank has do not count.
+    """
+    if not op.exchange:
+        return span(task.start, task.stop)
+    tokens = 0
+    for rank in range(kernel.ranks):
+        first = min(rank * op.rows, kernel.vocabulary - op.rows)
+        tokens |= span(max(first + task.start, rank * op.rows), first + task.stop)
+    return tokens
 
 
 def staged_columns(op, kernel):
@@ -250,8 +265,9 @@ def _product(op, task, kernel, results=None):
     if op.picks:
         found.gives[op.output] = "pick"
     if op.picks and op.ordinals:
-        found.torn = bool(found.writes.get(op.ordinals, 0) & span(start, stop))
-        found.writes[op.ordinals] = found.writes.get(op.ordinals, 0) | span(start, stop)
+        tokens = logits(op, task, kernel)
+        found.torn = bool(found.writes.get(op.ordinals, 0) & tokens)
+        found.writes[op.ordinals] = found.writes.get(op.ordinals, 0) | tokens
         found.gives.setdefault(op.ordinals, "ordinal")
     rows, columns = np.arange(start, stop), np.arange(op.columns if stages else 0)
     if op.blocks > 1:  # it stages the input of each of its blocks in turn

@@ -29,7 +29,7 @@ SCHEDULES, BATCH, MUTANT_SHARE = 36_000, 100, 0.12
 SOURCES = ("mutant", "graph")
 # A false accept can hide only among the accepted schedules, so those get the longer search.
 THOROUGH, BRIEF = Effort(states=2000, random_runs=2), Effort(states=500, random_runs=0)
-WITH_PRODUCERS = Effort(states=6000, random_runs=2)
+MORE_ACTORS = Effort(states=6000, random_runs=2)  # with producers, or with several ranks
 FEATURES = {
     "Experts": routed,
     "Shared": lambda schedule: schedule.ring.share and routed(schedule),
@@ -39,6 +39,7 @@ FEATURES = {
     "Quantised": quantised,
     "Recurrent": lambda schedule: ops_of(schedule, Convolution | Recurrence),
     "Skips": lambda schedule: any(phase.skips for phase in schedule.phases()),
+    "Ranks": lambda schedule: schedule.ranks > 1,
 }
 
 
@@ -63,7 +64,7 @@ def compare(source, schedule, validator):
     except Exception:
         rule = "crash"
     features = frozenset(name for name, has in FEATURES.items() if has(schedule))
-    verdict = judge(schedule, BRIEF if rule else WITH_PRODUCERS if "Experts" in features else THOROUGH)
+    verdict = judge(schedule, BRIEF if rule else MORE_ACTORS if features & {"Experts", "Ranks"} else THOROUGH)
     wrong = rule == "crash" or (rule is None and verdict.kind)
     evidence = serial.dumps(schedule) if wrong else None
     return Outcome(hash(schedule), source, features, verdict, rule, evidence)

@@ -3,7 +3,7 @@
 # These depend on the order of events, and only a run shows them.
 ORDER = (
     *("deadlock", "stale-read", "too-new-read", "stale-tag", "lost-tag"),
-    *("stale-route", "lost-route", "stale-cache", "lost-cache"),
+    *("stale-route", "lost-route", "stale-cache", "lost-cache", "stale-exchange", "lost-exchange"),
 )
 # These go wrong in any order, or come from the launch.
 FORM = (

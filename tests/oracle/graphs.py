@@ -4,13 +4,14 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from megac.ir.block import recurrent_words
-from megac.ir.expr import Apply, Const, Dot, Load, Total
+from megac.ir.expr import Apply, Const, Dot, Load, Total, loads, rewrite
 from megac.ir.graph import Delta, Heads
 from megac.ir.index import IDENTITY, Index
 from megac.ir.ops import (
     Attention,
     Choose,
     Convolution,
+    Exchange,
     Experts,
     Map,
     Product,
@@ -37,10 +38,12 @@ from tests.oracle.edit import (
     with_weight,
     without_leads,
 )
+from tests.oracle.spread import spread
 
 WORDS, CHUNK, CONTEXT, LINE = 4, 1024, 64, 32
 EXPERTS, CHOSEN, MIXED, STRIP = 4, 2, 16, 32  # a route fills a buffer, and each expert gives 8 rows or one strip
 BATCHES, LATE_SHARE, SKIPPING_SHARE, RECURRENT_SHARE = (1, 1, 1, 2, 4, 8), 0.08, 0.4, 0.08
+RANKS_SHARE = 0.15
 TARGET = Target("small", 90, 8, 232448)
 _INDICES = (
     *[IDENTITY] * 4,
@@ -215,6 +218,8 @@ def random_graph(rng):
         return always or any(name not in tagged for name in buffers)
 
     schedule = assemble(sms, stages, tagged, batch)
+    if rng.random() < RANKS_SHARE:
+        schedule = _random_ranks(rng, schedule)
     if mixes:  # the producer's room runs from one task to a whole step
         schedule = replace(schedule, ring=Ring(rng.choice((2, 2, 4, 8)), 2, CHUNK))
     if mixes and rng.random() < 0.25:
@@ -227,6 +232,22 @@ def random_graph(rng):
             return without_leads(sharing(connect(careless, rng, style, fenced, False)))
     schedule = connect(schedule, rng, style, fenced, shared=rng.random() < 0.6)
     return silenced(schedule) if split_kvs and rng.random() < 0.7 else schedule
+
+
+def _random_ranks(rng, schedule):
+    """Most maps become sums over the ranks, unless they work in place. So do most experts that lie side by side."""
+    ranks, rows = rng.choice((2, 2, 2, 3)) if schedule.sms == 2 else 2, 8 * schedule.sms
+
+    def leaf(expr):
+        return replace(expr, index=_WRAPPED) if isinstance(expr, Load) else expr
+
+    for place, op in ops_of(schedule, Map):
+        if op.output not in {load.name for load in loads(op.term)} and rng.random() < 0.6:
+            schedule = with_op(schedule, place, op, term=rewrite(op.term, leaf), width=2, exchange=Exchange())
+    for place, op in routed(schedule):
+        if rng.random() < (0.7 if op.experts.axis == "columns" else 0.1):
+            schedule = with_op(schedule, place, op, exchange=Exchange())
+    return spread(schedule, ranks, rng.choice((0, ranks * rows, rng.randint(rows, ranks * rows))))
 
 
 def _late_attention(rng):

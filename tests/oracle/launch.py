@@ -16,6 +16,7 @@ from tests.oracle.accesses import (
     stride,
 )
 from tests.oracle.copies import SLOT_BYTES, WARPS, check_cache, check_copies, scale_bytes, wide_slots
+from tests.oracle.exchanges import NAMED_RANKS, check_exchanges
 from tests.oracle.failure import require
 from tests.oracle.recurrent import check_state
 
@@ -34,11 +35,12 @@ def launch(schedule):
             phases.append(_running(kernel, phase))
             for task, op, found in phases[-1]:
                 _check_words(op, found, buffers)
-                _check_fixed(schedule, stage.repeat, task, op, found, weights)
+                _check_fixed(schedule, kernel, stage.repeat, task, op, found, weights)
             _check_cover(kernel, phase, phases[-1])
     _check_arena(schedule, phases, buffers)
     _check_stop(schedule, phases)
     check_state(schedule, phases)
+    check_exchanges(schedule, kernel, phases)
     return phases
 
 
@@ -46,6 +48,7 @@ def _check_block(schedule, kernel):
     ring, target, batch = schedule.ring, schedule.target, schedule.batch
     require(batch > 0 and WARPS % batch == 0, "resources", f"{batch} rows cannot share the warps equally")
     require(1 <= schedule.sms <= target.sms, "resources", f"{schedule.sms} blocks cannot all be resident")
+    require(1 <= schedule.ranks <= NAMED_RANKS, "resources", f"a launch cannot name {schedule.ranks} ranks")
     # With more copies in flight than slots, the producer waits on a barrier that may have flipped twice.
     require(1 <= ring.in_flight <= ring.slots, "ring", f"{ring.in_flight} copies in flight in {ring.slots} slots")
     require(ring.ahead >= 0, "ring", "the producer waits for fewer than no copies in flight")
@@ -91,7 +94,7 @@ def _check_words(op, found, buffers):
     require(not found.torn, "torn", f"a task of {op.label} reads words that it is overwriting")
 
 
-def _check_fixed(schedule, passes, task, op, found, weights):
+def _check_fixed(schedule, kernel, passes, task, op, found, weights):
     for (space, name), highest in found.fixed.items():
         if space == "table":
             table = next((table for table in schedule.tables if table.name == name), None)
@@ -104,8 +107,7 @@ def _check_fixed(schedule, passes, task, op, found, weights):
             size = prod(weight.shape[space == "embedding" :])
             require(len(weight.tensors) == 1 or len(weight.tensors) >= passes, "bounds", f"a pass lacks its {name}")
             if space == "embedding":
-                tokens = max((o.rows for _, o in schedule.ops() if isinstance(o, Product) and o.picks), default=0)
-                require(tokens <= weight.shape[0], "bounds", f"a token has no row in {name}")
+                require(kernel.vocabulary <= weight.shape[0], "bounds", f"a token has no row in {name}")
         require(highest < size, "bounds", f"{op.label} loads past the end of {name}")
     if isinstance(op, Product):
         check_copies(op, task, weights, passes)

@@ -13,12 +13,14 @@ from megac.models.trace import trace
 from megac.quantise.coded import Coded
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.plan import plan
+from megac.schedule.shard import shard
 from tests import tiny
 from tests.oracle.edit import FORMATS, MXFP4
 
 MODELS = tiny.CASES | tiny.BATCH_CASES | tiny.NEWER_CASES
 MIXTURES = tuple(name for name, (*_, changes) in MODELS.items() if "num_experts" in changes)
 SMALL_SMS = (2, 3, 4, 5, 6)
+RANKS = (2, 4)
 PLAIN = Variant()
 VARIANTS = tuple(Variant(batch, samples) for batch in (1, 2, 4, 8) for samples in (False, True))
 KNOBS = {
@@ -39,6 +41,11 @@ TURNED = (
 )
 # (the batch, the bundle). The last bundle of a run of 4 or 8 rows is short if a bundle has 3.
 BUNDLES = ((2, 2), (4, 1), (4, 3), (4, 4), (8, 8))
+# (the SMs, whether tagged, the variant, the knobs), for each number of ranks.
+SHARDED = (
+    *((3, False, PLAIN, {}), (132, True, PLAIN, {}), (17, True, Variant(8, True), {})),
+    *((5, True, Variant(2, True), knobs) for knobs in TURNED),
+)
 
 _CPU = torch.device("cpu")
 
@@ -68,9 +75,14 @@ def _graph(name, layers, form):
 
 
 @cache
-def lowering(name, sms, tagged, layers=None, variant=PLAIN, form=None, **knobs):
+def _sharded(name, layers, form, ranks):
+    return shard(_graph(name, layers, form), ranks)[0]
+
+
+@cache
+def lowering(name, sms, tagged, layers=None, variant=PLAIN, form=None, ranks=1, **knobs):
     """As the scheduler makes it, before any validation."""
-    graph = _graph(name, layers, form)
+    graph = _sharded(name, layers, form, ranks) if ranks > 1 else _graph(name, layers, form)
     return plan(graph, TARGETS["h100"], "exact", 64, Knobs(sms=sms, tagged=tagged, **knobs), variant)
 
 
@@ -91,6 +103,11 @@ def every_lowering(names):
             yield title, lowering(name, sms, tagged, None, Variant(batch), bundle=bundle, split_step=16)
         for form, (sms, variant) in product(FORMATS, ((3, PLAIN), (17, Variant(4, True)))):
             yield f"{name} on {sms} SMs, {variant}, {form}", lowering(name, sms, True, 1, variant, form)
+        for ranks, (sms, tagged, variant, knobs) in product(RANKS, SHARDED):
+            title = f"{name} on {ranks} ranks of {sms} SMs, {'tagged' if tagged else 'fenced'}, {variant}, {knobs}"
+            yield title, lowering(name, sms, tagged, None, variant, None, ranks, **knobs)
+        for form in FORMATS:
+            yield f"{name} on 2 ranks of 3 SMs, {form}", lowering(name, 3, True, 1, PLAIN, form, 2)
 
 
 def random_lowering(rng, names):
@@ -103,4 +120,5 @@ def random_lowering(rng, names):
     if rng.random() < 0.4:
         knobs |= {"split_above": rng.choice((0, 2)), "split_step": 16, "splits": rng.choice((2, 2, 3))}
     form = rng.choice(FORMATS) if rng.random() < 0.25 else None
-    return lowering(rng.choice(names), sms, rng.random() < 0.5, 1 if form else layers, variant, form, **knobs)
+    ranks = rng.choice((2, 2, 2, 4)) if sms <= 3 and rng.random() < 0.25 else 1
+    return lowering(rng.choice(names), sms, rng.random() < 0.5, 1 if form else layers, variant, form, ranks, **knobs)

@@ -35,9 +35,17 @@ _IN_A_PRODUCER = {
 
 
 def _misread(kind, read, what):
+    if read.where.inbox and kind == "lost-tag":
+        return Failure("lost-exchange", f"{read.where} can wait for ever for a peer's word that is overwritten")
+    if read.where.inbox:
+        return Failure("stale-exchange", f"{read.where} can take another op's word for its peer's")
     if read.where.label == CACHE_COPIES:
         return Failure("lost-cache" if kind == "too-new-read" else "stale-cache", f"{read.where} can {what}")
     return Failure(_IN_A_PRODUCER.get(kind, kind) if read.where.producer else kind, f"{read.where} can {what}")
+
+
+def _awaited(instruction):
+    return "a counter" if type(instruction) is Await else "a peer" if instruction.where.inbox else "a tag"
 
 
 def every_landing(flying, count):
@@ -79,12 +87,25 @@ class Machine:
                 return following
         return ()
 
+    def rank_moves(self, state):
+        """The moves of one rank, none of whose actors is about to receive.
+
+        No other rank can change what those moves do, and they reach the others only by sending, which hides no failure
+        by being early. So a search need not try the other ranks first.
+        """
+        for actors in self.program.ranks:
+            coming = (self.queues[k][state.places[k]] for k in actors if state.places[k] < self.ends[k])
+            apart = not any(instruction.where.inbox for instruction in coming)
+            if apart and (following := [after for k in actors for after in self.moves(state, k, every_landing)]):
+                return following
+        return ()
+
     def at_rest(self, state):
         """Call this when no actor can move."""
         stuck = [queue[place] for queue, place in zip(self.queues, state.places, strict=True) if place < len(queue)]
         # The end of the launch frees a producer. One that is still in the first step would outwait a long launch.
         if any(not i.where.producer or i.where.step == 0 for i in stuck):
-            parts = (f"{i.where} waits for {'a counter' if type(i) is Await else 'a tag'}" for i in stuck)
+            parts = (f"{i.where} waits for {_awaited(i)}" for i in stuck)
             raise Failure("deadlock", "; ".join(parts))
 
     def _wait(self, state, actor, wait, landings):

@@ -18,9 +18,10 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from megac.ir.ops import Attention, Product, Route, SplitKV
+from megac.ir.ops import Attention, Choose, Product, Route, SplitKV
 from tests.oracle.accesses import kernel_of, span, stride
 from tests.oracle.copies import experts_held, slots_filled
+from tests.oracle.exchanges import exchanges
 from tests.oracle.failure import require
 from tests.oracle.launch import launch
 from tests.oracle.past import turn
@@ -38,9 +39,12 @@ class Where(NamedTuple):
     layer: int
     runs: tuple
     producer: bool = False
+    rank: int | None = None  # if there are several
+    inbox: bool = False  # it receives its peers' words
 
     def __str__(self):
         actor = f"the producer of SM {self.sm}" if self.producer else f"SM {self.sm}"
+        actor += "" if self.rank is None else f" of rank {self.rank}"
         return f"{actor} in {self.label} at step {self.step} ({', '.join(map(str, self.runs))}), pass {self.layer}"
 
 
@@ -71,6 +75,15 @@ class Increment(NamedTuple):
     release: bool
 
 
+class Trade(NamedTuple):
+    """A task's exchange with its peers. It becomes a store and a read once the program is put on every rank."""
+
+    op: object
+    task: object
+    stamp: int
+    where: Where
+
+
 class Program(NamedTuple):
     queues: list  # each SM's, and then the producers'
     producers: dict  # SM: the place of its producer's queue
@@ -78,6 +91,7 @@ class Program(NamedTuple):
     bits: int
     initial: int  # what memory holds at launch
     garbage: int  # the part of that which the launch does not clear
+    ranks: tuple = ()  # the actors of each, if there are several
 
 
 class _Storage:
@@ -128,6 +142,9 @@ def unroll(schedule, seed=0, given=None):
     running, kernel = launch(schedule), kernel_of(schedule)
     tagged = any(buffer.tagged for buffer in schedule.arena.buffers)
     least = TAGGED_STEPS if tagged else CACHE_STEPS if schedule.caches else PLAIN_STEPS
+    # An op that runs once a step comes back to the first copy of its words after it has used them all.
+    copies = (op.exchange.copies for _, op in schedule.ops() if exchanges(op, schedule.ranks))
+    least = max(least, min(TAGGED_STEPS, max(copies, default=0) + 1))
     for steps in given or launches(schedule, kernel, least, seed):
         yield _Unroller(schedule, running, kernel, steps).program()
 
@@ -157,7 +174,7 @@ class _Unroller:
         routed = sorted({task.sm for phase in self.running for task, _, found in phase if found.route})
         self.rings = {sm: _Ring(len(waited) + 3 * k) for k, sm in enumerate(routed)}
         self.slots, self.weights = schedule.ring.slots, {weight.name: weight for weight in schedule.weights}
-        self.signals, self.rounds = Counter(), Counter()
+        self.signals, self.rounds, self.exchanged = Counter(), Counter(), Counter()
         self.queues = [[] for _ in range(schedule.sms)]
         self.reads = []  # finished last, once the later stores and their tags are known
         self.late_copies = []
@@ -220,6 +237,8 @@ class _Unroller:
                     self.signals[name] += 1
                 for name in declared[place]:
                     self.rounds[name] += 1
+                # Ops with equal exchanges share one count, as in the kernel.
+                self.exchanged.update(getattr(op, "exchange", None) for op in self.phases[place].ops)
             for sm, ring in self.rings.items():
                 self.queues[sm].append(Increment(ring.ended, True))
         for queue, place, *rest in self.reads:
@@ -354,7 +373,7 @@ class _Unroller:
         queue.append(None)
 
     def _finish(self, task, op, now, where):
-        """Attention appends before an early signal. All other stores of a task count as following it."""
+        """Attention appends before an early signal. An exchange and all other stores count as following it."""
         queue, ring, signals = self.queues[task.sm], self.rings.get(task.sm), _signals(task, op)
         if now.found.appends:
             spans = ((now.found.appends, run.sequence, run.position, run.position + run.rows) for run in where.runs)
@@ -371,6 +390,8 @@ class _Unroller:
             queue.append(None)
         if signals == "before its stores":
             self._add_signal(task)
+        if exchanges(op, self.kernel.ranks) and (task.start < task.stop or isinstance(op, Choose)):
+            queue.append(Trade(op, task, self.exchanged[op.exchange] + 1, where))
         self._store(task, op, now, now.found.writes)
         if signals == "last":
             self._add_signal(task)

@@ -18,7 +18,7 @@ NAMES = ("llama", "neox", "shared-expert")
 
 
 def test_the_validator_accepts_nothing_unsafe():
-    outcomes = campaign(900, seed=1, names=NAMES)
+    outcomes = campaign(900, seed=2, names=NAMES)
     assert [(o.rule, o.verdict) for o in outcomes if o.evidence] == []
     assert len({o.identity for o in outcomes}) == 900
     assert sum(o.verdict.kind is not None for o in outcomes) >= 430
@@ -32,7 +32,9 @@ def test_the_validator_accepts_nothing_unsafe():
     assert {o.verdict.kind for o in split_kvs} >= {"stale-read", "lost-tag", "unwritten", "coverage", "deadlock"}
     assert sum(o.rule is None for o in split_kvs) >= 9
     assert {o.verdict.kind for o in outcomes} >= {"stale-cache", "lost-cache", "miscoded"}
-    for feature in ("Several rows", "Bundles", "Quantised", "Recurrent", "Skips"):
+    spread = [o for o in outcomes if "Ranks" in o.features]
+    assert {o.verdict.kind for o in spread} >= {"lost-exchange", "stale-exchange", "deadlock", "bounds", "stale-read"}
+    for feature in ("Several rows", "Bundles", "Quantised", "Recurrent", "Skips", "Ranks"):
         assert sum(o.rule is None for o in outcomes if feature in o.features) >= 5, feature
 
 
@@ -58,6 +60,9 @@ def drawn(seed):
         "cache-rewrite",
         "packing",
         "recurrent",
+        "ranks",
+        "scope",
+        "inbox",
     ],
 )
 def test_notices_a_validator_that_lacks_a_rule(rule):

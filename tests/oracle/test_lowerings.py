@@ -9,7 +9,7 @@ from megac.validator.certify import validate
 from tests.oracle.accesses import kernel_of
 from tests.oracle.edit import FORMATS, LOSSLESS, MXFP4, ORDERED, declared, quantised, with_tasks
 from tests.oracle.explore import Effort, judge
-from tests.oracle.lowerings import BUNDLES, MIXTURES, MODELS, PLAIN, TURNED, lowering
+from tests.oracle.lowerings import BUNDLES, MIXTURES, MODELS, PLAIN, RANKS, TURNED, lowering
 
 
 @pytest.mark.parametrize("knobs", TURNED, ids=["early", "unfused"])
@@ -67,6 +67,21 @@ def test_passes_a_real_batch_or_sampler(name, variant):
 @pytest.mark.parametrize("name", MODELS)
 def test_derives_the_regions_that_the_scheduler_declares(name, variant):
     assert_declares_what_the_oracle_derives(lowering(name, 5, True, None, variant))
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize("name", MODELS)
+def test_passes_a_real_sharded_lowering(name, ranks):
+    schedule = lowering(name, 3, True, None, Variant(2, True), ranks=ranks)
+    assert schedule.ranks == ranks and not validate(schedule)
+    assert judge(schedule, Effort(states=0, random_runs=1)).kind is None
+    assert_declares_what_the_oracle_derives(schedule)
+
+
+@pytest.mark.parametrize("tagged", [True, False])
+@pytest.mark.parametrize("name", ["llama", "neox"])
+def test_proves_a_real_lowering_on_two_ranks(name, tagged):
+    assert judge(lowering(name, 2, tagged, 1, ranks=2), Effort(states=20_000)).exhaustive
 
 
 def assert_declares_what_the_oracle_derives(schedule):

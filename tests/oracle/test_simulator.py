@@ -81,8 +81,12 @@ from tests.oracle.scenarios import (
     unseen_query,
     wrapped,
 )
+from tests.oracle.test_ranks import BROKEN_RANKS
 
-SIMULATOR = ("failure", "accesses", "copies", "launch", "rows", "past", "recurrent", "program", "machine", "explore")
+SIMULATOR = (
+    *("failure", "accesses", "copies", "launch", "rows", "past", "recurrent", "exchanges"),
+    *("program", "ranks", "machine", "explore"),
+)
 INT8, INT4 = Format("int8", 0, False), Format("int4", 128, True)
 
 
@@ -240,7 +244,7 @@ def test_finds_the_failure(kind, build, effort):
 
 
 def test_every_kind_has_a_case():
-    assert {kind for kind, _ in BROKEN} == {*ORDER, *FORM}
+    assert {kind for kind, _ in (*BROKEN, *BROKEN_RANKS.values())} == {*ORDER, *FORM}
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from tests import tiny
 from tests.oracle.edit import LOSSLESS, MXFP4, ORDERED, ops_of, sharing, with_op
 from tests.oracle.lowerings import PLAIN, lowering
 from tests.oracle.scenarios import overwrites_a_part, reads_a_part, staged_wide
-from tests.validator import test_speculation
+from tests.validator import test_exchanges, test_speculation
 from tests.validator.build import edit, phase, schedule, tiles, work
 
 QKV, ATTENTION, OUT = (f"stages.1.phases.{k}." for k in range(3))
@@ -388,8 +388,9 @@ def test_a_format_leaves_room_for_so_many_slots(form, columns, slots):
 
 
 def test_a_schedule_too_large_to_order_is_refused_and_not_skipped(monkeypatch):
+    schedule = llama()()
     monkeypatch.setattr(races, "MAX_CELLS", 10)
-    assert [problem.rule for problem in certify.validate(llama()())] == ["limits"]
+    assert [problem.rule for problem in certify.validate(schedule)] == ["limits"]
 
 
 def test_the_cases_reach_every_refusal_in_the_source(monkeypatch):
@@ -405,6 +406,7 @@ def test_the_cases_reach_every_refusal_in_the_source(monkeypatch):
         return trace if frame.f_code.co_filename.startswith(str(folder)) else None
 
     schedules, before = [make() for *_, make in CASES], sys.gettrace()
+    schedules += [edit(test_exchanges.sound(kind), path, change) for kind, path, change, _ in test_exchanges.CASES]
     test_speculation.sound("eagle3"), test_speculation.sound("dflash")
     sys.settrace(trace)
     try:

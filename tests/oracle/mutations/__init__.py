@@ -7,13 +7,16 @@ from tests.oracle.mutations.experts import EXPERT_FORM, EXPERT_ORDER
 from tests.oracle.mutations.formats import FORMAT_FORM
 from tests.oracle.mutations.general import FORM, ORDER
 from tests.oracle.mutations.layers import BY_PASS, RECURRENT_FORM
+from tests.oracle.mutations.ranks import EXCHANGES
 from tests.oracle.mutations.split_kv import SPLIT_KV_FORM, SPLIT_KV_ORDER
 
 
 def mutate(schedule, rng, count, form_share):
     """Apply `count` mutations. Those of ORDER keep the declarations honest. Special ops get their own share."""
     for _ in range(count):
-        if quantised(schedule) and rng.random() < 0.4:
+        if rng.random() < (0.5 if schedule.ranks > 1 else 0.01):
+            choices = EXCHANGES
+        elif quantised(schedule) and rng.random() < 0.4:
             choices = FORMAT_FORM
         elif ops_of(schedule, Convolution | Recurrence) and rng.random() < 0.3:
             choices = RECURRENT_FORM
