@@ -9,6 +9,7 @@ from megac.ir import block
 from megac.ir.speculation import Method, Program
 
 NO_DRAW = -2  # in place of a token, where the logits give no distribution to sample from
+ANOTHER_RANK = 1  # as the halt word: another rank gave up. A place where this one did is greater, and so prevails.
 
 
 class Pacing(IntEnum):
@@ -143,6 +144,9 @@ Launch = _struct(
   int steps;
   Row rows[{max(block.BATCHES)}];  // of the first step
   Sequence sequences[{max(block.BATCHES)}];
+  u64* inbox;  // with several ranks: this one's, which is all zeros
+  u64* inboxes[{block.MAX_RANKS}];  // and every one's, mapped into this GPU
+  int rank;
 """,
 )
 
@@ -204,5 +208,6 @@ def declarations() -> str:
         for kind in (Mark, Awaited, Moment, Program, Method, Pacing)
     ]
     constants = [f"constexpr int MOMENTS = {len(Moment)};", f"constexpr u32 NO_DRAW = {NO_DRAW}u;"]
+    constants.append(f"constexpr u64 ANOTHER_RANK = {ANOTHER_RANK};")
     structs = RowArgument, SamplingArgument, SequenceArgument, Launch, SpeculationLaunch
     return "\n".join([*enums, *constants, "", *(struct.declaration for struct in structs)])

@@ -21,6 +21,7 @@ from megac.ir.ops import (
     Split,
     SplitKV,
     buffers_read,
+    exchange_of,
     formulas,
     unhandled,
 )
@@ -43,6 +44,7 @@ class OpCoder:
     def __init__(self, schedule: Schedule, layout: Layout, speculates: bool) -> None:
         self.schedule, self.layout, self.speculates = schedule, layout, speculates
         self.writes = Tally(schedule, lambda phase: Counter({r.buffer for t in phase.tasks for r in t.writes}))
+        self.exchanges = Tally(schedule, lambda phase: Counter(str(exchange_of(op)) for op in phase.ops))
         self.attended = {op.output for _, op in schedule.ops() if isinstance(op, Attention)}
         self.formulas = Formulas(schedule, layout, self.writes)
 
@@ -50,7 +52,14 @@ class OpCoder:
         named = {key: getattr(op, key, None) for key in ("output", "picks", "ordinals", "partials")}
         named["route"] = op.experts.route if isinstance(op, Product) and op.experts else None
         words = {key: self.formulas.first_word(buffer) for key, buffer in named.items() if isinstance(buffer, str)}
-        return replace(self._code(place, op), words=words)
+        code = replace(self._code(place, op), words=words)
+        if isinstance(op, Product | Map):
+            code.constants["EXCHANGED"] = 0
+        if exchange := exchange_of(op):
+            count = block.exchanged_words(op, self.schedule.sms)
+            code.constants.update(EXCHANGED=count, INBOX=exchange.offset, COPIES=exchange.copies)
+            code.functions["exchange"] = self.exchanges.before(place, str(exchange), 1)
+        return code
 
     def _code(self, place: int, op: Op) -> OpCode:
         match op:

@@ -87,6 +87,11 @@ def _in_blocks(weight: str, first: int, rows: int, x: Ints, blocks: int, *expert
     )
 
 
+def _reduced(x: Ints, reduced: object) -> Ints:
+    """The other ranks' share is some multiple of this one's."""
+    return x * _noise("ranks") % _PRIME if reduced else x
+
+
 def of_graph(graph: Graph) -> list[int]:
     values: list[Ints] = []
     attentions = 0
@@ -110,18 +115,19 @@ def of_graph(graph: Graph) -> list[int]:
                 value = args[0].take(index.at(places), mode="clip")
             case Join(index, bound):
                 value = np.where(index.at(places) < bound, args[0], args[1])
-            case Sum(width):
-                value = _sums(args[0], width)
+            case Sum(width, reduced):
+                value = _reduced(_sums(args[0], width), reduced)
             case Conv() | Delta() as rule:
                 value = _opaque(rule, node.size, *args)
-            case MatVec(weight, first, axis, blocks):
+            case MatVec(weight, first, axis, blocks, reduced):
                 value = _in_blocks(weight, first, node.size, args[0], blocks, axis, args[1] if axis else None)
+                value = _reduced(value, reduced)
             case Top(count, softmax):
                 value = _opaque((count, softmax), node.size, *args)
             case Heads() as shape:
                 value, attentions = _opaque((shape, attentions), node.size, *args), attentions + 1
         values.append(value)
-    return values[-1].tolist()
+    return [*values[-1].tolist(), graph.vocabulary]
 
 
 def of_schedule(schedule: Schedule) -> list[int]:
@@ -147,9 +153,10 @@ def of_schedule(schedule: Schedule) -> list[int]:
                     (op.experts.axis, buffers[op.experts.route][: 2 * op.experts.count]) if op.experts else (None, None)
                 )
                 dots = [_in_blocks(tensors[m][layer], k, op.rows, x, op.blocks, axis, route) for m, k in op.starts()]
+                dots = [_reduced(dot, op.exchange and not op.picks) for dot in dots]
                 value = evaluate(op.result, op.rows, op.columns, dots)
                 if op.picks:
-                    logits = value.tolist()
+                    logits = [*value.tolist(), op.vocabulary]
                     continue
             elif isinstance(op, Attention):
                 args = [evaluate(expr, domain(op, field), op.shape.head_size) for field, expr in formulas(op).items()]
@@ -167,7 +174,7 @@ def of_schedule(schedule: Schedule) -> list[int]:
                 args = [evaluate(expr, domain(op, field), op.shape.key_size) for field, expr in formulas(op).items()]
                 value = _opaque(op.shape, len(args[2]), *args)
             elif isinstance(op, Map):
-                value = _sums(evaluate(op.term, op.size * op.width, 0), op.width)
+                value = _reduced(_sums(evaluate(op.term, op.size * op.width, 0), op.width), op.exchange)
             elif isinstance(op, Route):
                 args = [evaluate(expr, op.size, 0) for expr in formulas(op).values()]
                 value = _opaque((op.count, op.softmax), 2 * op.count, *args)

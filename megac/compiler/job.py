@@ -44,6 +44,8 @@ class Job:
             raise InputError(
                 f"The schedule must have precision {self.precision}, a batch of {self.variant.batch} and no sampler."
             )
+        if schedule.ranks != self.graph.ranks:
+            raise InputError(f"The schedule must be for {self.graph.ranks} ranks, not {schedule.ranks}.")
         if schedule.max_context < self.max_context:
             raise InputError(
                 f"The schedule must have a max_context of {self.max_context}, as `megac space -o` writes it."

@@ -1,5 +1,6 @@
 """Check and complete the options of `compile`."""
 
+import os
 from typing import Any, cast, get_args
 
 import torch
@@ -50,6 +51,13 @@ def parse_device(device: str | int | torch.device | None) -> torch.device:
     if (parsed.index or 0) >= torch.cuda.device_count():
         raise DeviceError(f"There is no {parsed}: torch sees {torch.cuda.device_count()} GPUs. Run `megac doctor`.")
     return torch.device("cuda", torch.cuda.current_device() if parsed.index is None else parsed.index)
+
+
+def parse_rank_device(device: str | int | torch.device | None) -> torch.device:
+    """With no device given or chosen in torch: the GPU that has the number which torchrun gives this process."""
+    if device in (None, "cuda") and torch.cuda.is_available() and not torch.cuda.current_device():
+        device = int(os.environ.get("LOCAL_RANK", 0))
+    return parse_device(device)
 
 
 def fit_context(max_context: int, positions: int) -> int:

@@ -51,6 +51,11 @@ def as_released(graph: Graph, constants: Mapping[str, Any], schedule: Schedule) 
 
 def check_computes(schedule: Schedule, graph: Graph) -> None:
     """The validator proves a schedule safe, not that it is this model. So its arithmetic must be the traced one."""
+    if schedule.ranks != graph.ranks:
+        raise InputError(
+            f"The schedule is for --tensor-parallel {schedule.ranks}, and the model runs on {graph.ranks}. "
+            "Write it again with `megac compile`."
+        )
     tensors = [(name, Parameter(w.shape, w.dtype, w.format)) for w in schedule.weights for name in w.tensors]
     for part, alike in (
         ("weights", lambda: all(graph.parameters.get(name) == known for name, known in tensors)),

@@ -4,6 +4,7 @@ import ctypes
 import struct
 import subprocess
 import tempfile
+import threading
 from functools import cache, partial
 from pathlib import Path
 
@@ -16,12 +17,15 @@ from megac.quantise.coded import tensors_of
 from megac.runtime.cpu import CpuBackend
 from megac.runtime.launch import KernelExecutor, ProgramMemory
 from megac.runtime.prefill.arguments import dense_argument, formula_argument, multiply_launches
+from megac.runtime.ranks import ALONE
 from megac.runtime.speculation.launch import KernelSpeculator
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 # These passes of g++ cost more time than they save in one test.
 SKIPPED = "tree-dominator-opts", "tree-loop-optimize", "tree-pta", "tree-ch", "ivopts", "inline-functions-called-once"
+
+_BUILDING = threading.Lock()
 
 
 class TwinFault(Exception):
@@ -43,8 +47,13 @@ def precompiled(level):
     return folder
 
 
-@cache
 def build(kernel, name):
+    with _BUILDING:  # ranks want the same kernel at the same time
+        return _build(kernel, name)
+
+
+@cache
+def _build(kernel, name):
     primitives = source.template("base/primitives.cuh")
     assert primitives in kernel
     level = "-O1" if name == source.KERNEL_NAME else "-Og"  # the others take longer to build than to run
@@ -56,12 +65,19 @@ def build(kernel, name):
         return ctypes.CDLL(str(path.with_suffix(".so")))
 
 
-def run(library, argument, blocks, shared_bytes, tensors, seed):
-    edges = [edge for tensor in tensors for edge in (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)]
-    allocations, fault = (ctypes.c_uint64 * len(edges))(*edges), ctypes.create_string_buffer(256)
-    library.twin_launch(ctypes.byref(argument), blocks, shared_bytes, allocations, len(tensors), seed, fault)
-    if fault.value:
-        raise TwinFault(fault.value.decode())
+def run(library, argument, blocks, shared_bytes, tensors, seed, inboxes=None):
+    """With `inboxes`, the ranks are threads, and the first runs all their kernels. A dead rank's argument is None."""
+    ranks = inboxes.ranks if inboxes else ALONE
+    arguments, memory = zip(*ranks.meet("the twin", (argument, tensors)), strict=True)
+    fault = ctypes.create_string_buffer(256)
+    if not ranks.rank:
+        owned = enumerate((*memory, inboxes.mapped if inboxes else ()))
+        edges = [edge for k, own in owned for t in own for edge in (k, t.data_ptr(), t.data_ptr() + t.nbytes)]
+        launches = (ctypes.c_void_p * ranks.count)(*(own and ctypes.addressof(own) for own in arguments))
+        allocations = (ctypes.c_uint64 * len(edges))(*edges)
+        library.twin_launch(launches, ranks.count, blocks, shared_bytes, allocations, len(edges) // 3, seed, fault)
+    if found := ranks.first("its fault", fault.value):
+        raise TwinFault(found.decode())
 
 
 class Ended:
@@ -87,8 +103,8 @@ def states_of(caches, unwritten=True):
 class TwinExecutor(KernelExecutor):
     """`edit` may change the source first. Each launch takes the next seed."""
 
-    def __init__(self, certified, seed=0, edit=None, timeline=False):
-        super().__init__(certified, torch.device("cpu"), encode, timeline)
+    def __init__(self, certified, seed=0, edit=None, timeline=False, ranks=ALONE):
+        super().__init__(certified, torch.device("cpu"), encode, timeline, ranks)
         kernel = source.render(certified, timeline)
         self.library, self.seed, self.inputs = build(edit(kernel) if edit else kernel, source.KERNEL_NAME), seed, []
 
@@ -97,7 +113,8 @@ class TwinExecutor(KernelExecutor):
         super().bind(weights, tables)
 
     def start(self, launch, flight):
-        self.arena.fill_(-1)[: self.schedule.arena.cleared] = 0
+        with torch.inference_mode():  # as a memset is indifferent to the mode in which the arena was made
+            self.arena.fill_(-1)[: self.schedule.arena.cleared] = 0
         request, unwritten = flight.request, []
         caches = [member.cache for member in request.members if member.cache]
         for k, (own, last) in enumerate(zip(caches, request.last_runs(), strict=False)):
@@ -115,13 +132,15 @@ class TwinExecutor(KernelExecutor):
         tensors = own + self.inputs + [cache.storage for cache in caches] + states_of(caches, not flight.fed)
         if launch.fed:
             tensors.append(torch.frombuffer((ctypes.c_int64 * len(caches)).from_address(launch.fed), dtype=torch.int64))
-        run(self.library, launch, self.schedule.sms, block.shared_bytes(self.schedule), tensors, self.seed)
+        run(
+            self.library, launch, self.schedule.sms, block.shared_bytes(self.schedule), tensors, self.seed, self.inboxes
+        )
         flight.running = Ended()
 
 
 class TwinSpeculator(KernelSpeculator):
-    def __init__(self, certified, seed=0, edit=None, timeline=False):
-        super().__init__(certified, torch.device("cpu"), encode, timeline)
+    def __init__(self, certified, seed=0, edit=None, timeline=False, ranks=ALONE):
+        super().__init__(certified, torch.device("cpu"), encode, timeline, ranks)
         kernel = source.render(certified, timeline)
         self.library, self.seed, self.inputs = build(edit(kernel) if edit else kernel, source.KERNEL_NAME), seed, {}
         for program in self.programs:
@@ -148,7 +167,15 @@ class TwinSpeculator(KernelSpeculator):
             tensors += self.inputs[program]
         self.seed += 1
         tensors = [tensor for tensor in tensors if tensor is not None]
-        run(self.library, argument, self.programs[0].schedule.sms, self.speculation.shared_bytes, tensors, self.seed)
+        run(
+            self.library,
+            argument,
+            self.programs[0].schedule.sms,
+            self.speculation.shared_bytes,
+            tensors,
+            self.seed,
+            self.inboxes,
+        )
         flight.running = Ended()
 
 
@@ -156,10 +183,10 @@ class TwinBackend(CpuBackend):
     target = TARGETS["h100"]  # of the prefill's kernels
 
     def speculator(self, certified):
-        return TwinSpeculator(certified)
+        return TwinSpeculator(certified, ranks=self.ranks)
 
     def executor(self, certified):
-        return TwinExecutor(certified)
+        return TwinExecutor(certified, ranks=self.ranks)
 
     def dense(self, matrix, room):
         library = build(prefill.render_dense(matrix.format, str(room.dtype).removeprefix("torch.")), prefill.DENSE_NAME)

@@ -3,6 +3,9 @@
 // Each CUDA thread is a fiber. A seeded scheduler runs one warp at a time, and stalls whole SMs and
 // single warps for long stretches. Relaxed stores and bulk copies land late and out of order. Every
 // global access must fall, aligned, inside an allocation. The first fault ends the launch.
+//
+// With several ranks it is as many GPUs, which stall as wholes too. Each reaches only its own allocations, and the
+// inboxes, and those only at .sys scope.
 
 #include <setjmp.h>
 #include <ucontext.h>
@@ -60,9 +63,12 @@ struct Sm {
   int copies = 0;
 };
 
+typedef std::vector<std::pair<u64, u64>> Allocations;
+
 struct Machine {
-  std::vector<Sm> sms;
-  std::vector<std::pair<u64, u64>> allocations;
+  std::vector<Sm> sms;  // of one rank after another
+  int blocks = 0;  // of each
+  std::vector<Allocations> allocations;  // of each rank, and then the inboxes
   std::multimap<u64, std::function<void()>> events;
   std::function<void()> kernel;
   std::mt19937_64 random;
@@ -75,6 +81,7 @@ struct Machine {
 inline thread_local Machine* machine;
 
 inline Sm& sm() { return machine->sms[machine->current->sm]; }
+inline int rank() { return machine->current->sm / machine->blocks; }
 inline u64 below(u64 n) { return machine->random() % n; }
 inline u64 latency() { return below(16) ? below(40) : below(1500); }
 inline void later(u64 ticks, std::function<void()> action) { machine->events.emplace(machine->now + ticks, std::move(action)); }
@@ -114,10 +121,15 @@ inline const u32 (*exchange(std::initializer_list<u32> words))[8] {
   return warp.words[meet(warp, thread / 32 * 32, 32)];
 }
 
-inline void check_global(const void* p, u64 bytes, u64 alignment) {
+inline bool is_inside(const Allocations& allocations, const void* p, u64 bytes) {
+  const auto after = std::upper_bound(allocations.begin(), allocations.end(), std::pair{(u64)p, NEVER});
+  return after != allocations.begin() && (u64)p + bytes <= after[-1].second;
+}
+
+inline void check_global(const void* p, u64 bytes, u64 alignment, bool to_inbox = false) {
   require((u64)p % alignment == 0, "a misaligned global access");
-  const auto after = std::upper_bound(machine->allocations.begin(), machine->allocations.end(), std::pair{(u64)p, NEVER});
-  require(after != machine->allocations.begin() && (u64)p + bytes <= after[-1].second, "a global access out of bounds");
+  if (is_inside(to_inbox ? machine->allocations.back() : machine->allocations[rank()], p, bytes)) return;
+  require(false, is_inside(machine->allocations.back(), p, bytes) ? "an access to an inbox at .gpu scope" : "a global access out of bounds");
 }
 
 inline void check_shared(const void* p, u64 bytes) {
@@ -136,18 +148,18 @@ inline void land_all(Sm& on) {
   while (!on.stores.empty()) land(on, on.stores.begin()->first, NEVER);
 }
 
-inline void store(void* to, u64 value, int bytes) {
-  check_global(to, bytes, bytes);
+inline void store(void* to, u64 value, int bytes, bool to_inbox = false) {
+  check_global(to, bytes, bytes, to_inbox);
   Sm& own = sm();
   std::vector<Store>& queue = own.stores[(u8*)to];
-  const u64 at = std::max(machine->now + 1 + latency(), queue.empty() ? 0 : queue.back().at);
+  const u64 at = std::max(machine->now + 1 + (to_inbox ? 4 : 1) * latency(), queue.empty() ? 0 : queue.back().at);
   queue.push_back({at, value, bytes});
   later(at - machine->now, [&own, to, at] { land(own, (u8*)to, at); });
 }
 
 // An SM sees its own stores at once.
-inline void load(void* to, const void* from, int bytes) {
-  check_global(from, bytes, bytes);
+inline void load(void* to, const void* from, int bytes, bool from_inbox = false) {
+  check_global(from, bytes, bytes, from_inbox);
   memcpy(to, from, bytes);
   const auto& stores = sm().stores;
   for (auto own = stores.lower_bound((u8*)from); own != stores.end() && own->first < (u8*)from + bytes; ++own)
@@ -175,9 +187,9 @@ __attribute__((noinline)) inline void resume(Fiber& fiber) {
   setcontext(&context);
 }
 
-inline void run(Machine& m, int blocks, int threads) {
+inline void run(Machine& m, int ranks, int threads) {
   machine = &m;
-  const int warps = threads / 32;
+  const int warps = threads / 32, blocks = ranks * m.blocks;
   m.sms.resize(blocks);
   for (int s = 0; s < blocks; s++) {
     Sm& on = m.sms[s];
@@ -191,6 +203,8 @@ inline void run(Machine& m, int blocks, int threads) {
     Sm& on = m.sms[below(blocks)];
     const int warp = below(warps), flip = below(32);
     if (!below(1000 * blocks)) std::fill(on.stalled_until.begin(), on.stalled_until.end(), m.now + below(3000));
+    if (ranks > 1 && !below(4000 * blocks))
+      for (int s = below(ranks) * m.blocks, end = s + m.blocks, ticks = below(8000); s < end; s++) m.sms[s].stalled_until.assign(warps, m.now + ticks);
     if (!below(300)) on.stalled_until[warp] = m.now + below(300);
     for (int lane = 0; lane < 32 && on.stalled_until[warp] <= m.now && !m.fault[0]; lane++) {
       Fiber& fiber = on.fibers[32 * warp + (lane ^ flip)];

@@ -3,13 +3,14 @@
 template <class Argument> void enter(void (*entry)(Argument), const void* launch) { entry(*(const Argument*)launch); }
 
 extern "C" __attribute__((visibility("default")))
-void twin_launch(const void* launch, int blocks, int shared_bytes, const u64* allocations, int count, int seed, char* fault) {
+void twin_launch(const void* const* launches, int ranks, int blocks, int shared_bytes, const u64* allocations, int count, int seed, char* fault) {
   twin::Machine machine;
-  for (int k = 0; k < count; k++) machine.allocations.emplace_back(allocations[2 * k], allocations[2 * k + 1]);
-  std::sort(machine.allocations.begin(), machine.allocations.end());
+  machine.allocations.resize(ranks + 1);
+  for (int k = 0; k < count; k++) machine.allocations[allocations[3 * k]].emplace_back(allocations[3 * k + 1], allocations[3 * k + 2]);
+  for (twin::Allocations& own : machine.allocations) std::sort(own.begin(), own.end());
   machine.random.seed(seed);
-  machine.shared_bytes = shared_bytes;
-  machine.kernel = [launch] { enter(ENTRY, launch); };
-  twin::run(machine, blocks, THREADS);
+  machine.blocks = blocks, machine.shared_bytes = shared_bytes;
+  machine.kernel = [launches] { if (const void* launch = launches[twin::rank()]) enter(ENTRY, launch); };  // else the rank has died
+  twin::run(machine, ranks, THREADS);
   strcpy(fault, machine.fault);
 }

@@ -17,7 +17,7 @@ inline u32 to_bits(float x) { return __builtin_bit_cast(u32, x); }
 // Threads
 
 inline int thread_index() { return twin::machine->current->thread; }
-inline int block_index() { return twin::machine->current->sm; }
+inline int block_index() { return twin::machine->current->sm % twin::machine->blocks; }
 inline u8* shared_memory() { return twin::sm().shared; }
 inline u8* held_shared_memory() { return shared_memory(); }
 inline int warp_index() { return thread_index() / 32; }
@@ -65,6 +65,11 @@ inline void increment_relaxed(u32* p) { twin::check_global(p, 4, 4), twin::later
 inline void increment_release(u32* p) { twin::land_all(twin::sm()), increment_relaxed(p); }
 inline void store_to_host(u32* p, u32 word) { twin::store(p, word, 4); }
 template <class Word> inline Word load_from_host(const Word* p) { return load_relaxed(p); }
+inline void store_to_rank(u64* p, u64 word) { twin::store(p, word, 8, true); }
+inline u64 load_from_rank(const u64* p) {
+  u64 word;
+  return twin::yield(), twin::load(&word, p, 8, true), word;
+}
 inline void set_bits(u32* p, u32 bits) { twin::check_global(p, 4, 4), *p |= bits; }
 inline void raise_to(u64* p, u64 x) { twin::check_global(p, 8, 8), *p = std::max(*p, x); }
 

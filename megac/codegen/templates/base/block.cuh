@@ -29,7 +29,7 @@ struct Shared {
   // Each row's experts, which are the producer's own. If the rows share them, the consumers make a list and end it with its length.
   u32 listed[1 + SHARING];  // the route that the list is of: the count of writes to its buffer, and that buffer
   u16 routes[greater(BATCH * CHOSEN + SHARING, 1)];
-  u8 ranks[greater(SHARING * BATCH * CHOSEN, 1)];  // where in the list each row's experts are
+  u8 listed_at[greater(SHARING * BATCH * CHOSEN, 1)];  // where in the list each row's experts are
 
   DEVICE u32* best(int word) { return (u32*)dots + word * WARPS; }  // each warp's pick, while no product runs
   DEVICE u32* scales(int slot, int unit) { return (u32*)(staging + STAGING_BYTES + slot * SCALE_BYTES + unit * SCALE_BYTES / 2); }

@@ -111,6 +111,11 @@ DEVICE u64 load_from_host(const u64* p) {
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(p) : "memory");
   return word;
 }
+// Between GPUs. The validator certifies no other scope for an exchange.
+DEVICE void store_to_rank(u64* p, u64 word) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(p), "l"(word) : "memory");
+}
+DEVICE u64 load_from_rank(const u64* p) { return load_from_host(p); }
 DEVICE void set_bits(u32* p, u32 bits) { asm volatile("red.relaxed.gpu.global.or.b32 [%0], %1;" ::"l"(p), "r"(bits) : "memory"); }
 DEVICE void raise_to(u64* p, u64 x) { asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(p), "l"(x) : "memory"); }
 

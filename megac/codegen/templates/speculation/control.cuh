@@ -12,6 +12,7 @@ struct Control {
   const u32* token_map;  // from the program's vocabulary to the target's, or null if they are one
   u32 picks[MOST_DRAFTS + 1];  // for each row, in the program's vocabulary
   bool stopped;
+  volatile bool cancelled;  // With several ranks, the first SM passes this on with its pick, so that all leave the same step.
 
   // The round. `tokens` are the text's newest, which the target has not taken yet, and then `count` drafts.
   u32 tokens[MOST_DRAFTS + 1];

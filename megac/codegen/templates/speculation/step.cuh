@@ -29,11 +29,14 @@ DEVICE void consume_step(const Launch& launch, u8* memory, Control& control, int
 }
 
 // The consumers have ended every earlier step, so the producer waits for none. It fences as it would after that wait.
-DEVICE void produce_step(const Launch& launch, u8* memory, const Control& control, int) {
+DEVICE void produce_step(const Launch& launch, u8* memory, Control& control, int) {
   Producer p(*(Shared*)memory, launch);
   p.step = p.steps_seen = control.steps[PROGRAM];
   if constexpr (BULK_COPIES) fence_copies();
   run_step(p);
-  if (PROGRAM <= VERIFY && block_index() == 0 && load_from_host(launch.cancel)) raise_to(launch.halt, ~0ull);
+  if (PROGRAM <= VERIFY && block_index() == 0 && load_from_host(launch.cancel)) {
+    if constexpr (RANKS > 1) control.cancelled = true;
+    else raise_to(launch.halt, ~0ull);
+  }
   p.drain();
 }

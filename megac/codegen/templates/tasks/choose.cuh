@@ -68,7 +68,8 @@ template <class Op> DEVICE void note_picks(Consumer& c, int, int) {
   bool halted = false;
   if (c.warp < BATCH) {
     halted = load_relaxed(c.launch.halt) != RUNNING;
-    const Pick pick = Pick::best_of<Op::COUNT>(c, c.launch.arena + Op::picks(At{c.warp, Op::SAMPLED ? 2 * c.warp : 0}));
+    Pick pick = Pick::best_of<Op::COUNT>(c, c.launch.arena + Op::picks(At{c.warp, Op::SAMPLED ? 2 * c.warp : 0}));
+    if constexpr (RANKS > 1) halted = agree<Op>(c, pick.id, halted ? GAVE_UP : load_relaxed(c.launch.end) == c.control().clock + 1 ? ENDS_WITHOUT_TOKENS : GOES_ON);
     if (c.lane == 0) c.control().picks[c.warp] = pick.id;
   }
   halted = sync_threads_any<CONSUMERS>(halted);
@@ -93,8 +94,13 @@ template <class Op> DEVICE void choose(Consumer& c, int, int) {
   bool halted = false, goes_on = false;
   if (serves) {
     const u64 halt = load_relaxed(launch.halt);
-    const u32 end = load_relaxed(launch.end);
-    const Pick pick = Pick::best_of<Op::COUNT>(c, launch.arena + Op::picks(At{row, Op::SAMPLED ? 2 * row : 0}));
+    u32 end = load_relaxed(launch.end);
+    Pick pick = Pick::best_of<Op::COUNT>(c, launch.arena + Op::picks(At{row, Op::SAMPLED ? 2 * row : 0}));
+    if constexpr (RANKS > 1) {
+      const Ending own = halt != RUNNING ? GAVE_UP : end / 2 != c.step + 1 ? GOES_ON : end % 2 ? ENDS_WITHOUT_TOKENS : ENDS;
+      const Ending all = agree<Op>(c, pick.id, own);
+      end = all == GOES_ON ? 0 : 2 * (c.step + 1) + (all != ENDS);
+    }
     halted = halt != RUNNING || end == 2 * (c.step + 1) + 1;
     if (chooses) next.token = pick.id < VOCABULARY ? pick.id : 0;
     u32 ends = next.token == stop;

@@ -82,6 +82,8 @@ template <class Op> struct Picker {
     }
     if (c.member() == 0) best.store(c.launch.arena + Op::output(At{c.own_row(), 2 * block_index()}));
     if (!SPECULATES && c.thread == 0 && c.shared.cancelled) set_bits(c.launch.end, 2 * (c.step + 1));
+    if constexpr (SPECULATES && RANKS > 1)
+      if (c.thread == 0 && c.control().cancelled) set_bits(c.launch.end, c.control().clock + 1);
     c.sync();
   }
 };

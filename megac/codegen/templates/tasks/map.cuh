@@ -44,9 +44,15 @@ template <class Op> DEVICE void map_sums(Consumer& c, int start, int stop) {
     float* shares = c.shared.totals[0][0] + c.warp;
     if (c.lane == 0) *shares = sum;
     c.sync();
+    const At at{c.own_row(), i};
     if (c.member() == 0) {
       for (int w = 1; w < TEAM / 32; w++) sum += shares[w];
-      c.put<Op>(At{c.own_row(), i}, sum);
+      if constexpr (Op::EXCHANGED) Exchange<Op>::send(c, at, to_bits(sum));
+      else c.put<Op>(at, sum);
+    }
+    if constexpr (Op::EXCHANGED) {
+      sum = Exchange<Op>(c, at, c.member() == 0).sum();
+      if (c.member() == 0) c.put<Op>(at, sum);
     }
     c.sync();
   }

@@ -28,7 +28,7 @@ template <class Op> struct Finisher {
       int found = -1;
 #pragma unroll
       for (int place = 0; place < Op::CHOSEN; place++)
-        if (c.shared.ranks[c.own_row() * CHOSEN + place] == row / Op::CHOSEN_ROWS) found = place * Op::CHOSEN_ROWS + row % Op::CHOSEN_ROWS;
+        if (c.shared.listed_at[c.own_row() * CHOSEN + place] == row / Op::CHOSEN_ROWS) found = place * Op::CHOSEN_ROWS + row % Op::CHOSEN_ROWS;
       return found;
     } else return row;
   }
@@ -45,10 +45,42 @@ template <class Op> struct Finisher {
       float dots[Op::MATRICES] = {};
 #pragma unroll
       for (int m = 0; m < Op::MATRICES; m++) dots[m] = tree_sum<WARPS>([&](int w) { return c.shared.dots[w][at.row][first + m * UNIT]; });
-      const float y = result.value(at.i, 0, Totals<Op::TOTALS>(c, at.row).of, dots);
-      if constexpr (Op::PICKS) picker.take(c, at, y);
-      else c.put<Op>(at, y);
+      if constexpr (Op::EXCHANGED && !Op::PICKS) {
+#pragma unroll
+        for (int m = 0; m < Op::MATRICES; m++) Exchange<Op>::send(c, word_of(at, m), to_bits(dots[m]));
+      } else {
+        const float y = result.value(at.i, 0, Totals<Op::TOTALS>(c, at.row).of, dots);
+        if constexpr (Op::EXCHANGED) Exchange<Op>::send(c, at, to_bits(y));
+        else if constexpr (Op::PICKS) picker.take(c, at, y);
+        else c.put<Op>(at, y);
+      }
     });
+    if constexpr (Op::EXCHANGED) receive(round);
+  }
+
+  static DEVICE At word_of(At at, int matrix) { return At{at.row, at.i * Op::MATRICES + matrix}; }
+
+  // The ranks' dot products, whose sum is the all-reduce; or the head's logits, of which every rank takes all.
+  DEVICE void receive(int round) {
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+      const int k = n * TEAM + c.member();
+      const At at{c.own_row(), round + k};
+      const bool active = k < lesser(stop - round, ROWS);
+      if constexpr (Op::PICKS) {
+        const Exchange<Op> logits(c, at, active);
+#pragma unroll 1
+        for (int rank = 0; rank < RANKS; rank++) {
+          const int id = lesser(rank * Op::EXCHANGED, VOCABULARY - Op::EXCHANGED) + at.i;
+          if (active && id >= rank * Op::EXCHANGED) picker.take(c, At{at.row, id}, logits[rank]);
+        }
+      } else {
+        float dots[Op::MATRICES];
+#pragma unroll
+        for (int m = 0; m < Op::MATRICES; m++) dots[m] = Exchange<Op>(c, word_of(at, m), active).sum();
+        if (active) c.put<Op>(at, results[n].value(at.i, 0, Totals<Op::TOTALS>(c, at.row).of, dots));
+      }
+    }
   }
 };
 

@@ -21,9 +21,9 @@ template <class Op> DEVICE void list_experts(Consumer& c) {
   c.sync();
   if (live) ((u8*)chosen)[expert] = 1;
   c.sync();
-  const int rank = live ? below(expert) : place;  // a dead row's words must be written too
-  c.shared.ranks[row * CHOSEN + place] = rank;
-  if (live) c.shared.routes[rank] = expert;
+  const int listed = live ? below(expert) : place;  // a dead row's words must be written too
+  c.shared.listed_at[row * CHOSEN + place] = listed;
+  if (live) c.shared.routes[listed] = expert;
   if (c.thread == CONSUMERS - 1) c.shared.routes[BATCH * CHOSEN] = below(Op::EXPERTS);
   c.sync();
   if (c.thread == 0) store_flag(&c.shared.listed[SHARING], Op::route(At{0, 0})), store_flag(c.shared.listed, Op::route_tag(c));
@@ -46,19 +46,19 @@ template <class Op> DEVICE void multiply_listed(Consumer& c, int chunk, int rows
   float scales[2] = {1, 1};
   u32 unused = 0;  // the batch rows whose staged input is still to be multiplied
 #pragma unroll 1
-  for (int rank = 0; rank < count; rank++) {
+  for (int listed = 0; listed < count; listed++) {
     c.find_self();
     const int place = lesser(c.lane, Op::CHOSEN - 1);
-    const auto own = [&](int row) { return c.shared.ranks[row * CHOSEN + place]; };
+    const auto own = [&](int row) { return c.shared.listed_at[row * CHOSEN + place]; };
     u32 choosers = 0;
 #pragma unroll
-    for (int row = 0; row < BATCH; row++) choosers |= !warp_all(own(row) != rank) << row;
+    for (int row = 0; row < BATCH; row++) choosers |= !warp_all(own(row) != listed) << row;
     if (choosers & ~unused) {
       Stager<Op> stager(c);
 #pragma unroll
-      for (int row = 0; row < BATCH; row++) stager.chosen[row] = warp_min(own(row) >= rank ? own(row) * 32 + place : 1 << 13) % 32;
+      for (int row = 0; row < BATCH; row++) stager.chosen[row] = warp_min(own(row) >= listed ? own(row) * 32 + place : 1 << 13) % 32;
       stager.fetch(chunk, [] {}), stager.store(scales), unused = ~0u;
-      if (!chunk && !rank) c.mark(FED), c.set_urgent(true);
+      if (!chunk && !listed) c.mark(FED), c.set_urgent(true);
     }
 #pragma unroll 1
     for (int tile = 0; tile < Tiling<Op>::tiles(rows); tile++) multiply_tile<Op>(c, chunk, scales, rows, tile, choosers);
