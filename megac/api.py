@@ -2,10 +2,11 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -15,8 +16,8 @@ from megac.compiler import options, stored
 from megac.compiler.job import Job
 from megac.compiler.winners import Winners
 from megac.engine.engine import MOST_ROWS, Engine, Planner
-from megac.errors import InputError
-from megac.generation import warm
+from megac.errors import InputError, UnsupportedModelError
+from megac.generation import spread, warm
 from megac.generation.adapter import compiled_model, compiled_within
 from megac.generation.drafts import drafter_for
 from megac.generation.report import CallReport
@@ -34,9 +35,14 @@ from megac.runtime.backend import Backend
 from megac.runtime.cpu import CpuBackend
 from megac.runtime.cuda import CudaBackend
 from megac.runtime.driver import device_target
+from megac.runtime.group import Group, ranks_of
 from megac.runtime.memory import room_for
+from megac.runtime.ranks import ALONE, Ranks
 from megac.schedule.knobs import Variant
 from megac.validator.certify import Certified, certify
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 log = logging.getLogger("megac")
 
@@ -52,6 +58,7 @@ def compile(
     quantize: str | None = None,
     frozen: bool = False,
     drafter: load.Name | torch.nn.Module | None = None,
+    process_group: "ProcessGroup | None" = None,
     revision: str | None = None,
     token: str | bool | None = None,
     subfolder: str = "",
@@ -77,6 +84,8 @@ def compile(
         drafter: Makes every call speculate, which changes its speed and not its tokens. It is "ngram"; "mtp", for
             the prediction layer in the model's own checkpoint; or a hub id, folder or loaded model of EAGLE-3, of
             DFlash, or of a small causal model with the same vocabulary.
+        process_group: Spreads the model over the GPUs of this torch.distributed group, in tensor parallel. Every rank
+            calls this, and then makes the same calls of `generate()`. Each keeps only its share of the weights.
         revision: The branch, tag or commit of a hub id. This and the next four are as in `from_pretrained`.
         token: The hub's access token. By default the one that `hf auth login` stored.
         subfolder: The folder within the repository, or within `model`, that holds the files.
@@ -113,6 +122,12 @@ def compile(
             )
         return partial(build, drafter=chosen)
 
+    if isinstance(ranks := ranks_of(process_group), Group):
+        with ranks.together():
+            ranks.check_devices(where := options.parse_rank_device(device))
+            _target(where, given)
+        return _spread(model, source, ranks, where, weight_dtype, quantize, given, with_drafter)
+
     if source is None:
         wrapper, model = model, adapters.unwrapped(model)
         load.check_causal(model)
@@ -136,6 +151,41 @@ def compile(
     stale = checkpoint.adapter or _forms_differ(placed, traced.sources) or _buffers_differ(placed, checkpoint.shell)
     with _room_for_kernel(where):
         return compiled_model(placed, build(placed, None if stale else traced), build)
+
+
+def _spread(
+    model: Any,
+    source: load.Source | None,
+    ranks: Group,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    given: Certified | None,
+    with_drafter: Callable[[PreTrainedConfig, torch.device], partial[Engine]],
+) -> PreTrainedModel:
+    """A checkpoint's weights stay mapped from their files on the CPU, and only this rank's share goes to its device."""
+    with ranks.together(), ranks.loading():
+        if source:
+            checkpoint = prepare.Checkpoint(source, dtype, quantize, _quantize_of(given))
+            build, quantize = with_drafter(checkpoint.config, device), checkpoint.quantize
+            whole = checkpoint.load(torch.device("cpu"), as_stored=True)
+        else:
+            load.check_causal(whole := adapters.unwrapped(model))
+            build = with_drafter(whole.config, device)
+            quantize = quantize or (None if is_quantised(whole) else _quantize_of(given))
+        shell, exported = spread.shell_of(whole, dtype, quantize), exported_for(build.keywords.get("drafter"))
+        with _room_for_weights(device, None):
+            traced = spread.for_rank(whole, shell, trace(shell, exported), ranks, device)
+            bare = spread.without_weights(shell, device)
+            lender = spread.lender(whole, shell, device) if exported else bare
+        with _room_for_kernel(device):
+            compiled = compiled_model(bare, engine := build(lender, traced, ranks=ranks, frozen=True), _no_other_engine)
+    spread.check_alike(whole, engine.schedule, ranks)
+    return compiled if source else adapters.rewrapped(model, whole, compiled)
+
+
+def _no_other_engine(_: PreTrainedModel) -> Engine:
+    raise UnsupportedModelError("Its rank has only a share of the weights. Change the original, and compile that.")
 
 
 def warm_up(model: torch.nn.Module, *, batch_size: int = 1, max_tokens: int = 4096, **settings: Any) -> None:
@@ -171,11 +221,12 @@ def _engine(
     given: Certified | None,
     frozen: bool = False,
     drafter: Chosen | None = None,
+    ranks: Ranks = ALONE,
 ) -> Engine:
     device = options.parse_device(model.device)
     drafter = refitted(drafter, model)
     target, exported = _target(device, given), exported_for(drafter)
-    traced = trace(model, exported) if exported or not traced else traced
+    traced = trace(model, exported) if not traced or (exported and not traced.graph.exports) else traced
     if given:
         traced = replace(traced, graph=stored.as_released(traced.graph, traced.derived.constants, given.schedule))
         stored.check_computes(given.schedule, traced.graph)
@@ -188,7 +239,8 @@ def _engine(
     if device.type == "cpu":
         _announce_cpu()
     certified = given or planner(Variant(), 1)
-    engine = Engine(traced, certified, CudaBackend(device) if device.type == "cuda" else CpuBackend(), planner, frozen)
+    backend: Backend = CudaBackend(device, ranks) if device.type == "cuda" else CpuBackend(ranks)
+    engine = Engine(traced, certified, backend, planner, frozen)
     engine.executor(Variant(certified.schedule.batch, certified.schedule.samples()), 1)
     engine.drafter_engine = partial(
         _drafter_engine, engine.backend, certified.schedule, given.schedule.sms if given else None
@@ -201,6 +253,8 @@ def _engine(
 def _drafter_engine(backend: Backend, like: Schedule, sms: int | None, traced: Traced) -> Engine:
     """A change to a drafter's weights in place can only cost drafts, so they take no checksum."""
     context = options.fit_context(options.UNLIMITED_CONTEXT, traced.tables.positions)
+    # Each rank has the whole drafter, and they exchange only its choices.
+    traced = replace(traced, graph=replace(traced.graph, ranks=like.ranks))
     # A drafter's cache must have the dtype of the states that it reads.
     wide = like.states and like.states_dtype() == "float32"
     job = Job(traced.graph, like.target, "exact" if wide else like.precision, context)

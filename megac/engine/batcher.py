@@ -77,8 +77,12 @@ class Batcher(Session):
         if sequence.mask:
             sequence.mask.lift()
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.sequences)
+
     def advance(self) -> list[Outcome]:
-        """Take one step's tokens, or do some other work, such as a piece of a prompt. Call it while `sequences`."""
+        """Take one step's tokens, or do some other work, such as a piece of a prompt. Call it while `busy`."""
         if self._launch and self._changed:
             wanted = not all(sequence.finished for sequence in self._launch.sequences)
             if not wanted or not (self._flight or self.engine.schedule.recurrent):
@@ -91,6 +95,9 @@ class Batcher(Session):
         made = self._take(self._launch) if self._launch and not self._failed else []
         failed, self._failed = self._failed, []
         return made + failed
+
+    def end(self) -> None:
+        self.pause()
 
     def _take(self, launch: Launch) -> list[Outcome]:
         if (tokens := next(launch.tokens, None)) is None:  # it has wound down, or a mask came late
@@ -202,6 +209,7 @@ class Batcher(Session):
             for value in self._prefill([sequence])[sequence].values():
                 value.cpu()  # waits for the device
         sequence.tokens, fitting = tokens, int(size * _PIECE_SECONDS / (time.perf_counter() - start))
+        fitting = self.engine.backend.ranks.first("piece", fitting)
         self._pieces[sequence] = max(LEAST_PIECE, min(fitting - fitting % LEAST_PIECE, 2 * size, MOST_PIECE))
         return True
 
@@ -236,7 +244,8 @@ class Batcher(Session):
     def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
         """Bad input or too little memory ends these sequences alone. A device that has failed ends the session."""
         try:
-            with room_for("this sequence", None, self.device, "Try again when fewer are running."):
+            room = room_for("this sequence", None, self.device, "Try again when fewer are running.")
+            with self.engine.backend.ranks.together(), room:
                 yield
         except MegacError as error:
             if not (isinstance(error, ValueError) or is_shortage(error)):

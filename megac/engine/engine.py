@@ -57,7 +57,7 @@ class Engine:
         self.assistants: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()  # the adapter's, for each
         self.prefill = Prefill(prefill_ops(traced.graph), traced.graph, self.schedule, backend)
         self.dtype: torch.dtype = getattr(torch, cache_dtype(traced.graph, self.schedule.precision))  # of the KV cache
-        self.pool = Pool(self.schedule, backend.device)
+        self.pool = Pool(self.schedule, backend.device, backend.ranks)
         self.weights = Weights(traced, backend, frozen, self._forget)
         self.most_steps = cache(partial(watchdog.most_steps, self.schedule))
         self.lock, self.busy = threading.RLock(), False
@@ -81,6 +81,17 @@ class Engine:
             finally:
                 self.weights.close()
                 self.busy = False
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A session of several ranks. If it fails, they may have taken different tokens, and so keep no caches."""
+        try:
+            with self.backend.ranks.together():
+                yield
+        except BaseException:
+            if self.backend.ranks.count > 1:
+                self._forget(moved=False)
+            raise
 
     def executor(self, variant: Variant, length: int) -> Executor:
         """The kernel for a number of rows, for sampling or for a tuned context is made when it is first needed."""

@@ -9,6 +9,7 @@ from megac.ir.schedule import Schedule
 from megac.runtime.kv import UNKNOWN, KVCache
 from megac.runtime.memory import is_shortage
 from megac.runtime.prefill import Hidden
+from megac.runtime.ranks import ALONE, Ranks
 
 _GRAIN = 256  # positions
 _MOST_KEPT = 16  # caches
@@ -39,8 +40,8 @@ class History(KVCache):
 
 
 class Pool:
-    def __init__(self, schedule: Schedule, device: torch.device) -> None:
-        self.schedule, self.device = schedule, device
+    def __init__(self, schedule: Schedule, device: torch.device, ranks: Ranks = ALONE) -> None:
+        self.schedule, self.device, self.ranks = schedule, device, ranks
         self.kept: list[History] = []  # the most recent last
         on_gpu = device.type == "cuda"
         self.budget = _KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else _KEPT_CPU_BYTES
@@ -48,10 +49,14 @@ class Pool:
     def new(self, positions: int) -> History:
         capacity = min(-(-positions // _GRAIN) * _GRAIN, self.schedule.max_context)
         try:
-            return History(self.schedule, capacity, self.device)
+            return self._allocated(capacity)
         except DeviceError:
             self.kept.clear()
-        return History(self.schedule, capacity, self.device)
+        return self._allocated(capacity)
+
+    def _allocated(self, capacity: int) -> History:
+        with self.ranks.together():  # if one lacks the memory, all must do without
+            return History(self.schedule, capacity, self.device)
 
     def grown(self, cache: History, positions: int) -> History:
         if min(positions, self.schedule.max_context) <= cache.capacity:

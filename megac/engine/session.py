@@ -50,7 +50,7 @@ def open_session(engine: Engine, weights: Tensors | Look) -> Iterator["Session"]
 
     With a `Look` it begins on trust that the model is as in its last session: see `Session.confirm`.
     """
-    with engine.serving(weights):
+    with engine.serving(weights), engine.together():
         session = Session(engine)
         try:
             yield session
@@ -88,7 +88,10 @@ class Session:
         self.start(ahead)
         if not (launch := self._launch):
             return []
-        stepped = [pair for pair in zip(launch.sequences, next(launch.tokens), strict=True) if not pair[0].finished]
+        if (tokens := next(launch.tokens, None)) is None:  # only another rank can have ended it, and says why
+            self.engine.backend.ranks.meet("tokens")
+            raise AssertionError("a launch has ended early")
+        stepped = [pair for pair in zip(launch.sequences, tokens, strict=True) if not pair[0].finished]
         if any(token == NO_DRAW for _, token in stepped):
             raise SamplingError
         for sequence, token in stepped:

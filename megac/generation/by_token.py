@@ -28,9 +28,10 @@ def decode(session: Session, call: Call, watch: Stopwatch) -> Result:
             told = _draw(processed) if call.config.do_sample else {"tokens": processed.argmax(-1)}
             if padded is not None and pad is not None:
                 told["tokens"] = told["tokens"].masked_fill(padded, pad)
+            told = _of_first_rank(session, told)
             ids = torch.cat([ids, told["tokens"][:, None]], 1)
             if criteria:
-                told["met"] = criteria(ids, scores)
+                told |= _of_first_rank(session, {"met": criteria(ids, scores)})
             lines = torch.stack([*told.values()]) if len(told) > 1 else told["tokens"][None]
             known = dict(zip(told, steps.take(lines.to(session.device)), strict=True))  # only this waits for a GPU
             if any(known.get("failed", ())):
@@ -46,6 +47,14 @@ def decode(session: Session, call: Call, watch: Stopwatch) -> Result:
                 padded = torch.tensor(ended, device=ids.device)
             check_tokens([[token] for token in chosen], vocabulary)
     return Result(ids, scores, raw)
+
+
+def _of_first_rank(session: Session, told: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Each rank has a generator and a clock of its own."""
+    if (ranks := session.engine.backend.ranks).count == 1:
+        return told
+    first = ranks.first(list(told), {name: line.tolist() for name, line in told.items()})
+    return {name: line.new_tensor(first[name]) for name, line in told.items()}
 
 
 def _draw(scores: torch.Tensor) -> dict[str, torch.Tensor]:

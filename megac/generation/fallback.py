@@ -10,11 +10,12 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from megac.errors import FallbackWarning
+from megac.errors import FallbackWarning, InputError
 from megac.generation import past
 from megac.generation.prompt import Prompt
 from megac.ir.ops import Attention
 from megac.ir.schedule import Schedule
+from megac.models.live.absent import is_spread
 from megac.models.live.patches import is_stock
 from megac.models.live.state import Snapshot
 from megac.models.trace import Traced
@@ -45,6 +46,10 @@ _INTERFACES = {
 
 
 def hand_over(model: Any, reason: str, cache: Any = None) -> None:
+    if is_spread(model):
+        raise InputError(
+            f"megac's kernel cannot serve {reason}, and transformers cannot run a model that is spread over ranks."
+        )
     watch, dtype = model._megac.calls.last, model.dtype
     watch.route, watch.reason = "transformers", reason
     message = f"megac's kernel cannot serve {reason}, so transformers runs this call, at its own speed."

@@ -63,7 +63,8 @@ def decode(session: Session, call: Call, settings: Settings, watch: Stopwatch) -
         if call.streamer is not None:
             call.streamer.put(torch.tensor(tokens, device="cpu"))
         if criteria:
-            done = [was or now or s.finished for was, now, s in zip(done, criteria(tokens), sequences, strict=True)]
+            met = session.engine.backend.ranks.first("criteria", criteria(tokens))  # they may ask the clock
+            done = [was or now or s.finished for was, now, s in zip(done, met, sequences, strict=True)]
             for sequence, ended in zip(sequences, done, strict=True):
                 if ended and (pad is not None or all(done)):  # with nothing to pad with, a row goes on
                     session.cancel(sequence)

@@ -42,6 +42,8 @@ def by_shortcut(
     """
     if (guess := model._megac.guess(model, partial(fallback.reason_in_loop, model, loop))) is None:
         return None
+    if guess.engine.backend.ranks.count > 1:  # the other ranks could not tell a wrong guess from an error
+        return None
     ids = prompt_in(given)
     on_cpu, on_device = ids.cpu(), ids.to(device)  # one of the two waits for what the program has queued
     mask = shortcut.mask(model, on_cpu, given)
@@ -115,6 +117,8 @@ def _unlike_cache(engine: Engine, call: Call, arguments: dict[str, Any], has_med
 
 
 def _embedded(engine: Engine, model: PreTrainedModel) -> EmbeddedPrefill | str:
+    if engine.backend.ranks.count > 1:
+        return "it is spread over ranks"
     with engine.lock:
         if engine.embedded is None:
             try:

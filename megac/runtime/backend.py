@@ -8,6 +8,7 @@ import torch
 
 from megac.codegen.prefill import Elementwise
 from megac.quantise.coded import Coded
+from megac.runtime.ranks import Ranks
 from megac.runtime.request import Request
 from megac.runtime.speculation import Bindable, Speculator
 from megac.validator.certify import Certified
@@ -46,6 +47,7 @@ class Recorder(Protocol):
 
 class Backend(Protocol):
     device: torch.device
+    ranks: Ranks
     recorder: Recorder | None
     watchdog: bool  # whether a kernel is killed after a few seconds
 

@@ -15,6 +15,7 @@ from megac.runtime.backend import Evaluate, Recorder, Spans
 from megac.runtime.choice import Noise, chosen
 from megac.runtime.cpu_tasks import Machine, Step
 from megac.runtime.formula import Formula, Operands
+from megac.runtime.ranks import ALONE, Ranks
 from megac.runtime.request import Member, Request, Run, Sampling, check_request, rows_of
 from megac.runtime.speculation.cpu import CpuSpeculator
 from megac.runtime.weights import Tensors
@@ -28,11 +29,14 @@ class CpuBackend:
     device, watchdog = _CPU, False
     recorder: Recorder | None = None
 
+    def __init__(self, ranks: Ranks = ALONE) -> None:
+        self.ranks = ranks
+
     def executor(self, certified: Certified) -> "CpuExecutor":
-        return CpuExecutor(certified)
+        return CpuExecutor(certified, self.ranks)
 
     def speculator(self, certified: CertifiedSpeculation) -> CpuSpeculator:
-        return CpuSpeculator(certified)
+        return CpuSpeculator(certified, self.ranks)
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -63,8 +67,8 @@ class CpuBackend:
 
 
 class CpuExecutor:
-    def __init__(self, certified: Certified) -> None:
-        self.schedule, self.machine = certified.schedule, Machine(certified.schedule)
+    def __init__(self, certified: Certified, ranks: Ranks = ALONE) -> None:
+        self.schedule, self.machine = certified.schedule, Machine(certified.schedule, ranks)
 
     def bind(self, weights: Tensors, tables: Tensors) -> None:
         self.machine.bind(weights, tables)
@@ -72,6 +76,7 @@ class CpuExecutor:
     @contextmanager
     def launch(self, request: Request) -> Iterator["_Flight"]:
         check_request(self.schedule, request)
+        self.machine.ranks.meet(request.topic())
         flight = _Flight(self.machine, request)
         with closing(flight.steps):  # Its frame holds the flight, and so would keep the caches until a collection.
             yield flight
@@ -126,6 +131,7 @@ class _Flight:
         for made in range(request.new_tokens):
             logits = self._step(runs) if made else logits
             told = [_choose(*own, made, noise) for own in zip(logits, members, runs, strict=True)]
+            told = self.machine.ranks.first("tokens", told)
             yield told
             told = self.fed[made] if request.stepwise and made < len(self.fed) else told
             runs = [Run(run.member, run.end, [max(token, 0)]) for run, token in zip(runs, told, strict=True)]

@@ -1,7 +1,7 @@
 """The reference for each kind of task: one step of a schedule, in program order, in torch."""
 
 from collections.abc import Callable, Container
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 
 import torch
@@ -31,6 +31,7 @@ from megac.runtime import cpu_recurrent
 from megac.runtime.attend import attend, attend_split, merge_partials, true_fp32
 from megac.runtime.experts import Chosen, choose
 from megac.runtime.formula import Formula, Operands
+from megac.runtime.ranks import ALONE, Ranks
 from megac.runtime.request import Member, Row
 from megac.runtime.weights import Tensors, bound_weights
 
@@ -41,8 +42,8 @@ class Machine:
     """A schedule's buffers and tasks, and the tensors that it is bound to."""
 
     @torch.inference_mode(False)  # the buffers outlive the call that first needs them
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.split_kvs = schedule, schedule.split_kvs()
+    def __init__(self, schedule: Schedule, ranks: Ranks = ALONE) -> None:
+        self.schedule, self.ranks, self.split_kvs = schedule, ranks, schedule.split_kvs()
         arena = torch.full((schedule.arena.words,), torch.nan, dtype=torch.float32, device="cpu")
         self.buffers = {
             b.name: arena.as_strided((schedule.batch, b.size), (b.stride, 1), b.offset) for b in schedule.arena.buffers
@@ -103,6 +104,15 @@ class Step:
             return self.machine.tables[name][self.layer % len(self.machine.tables[name])][lines]
         weight = self.machine.weights[name][self.layer]
         return weight[self.tokens] if space == "embedding" else weight.reshape(1, -1)
+
+    def exchange(self, op: Product | Map, values: torch.Tensor) -> list[torch.Tensor]:
+        """What this task has on every rank, if the op has an exchange."""
+        if not op.exchange:
+            return [values]
+        return list(map(torch.from_numpy, self.machine.ranks.meet(op.exchange, values.detach().numpy())))
+
+    def reduced(self, op: Product | Map, values: torch.Tensor) -> torch.Tensor:
+        return reduce(torch.add, self.exchange(op, values))
 
     def put(self, op: Product | Map, part: slice, values: torch.Tensor) -> None:
         output = self.source("buffer", op.output)[:, part]
@@ -169,8 +179,10 @@ def _product(op: Product, input: Formula, result: Formula, step: Step, operands:
             for w, (_, first) in zip(weights, op.starts(), strict=True)
         ]
     if op.picks:
-        step.logits[:, rows] = result(operands)
+        for rank, logits in reversed(list(enumerate(step.exchange(op, result(operands))))):
+            step.logits[:, min(rank * op.rows, step.logits.shape[1] - op.rows) :][:, rows] = logits
     else:
+        operands.dots = [step.reduced(op, dots) for dots in operands.dots]
         step.put(op, rows, result(operands))
 
 
@@ -260,4 +272,4 @@ def _route(op: Route, parts: list[Formula], step: Step, operands: Operands) -> N
 
 
 def _map(op: Map, elements: slice, term: Formula, step: Step, operands: Operands) -> None:
-    step.put(op, elements, term(operands).unflatten(1, (-1, op.width)).sum(2))
+    step.put(op, elements, step.reduced(op, term(operands).unflatten(1, (-1, op.width)).sum(2)))

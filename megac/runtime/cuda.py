@@ -20,6 +20,7 @@ from megac.runtime.backend import Evaluate, Recorder, Spans
 from megac.runtime.graphs import CudaRecorder, in_turn
 from megac.runtime.launch import KernelExecutor, KernelFlight, Mailbox, ProgramMemory
 from megac.runtime.prefill.arguments import dense_argument, formula_argument, multiply_launches
+from megac.runtime.ranks import ALONE, Ranks
 from megac.runtime.speculation.launch import KernelSpeculator, SpeculationFlight
 from megac.runtime.tensor_maps import TensorMap
 from megac.validator.certify import Certified
@@ -36,8 +37,8 @@ def checksum_source(blocks: int) -> str:
 
 
 class CudaBackend:
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.target = device, driver.device_target(device)
+    def __init__(self, device: torch.device, ranks: Ranks = ALONE) -> None:
+        self.device, self.ranks, self.target = device, ranks, driver.device_target(device)
         self.watchdog = driver.has_watchdog(device)
         self.recorder: Recorder | None = CudaRecorder(device)
         self.summed: tuple[Spans, torch.Tensor] | None = None  # the last checksum's spans, here and on the GPU
@@ -47,10 +48,10 @@ class CudaBackend:
         self.multipliers: dict[tuple[prefill.Multiplier, str], driver.Kernel] = {}
 
     def executor(self, certified: Certified) -> "CudaExecutor":
-        return CudaExecutor(certified, self.device)
+        return CudaExecutor(certified, self.device, ranks=self.ranks)
 
     def speculator(self, certified: CertifiedSpeculation) -> "CudaSpeculator":
-        return CudaSpeculator(certified, self.device)
+        return CudaSpeculator(certified, self.device, ranks=self.ranks)
 
     def current(self) -> AbstractContextManager[None]:
         return driver.on_device(self.device)
@@ -155,20 +156,24 @@ def _start(
 
 
 class CudaExecutor(KernelExecutor):
-    def __init__(self, certified: Certified, device: torch.device, timeline: bool = False) -> None:
+    def __init__(
+        self, certified: Certified, device: torch.device, timeline: bool = False, ranks: Ranks = ALONE
+    ) -> None:
         schedule = certified.schedule
         self.kernel = _kernel(source.render(certified, timeline), schedule, block.shared_bytes(schedule), device)
-        super().__init__(certified, device, partial(_encode, device), timeline)
+        super().__init__(certified, device, partial(_encode, device), timeline, ranks)
 
     def start(self, launch: Launch, flight: KernelFlight) -> None:
         _start(self.kernel, [self], launch, flight, flight.request.timed)
 
 
 class CudaSpeculator(KernelSpeculator):
-    def __init__(self, certified: CertifiedSpeculation, device: torch.device, timeline: bool = False) -> None:
+    def __init__(
+        self, certified: CertifiedSpeculation, device: torch.device, timeline: bool = False, ranks: Ranks = ALONE
+    ) -> None:
         whole = certified.speculation
         self.kernel = _kernel(source.render(certified, timeline), whole.programs[0], whole.shared_bytes, device)
-        super().__init__(certified, device, partial(_encode, device), timeline)
+        super().__init__(certified, device, partial(_encode, device), timeline, ranks)
 
     def start(self, argument: SpeculationLaunch, flight: SpeculationFlight) -> None:
         _start(self.kernel, self.programs, argument, flight, flight.request.timed)

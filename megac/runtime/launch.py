@@ -15,9 +15,11 @@ from megac.codegen.layout import Layout
 from megac.ir import cost
 from megac.ir.schedule import Schedule
 from megac.quantise.coded import Coded, tensors_of
+from megac.runtime.inbox import inboxes_for
 from megac.runtime.kv import KVCache
 from megac.runtime.memory import room_for, upload
 from megac.runtime.prefetch import prefetches
+from megac.runtime.ranks import ALONE, Ranks
 from megac.runtime.request import Request, Row, Run, Sampling, check_request, rows_of
 from megac.runtime.stall import stall_error
 from megac.runtime.tensor_maps import TensorMap, cache_map, packed_map, tensor_map
@@ -40,7 +42,7 @@ class Mailbox(ABC):
     running: Running | None = None
 
     def __init__(self, words: torch.Tensor, rows: int, width: int, used: int) -> None:
-        """`words` are on the device, and start with the halt word. The kernel fills `used` words of each row."""
+        """`words` are on the device, and start with `halt` and `end`. The kernel fills `used` words of each row."""
         self.words, self.complete = words, False
         # The host and the kernel both reach this memory. It holds the word that cancels, and then the rows.
         self.shared = torch.empty(1 + rows * width, dtype=torch.int32, device="cpu", pin_memory=words.is_cuda)
@@ -54,7 +56,8 @@ class Mailbox(ABC):
         """The schedule that a step ran, and where in the launch that was."""
 
     def pointers(self) -> dict[str, int]:
-        return {"halt": self.words.data_ptr(), "cancel": self.shared.data_ptr(), "tokens": self.shared.data_ptr() + 4}
+        words, shared = self.words.data_ptr(), self.shared.data_ptr()
+        return {"halt": words, "end": words + 8, "cancel": shared, "tokens": shared + 4}
 
     @contextmanager
     def ending(self) -> Iterator[None]:
@@ -109,7 +112,6 @@ class KernelFlight(Mailbox):
         request, given_steps = self.request, len(self.request.given) - 1
         launch = Launch(
             **self.pointers(),
-            end=self.words.data_ptr() + 8,
             given=self.words.data_ptr() + 12,
             logits=address(self.kept),
             timeline=address(self.timeline),
@@ -157,7 +159,7 @@ class KernelFlight(Mailbox):
         launch.fed, launch.logits, launch.given_steps, launch.steps = tokens.data_ptr(), address(self.kept), 0, 1
         launch.tokens += 4 * self.schedule.batch
         self.fed += 1
-        self.executor.start(self.executor.completed(launch), self)  # it may have been bound to longer tables since
+        self.executor.go(self, self.fed)
 
     def wind_down(self) -> None:
         self.cancelled[:] = 1
@@ -234,9 +236,11 @@ class ProgramMemory:
 class KernelExecutor(ProgramMemory, ABC):
     """Runs the generated kernel."""
 
-    def __init__(self, certified: Certified, device: torch.device, encode: Encode, timeline: bool = False) -> None:
+    def __init__(
+        self, certified: Certified, device: torch.device, encode: Encode, timeline: bool = False, ranks: Ranks = ALONE
+    ) -> None:
         super().__init__(certified.schedule, device, encode)
-        self.records_timeline = timeline
+        self.records_timeline, self.inboxes = timeline, inboxes_for([certified.schedule], ranks, device)
 
     @abstractmethod
     def start(self, launch: Launch, flight: KernelFlight) -> None:
@@ -252,6 +256,12 @@ class KernelExecutor(ProgramMemory, ABC):
                 turns = cost.turn_count(self.schedule)
                 flight.timeline = self.arena.new_zeros(request.steps, turns, self.schedule.sms, len(Moment))
         with flight.ending():
-            flight.launch, flight.executor = self.completed(flight.argument(maps)), self
-            self.start(flight.launch, flight)
+            flight.launch, flight.executor = flight.argument(maps), self
+            self.go(flight, self.inboxes and request.topic())
             yield flight
+
+    def go(self, flight: KernelFlight, topic: object) -> None:
+        """Between two of a flight's launches, it may have been bound to longer tables."""
+        if self.inboxes:
+            self.inboxes.open([flight.launch], topic)
+        self.start(self.completed(flight.launch), flight)

@@ -41,6 +41,9 @@ class Member:
     marks: torch.Tensor | None = None  # from `marks_for`; the launch marks what it chooses
     mask: Mask | None = None  # with the first choice's posted
 
+    def topic(self) -> object:
+        return self.stops, self.cache and hash(tuple(self.cache.tokens))
+
 
 @dataclass(frozen=True)
 class Run:
@@ -82,6 +85,10 @@ class Request:
     @property
     def steps(self) -> int:
         return len(self.given) + self.new_tokens - 1
+
+    def topic(self) -> object:
+        """What all ranks must have alike. The sampling may differ, since the first rank's tokens hold."""
+        return self.given, self.new_tokens, self.stepwise, [member.topic() for member in self.members]
 
     def last_runs(self) -> list[Run]:
         """In the order of the members."""

@@ -47,7 +47,7 @@ def batcher_of(model):
 
 def outcomes(batcher, until=lambda: False):
     found = []
-    while batcher.sequences and not until():
+    while batcher.busy and not until():
         found += batcher.advance()
     return found
 

@@ -4,6 +4,7 @@ from unittest import mock
 
 from megac.codegen import source
 from megac.runtime.cuda import CudaExecutor, CudaSpeculator
+from megac.runtime.ranks import ALONE
 
 _DELAY = """
 DEVICE void maybe_delay() {
@@ -17,6 +18,7 @@ _DELAYED = (
     "DEVICE void store_relaxed(u32* p, u32 word) {",
     "DEVICE void store_relaxed(u16* p, u16 half) {",
     "DEVICE void store_relaxed(u64* p, u64 word) {",
+    "DEVICE void store_to_rank(u64* p, u64 word) {",
     "DEVICE void increment_relaxed(u32* p) {",
     "DEVICE void barrier_expect(u64* barrier, u32 bytes) {",
     "DEVICE void barrier_arrive_after_pieces(u64* barrier) {",
@@ -43,10 +45,10 @@ def with_unbounded_waits(kernel):
     return replace_once(kernel, "shared.watch.keep(launch.halt);", ";")
 
 
-def executor(lowered, edit=None, certified=None):
+def executor(lowered, edit=None, certified=None, ranks=ALONE):
     kernel = source.render(certified or lowered.certified)
     with mock.patch.object(source, "render", return_value=edit(kernel) if edit else kernel):
-        return CudaExecutor(certified or lowered.certified, lowered.model.device)
+        return CudaExecutor(certified or lowered.certified, lowered.model.device, ranks=ranks)
 
 
 def speculator(certified, device, edit):

@@ -47,7 +47,8 @@ class Capture(TorchDispatchMode):
 
 
 class RecordingBackend(CpuBackend):
-    def __init__(self):
+    def __init__(self, ranks):
+        super().__init__(ranks)
         self.recorder, self.capture, self.replays = self, None, 0
 
     def kernel(self, function, *args):

@@ -12,6 +12,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__)
     parser.add_argument("types", nargs="*", metavar="TYPE", help="only these types, and the doc is not written")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="types at a time (default: 1)")
+    parser.add_argument("--ranks", type=int, default=1, metavar="N", help="in tensor parallel; the doc is not written")
     options = parser.parse_args(arguments)
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
@@ -21,10 +22,10 @@ def main(arguments=None):
     if unknown := [name for name in options.types if name not in build.TYPES]:
         parser.error(f"not a causal LM type in this transformers: {', '.join(unknown)}")
     verdicts = {}
-    for name, result in isolate.sweep(options.types or build.TYPES, options.jobs):
+    for name, result in isolate.sweep(options.types or build.TYPES, options.jobs, ranks=options.ranks):
         verdicts[name] = result
         print(f"{name:26} {result.kind:12} {result.detail}", flush=True)
-    if not options.types:
+    if not options.types and options.ranks == 1:
         report.rewrite(DOC, verdicts)
     print(f"\n{report.summary(verdicts)}")
     failed = {name: result for name, result in sorted(verdicts.items()) if result.kind in verdict.FAILURES}

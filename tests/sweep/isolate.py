@@ -15,13 +15,13 @@ from tests.sweep.verdict import CRASHED, Verdict, judge
 TIME_LIMIT = 120  # seconds for one type
 
 
-def sweep(model_types, jobs=1, time_limit=TIME_LIMIT):
+def sweep(model_types, jobs=1, time_limit=TIME_LIMIT, ranks=1):
     """Yields each type and its verdict, as they finish."""
     context, waiting, running = multiprocessing.get_context("fork"), list(model_types), {}
     while waiting or running:
         while waiting and len(running) < jobs:
             model_type, (receiver, sender) = waiting.pop(0), context.Pipe(duplex=False)
-            process = context.Process(target=_work, args=(model_type, sender, time_limit), daemon=True)
+            process = context.Process(target=_work, args=(model_type, sender, time_limit, ranks), daemon=True)
             process.start()
             sender.close()
             running[receiver] = model_type, process
@@ -30,13 +30,13 @@ def sweep(model_types, jobs=1, time_limit=TIME_LIMIT):
             yield model_type, _result(receiver, process, time_limit)
 
 
-def _work(model_type, sender, time_limit):
+def _work(model_type, sender, time_limit, ranks):
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # ends the process even inside native code
     signal.alarm(time_limit)
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     with open(os.devnull, "w") as null, contextlib.redirect_stdout(null), contextlib.redirect_stderr(null):
-        sender.send(judge(model_type))
+        sender.send(judge(model_type, ranks))
 
 
 def _result(receiver, process, time_limit):

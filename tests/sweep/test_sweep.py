@@ -21,7 +21,7 @@ def verdict(model_type="llama", **options):
 def plant(monkeypatch, fault):
     """In megac's place, the reference itself after `fault` has had its way with it."""
 
-    def compile(model, precision):
+    def compile(model, precision, process_group):
         planted = build.reference(model.config.model_type)
         fault(planted)
         return planted

@@ -5,8 +5,10 @@ import traceback
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import megac
+from tests.ranks import threads
 from tests.sweep import build
 
 TOLERANCE = 2e-5  # of the logits' range
@@ -21,7 +23,7 @@ class Verdict:
     detail: str
 
 
-def judge(model_type):
+def judge(model_type, ranks=1):
     try:
         model = build.tiny_model(model_type)
         expected = build.decode(build.reference(model_type))
@@ -33,7 +35,7 @@ def judge(model_type):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            decoded = build.decode(megac.compile(model, precision="exact"))
+            decoded = _decoded(model, ranks)
         except megac.UnsupportedModelError as error:
             return Verdict(REFUSED, str(error))
         except Exception as error:
@@ -43,6 +45,16 @@ def judge(model_type):
         if re.search("megac.*transformers", str(warning.message)):
             return Verdict(HANDED_OVER, str(warning.message))
     return _compare(*decoded, *expected)
+
+
+def _decoded(model, ranks):
+    def decode(rank=None):
+        return build.decode(megac.compile(model, precision="exact", process_group=rank))
+
+    if ranks == 1:
+        return decode()
+    with mock.patch("megac.api.ranks_of", lambda rank: rank):
+        return threads.on_each(threads.team(ranks), decode)[0]
 
 
 def _compare(tokens, logits, expected_tokens, expected_logits):

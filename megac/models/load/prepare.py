@@ -53,8 +53,11 @@ class Checkpoint:
             self.shell = quantised_model(self.stored, self.stored_graph, self.quantize, None, _CPU)
             self.traced = trace(self.shell)
 
-    def load(self, device: torch.device) -> PreTrainedModel:
-        """Matrices that are to be quantised stay on the CPU until then, mapped from their files."""
+    def load(self, device: torch.device, as_stored: bool = False) -> PreTrainedModel:
+        """Matrices that are to be quantised stay on the CPU until then, mapped from their files.
+
+        With `as_stored`, none is quantised or rearranged.
+        """
         if self.settings:
             with loading(self.base, "weights"):
                 model = self._prequantised(device)
@@ -63,6 +66,8 @@ class Checkpoint:
         model.generation_config = self.generation_config
         if self.adapter:
             self.adapter.load_into(model)
+        if as_stored:
+            return model
         if self.quantize:
             return quantised_model(model, self.stored_graph, self.quantize, None, device)
         return load.with_experts_by_rows(model if self.settings else placed(model, device, None, None))

@@ -7,6 +7,7 @@ short start of one sequence even that is bound by the host, so there attention i
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from itertools import groupby
 from typing import NamedTuple
@@ -92,14 +93,16 @@ class Prefill:
     def run(self, weights: Tensors, tables: Tensors, job: Job) -> list[Hidden]:
         """The caches must have room. Returns the state of each one's last token. A GPU may still be working on it."""
         device, found = self._backend.device, {}
-        room = room_for("the prompt's activations", None, device, "Free some, or shorten the prompt.")
-        with room, true_fp32(device), self._backend.current(), torch.inference_mode():
+        with self._room(), true_fp32(device), self._backend.current(), torch.inference_mode():
             for chunk in self._chunks(job):
                 hidden = self._run_chunk(weights, tables, chunk)
                 for k, (cache, tokens) in enumerate(chunk):
                     cache.tokens += tokens
                     found[cache] = {name: lines[k] for name, lines in hidden.items()}
         return [found[cache] for cache, _ in job]
+
+    def _room(self) -> AbstractContextManager[None]:
+        return room_for("the prompt's activations", None, self._backend.device, "Free some, or shorten the prompt.")
 
     def _chunks(self, job: Job) -> Iterator[Job]:
         size, chunk = self.most_tokens, Job()
@@ -145,16 +148,23 @@ class Prefill:
         self, frame: Frame, pieces: list[Callable[[], object]], weights: Tensors, tables: Tensors, chunk: Job
     ) -> Hidden:
         try:
-            frame.enter(weights, tables, chunk)
-            for piece in pieces:
-                piece()
+            with (ranks := self._backend.ranks).together(), self._room(), ranks.uninterrupted():
+                frame.enter(weights, tables, chunk)
+                ranks.meet(ranks.count > 1 and [(hash(tuple(cache.tokens)), tokens) for cache, tokens in chunk])
+                try:
+                    for piece in pieces:
+                        piece()
+                except Exception:  # The other ranks wait in these sums, and only after them can they hear of the error.
+                    _run_steps(self.plan.reductions[frame.reductions :], frame)
+                    raise
+                hidden = {name: frame.used(own).to(torch.float32, copy=True) for name, own in self.plan.hidden.items()}
             for segment in frame.segments:
                 if state := segment.cache.recurrent:
                     state.length = segment.positions.stop
                     state.keep(segment.snapshots)
             if frame.cache:
                 chunk[0][0].copy_from(frame.cache, len(chunk[0][1]))
-            return {name: frame.used(value).to(torch.float32, copy=True) for name, value in self.plan.hidden.items()}
+            return hidden
         finally:
             frame.leave()
 

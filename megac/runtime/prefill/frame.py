@@ -102,6 +102,7 @@ class Frame:
         self.tables: Tensors = {}
         self.segments: list[Segment] = []
         self.routes: dict[Value, Chosen] = {}  # the last one, which the next product may share
+        self.reductions = 0  # that the pass has begun
 
     def __getitem__(self, value: Value) -> torch.Tensor:
         if (key := (value.offset, value.width, value.dtype, value.last)) not in self._views:
@@ -122,7 +123,7 @@ class Frame:
         return self[value][: len(self.segments) if value.last else self.segments[-1].lines.stop]
 
     def enter(self, weights: Tensors, tables: Tensors, work: list[tuple[KVCache, list[int]]]) -> None:
-        self.weights, self.tables = weights, tables
+        self.weights, self.tables, self.reductions = weights, tables, 0
         edges = list(accumulate((len(tokens) for _, tokens in work), initial=0))
         numbers = np.zeros(len(self.numbers), np.int64)
         tokens, positions, last_lines = np.split(numbers, [self.count, 2 * self.count])

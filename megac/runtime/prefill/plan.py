@@ -53,6 +53,7 @@ class Plan:
         self._last, self._layer = False, 0
         self._absorbed = _absorbed_matrices(ops)
         self.steps: list[Step] = []
+        self.reductions: list[Step] = []  # those of the steps that sum over the ranks
         self.scratch_bytes = 0
         # Whether a step that no graph holds takes a weight by its name.
         self.names_weights = any(getattr(op, field, None) for op in ops for field in ("experts", "sink", "weights"))
@@ -130,6 +131,7 @@ class Plan:
                 if op.width == 1:
                     return terms
                 self._add(steps.add_up, [terms], [sums := self._new(op.size, torch.float32)])
+                self._all_reduce(op, [sums])
                 return sums
             case _:
                 unhandled(op)
@@ -152,9 +154,16 @@ class Plan:
                 if known.format or getattr(torch, known.dtype) != dtype:  # codes come in whole units of rows
                     size = (known.shape[0] + 2 * block.UNIT_ROWS) * known.shape[1] * dtype.itemsize
                     self.scratch_bytes = max(self.scratch_bytes, size)
+        self._all_reduce(op, dots)
         self._values |= {("dot", str(k)): value for k, value in enumerate(dots)}
         plain = isinstance(op.result, Dot)
         return self._formula(op.result, op.rows, dtype if plain else self._dtype_for(self._feeds[op.output]))
+
+    def _all_reduce(self, op: Product | Map, values: list[Value]) -> None:
+        for value in values if op.exchange else ():
+            wide = Value(value.width, torch.float32, value.last)
+            self._add(partial(steps.all_reduce, self._backend.ranks), [value], [wide], "anything")
+            self.reductions.append(self.steps[-1])
 
     def _absorbed_product(self, op: Product) -> Value:
         """For many tokens it is cheaper to expand the latents, so attention itself takes both of these matrices."""

@@ -14,6 +14,7 @@ from megac.runtime import attend, experts, recurrent
 from megac.runtime.backend import Backend
 from megac.runtime.formula import Formula, Operands
 from megac.runtime.prefill.frame import Frame, Segment, Value
+from megac.runtime.ranks import Ranks
 
 _MOST_DECODED = 256  # tokens. For more, a lossless matrix is unpacked once, and cuBLAS multiplies.
 _MOST_CHUNKED = 32 * recurrent.CHUNK  # positions at a time, which bounds the memory of the chunked form
@@ -34,6 +35,13 @@ def take_last(frame: Frame, whole: Value, output: Value) -> None:
 
 def add_up(frame: Frame, terms: Value, output: Value) -> None:
     torch.sum(frame[terms].unflatten(1, (output.width, -1)), 2, out=frame[output])
+
+
+def all_reduce(ranks: Ranks, frame: Frame, value: Value, wide: Value) -> None:
+    """In fp32, so that the sum is rounded once, however many ranks there are. It allocates nothing."""
+    frame.reductions += 1
+    ranks.add_up(frame.used(wide).copy_(frame.used(value)))
+    frame.used(value).copy_(frame.used(wide))
 
 
 def sort_columns(name: str, frame: Frame, x: Value, output: Value) -> None:

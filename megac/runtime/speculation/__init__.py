@@ -47,6 +47,10 @@ class DraftRequest:
     def followed(self) -> int:
         return len(self.drafter_cache.tokens) if self.drafter_cache else 0
 
+    def topic(self) -> object:
+        """What all ranks must have alike."""
+        return self.member.topic(), hash(tuple(self.text)), self.new_tokens, self.pace, self.ngram_size, self.followed
+
     def most_steps(self, program: Program) -> int:
         catching_up = (len(self.text) - self.followed + self.new_tokens) // (MOST_DRAFTS + 1) + 1
         others = {Program.FOLLOW: self.new_tokens + catching_up, Program.DRAFT: MOST_DRAFTS * self.new_tokens}

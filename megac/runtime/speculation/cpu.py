@@ -9,19 +9,21 @@ from megac.codegen.arguments import NO_DRAW, Mark, Pacing
 from megac.ir.speculation import MOST_DRAFTS, Method, Program
 from megac.runtime.choice import Noise, chosen
 from megac.runtime.cpu_tasks import Machine, Step
+from megac.runtime.ranks import ALONE, Ranks
 from megac.runtime.request import Member, Run, Sampling, rows_of
 from megac.runtime.speculation import DraftRequest, NewToken, Pace, check_request
 from megac.validator.speculation import CertifiedSpeculation
 
 
 class CpuSpeculator:
-    def __init__(self, certified: CertifiedSpeculation) -> None:
+    def __init__(self, certified: CertifiedSpeculation, ranks: Ranks = ALONE) -> None:
         self.speculation = certified.speculation
-        self.programs = [Machine(schedule) for schedule in self.speculation.programs]
+        self.programs = [Machine(schedule, ranks) for schedule in self.speculation.programs]
 
     @contextmanager
     def launch(self, request: DraftRequest) -> Iterator["_Flight"]:
         check_request(self.speculation, request)
+        self.programs[0].ranks.meet(request.topic())
         yield _Flight(self.speculation.method, self.programs, request)
 
 
@@ -140,7 +142,8 @@ class _Flight:
             marks[drafts, 0] |= Mark.SEEN
             marks = marks[places]
         sampling = member.sampling or Sampling()
-        return chosen(logits, marks, sampling, made, lambda: self.noise.gumbel(sampling, made)[places])
+        own = chosen(logits, marks, sampling, made, lambda: self.noise.gumbel(sampling, made)[places])
+        return self.machines[0].ranks.first("token", own)
 
     def choose_draft(self, logits: torch.Tensor, drafts: list[int], ahead: int) -> int:
         ids = self.request.token_map

@@ -11,13 +11,15 @@ from megac.codegen.arguments import Launch, Moment, SamplingArgument, SequenceAr
 from megac.ir import cost
 from megac.ir.schedule import Schedule
 from megac.ir.speculation import Program, Speculation
+from megac.runtime.inbox import inboxes_for
 from megac.runtime.launch import Encode, Mailbox, ProgramMemory, address, state_address
 from megac.runtime.memory import room_for, upload
+from megac.runtime.ranks import ALONE, Ranks
 from megac.runtime.request import Sampling
 from megac.runtime.speculation import DraftRequest, NewToken, check_request
 from megac.validator.speculation import CertifiedSpeculation
 
-_HALT_WORDS = 4  # the halt word, and padding that aligns the text
+_HALT_WORDS = 4  # the words `halt` and `end`, and padding that aligns the text
 
 
 class SpeculationFlight(Mailbox):
@@ -92,9 +94,17 @@ class SpeculationFlight(Mailbox):
 
 
 class KernelSpeculator(ABC):
-    def __init__(self, certified: CertifiedSpeculation, device: torch.device, encode: Encode, timeline: bool) -> None:
+    def __init__(
+        self,
+        certified: CertifiedSpeculation,
+        device: torch.device,
+        encode: Encode,
+        timeline: bool,
+        ranks: Ranks = ALONE,
+    ) -> None:
         self.speculation, self.device, self.records_timeline = certified.speculation, device, timeline
         self.programs = [ProgramMemory(schedule, device, encode) for schedule in self.speculation.programs]
+        self.inboxes = inboxes_for(self.speculation.programs, ranks, device)
 
     @abstractmethod
     def start(self, argument: SpeculationLaunch, flight: SpeculationFlight) -> None:
@@ -107,5 +117,7 @@ class KernelSpeculator(ABC):
             flight = SpeculationFlight(self.speculation, request, self.device, self.records_timeline)
             argument = flight.argument(self.programs)
         with flight.ending():
+            if self.inboxes:
+                self.inboxes.open(argument.programs, request.topic())
             self.start(argument, flight)
             yield flight
