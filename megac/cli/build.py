@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from megac.cli import shared, terminal
-from megac.cli.memory import RESERVE, memory_of, quantize_that_fits
+from megac.cli.memory import RESERVE, memory_of, quantize_that_fits, ranks_that_fit
 from megac.compiler.job import Job
 from megac.compiler.winners import Winners
 from megac.errors import InputError
@@ -17,6 +17,7 @@ from megac.ir import block, cost, serial
 from megac.ir.schedule import Schedule
 from megac.ir.target import MEMORY_BYTES, READ_RATES, TARGETS, target_named
 from megac.schedule.knobs import Variant
+from megac.schedule.shard import shard
 from megac.validator import certify
 
 
@@ -29,6 +30,7 @@ def compile(
     max_context: shared.MaxContext = None,
     dtype: shared.DType = None,
     quantize: shared.Quantize = None,
+    tensor_parallel: shared.TensorParallel = 1,
     as_json: shared.Json = False,
 ) -> None:
     """Write a model's kernel.cu, kernel.cubin and schedule.json. Needs only its config."""
@@ -43,7 +45,8 @@ def compile(
     checkpoint = shared.Recipe(model, revision, precision, None, dtype, quantize).checkpoint()
     context = options.fit_context(context, checkpoint.traced.tables.positions)
     terminal.progress(f"scheduling for {gpu.name}, and validating")
-    winners = Winners(Job(checkpoint.traced.graph, gpu, promise, context))
+    graph = shard(checkpoint.traced.graph, tensor_parallel)[0] if tensor_parallel > 1 else checkpoint.traced.graph
+    winners = Winners(Job(graph, gpu, promise, context))
     certified, (_, tuned) = winners(Variant(), 1), winners.nearest(1, 1)
     terminal.progress(f"compiling the kernel for sm_{gpu.arch}")
     schedule, text = certified.schedule, source.render(certified)
@@ -54,13 +57,15 @@ def compile(
         serial.FILE_NAME: serial.dumps(schedule).encode(),
     }
     shared.write_files(output, files)
-    size, rate, memory = cost.weight_bytes(schedule), READ_RATES[gpu.name], memory_of(checkpoint, schedule)
+    size, rate, memory = cost.weight_bytes(schedule), READ_RATES[gpu.name], memory_of(checkpoint, graph, schedule)
     fits = memory.positions(gpu.name) > 0
     report = {
         "model": model,
         "target": gpu.name,
         "arch": gpu.arch,
         "sms": gpu.sms,
+        "ranks": schedule.ranks,  # The sizes below are those of one.
+        "exchanges": cost.exchange_count(schedule),
         "precision": promise,
         "max_context": context,
         "winner": tuned and str(tuned),
@@ -78,7 +83,8 @@ def compile(
         "gpu_bytes": MEMORY_BYTES[gpu.name],
         "fits": fits,
         "positions_that_fit": memory.positions(gpu.name),
-        "quantize_that_fits": None if fits else quantize_that_fits(checkpoint, memory, gpu.name),
+        "quantize_that_fits": None if fits or graph.ranks > 1 else quantize_that_fits(checkpoint, memory, gpu.name),
+        "ranks_that_fit": None if fits else ranks_that_fit(checkpoint, memory, graph.ranks, gpu.name),
         "targets_that_fit": [name for name in TARGETS if memory.positions(name)],
         "ceiling": {"ms_per_token": 1000 * size / rate, "tokens_per_second": rate / size} if fits else None,
         "files": [str(output / name) for name in files],
@@ -98,6 +104,7 @@ def _in_words(report: dict[str, Any], schedule: Schedule) -> dict[str, str]:
         ceiling = f"{ms:.3f} ms a token, {speed:.0f} tokens/s, at {READ_RATES[r.target] / 1e12:.2f} TB/s"
     else:
         ways = [f"--quantize {r.quantize_that_fits}"] if r.quantize_that_fits else []
+        ways += [f"--tensor-parallel {r.ranks_that_fit}"] if r.ranks_that_fit else []
         ways += [f"a larger GPU ({', '.join(r.targets_that_fit)})"] if r.targets_that_fit else []
         fit = (
             f"no: the model does not fit in {card}, of which CUDA and the activations take about {RESERVE / 1e9:.0f}. "
@@ -107,6 +114,11 @@ def _in_words(report: dict[str, Any], schedule: Schedule) -> dict[str, str]:
     return {
         "model": r.model,
         "target": f"{r.target} (sm_{r.arch}, {r.sms} SMs), precision {r.precision}, max_context {r.max_context}",
+        **(
+            {"ranks": f"{r.ranks}, with {r.exchanges} exchanges a token; the figures below are for each"}
+            if r.ranks > 1
+            else {}
+        ),
         "schedule": f"the winner in {r.winner}" if r.winner else "the defaults",
         "phases": f"{r.phases} a token",
         "tasks": f"{r.tasks} a token",
@@ -137,4 +149,5 @@ def validate(
 
 
 def _safe(schedule: Schedule) -> str:
-    return f"safe: no deadlock, race, unwritten read or access out of bounds in {schedule.max_context} positions"
+    reach = f"{schedule.max_context} positions" + f", on {schedule.ranks} ranks" * (schedule.ranks > 1)
+    return f"safe: no deadlock, race, unwritten read or access out of bounds in {reach}"

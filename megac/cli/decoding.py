@@ -64,13 +64,14 @@ class Decoder:
 
     def run(self, ids: Any, reply: Reply) -> None:
         from megac.generation.adapter import engine_of
+        from megac.generation.leading import everywhere
 
         context = engine_of(self.model).schedule.max_context
         allowed = max(1, min(self.most, context - ids.shape[1]))
         try:
             with suppress(Stopped):
-                mask = ids.new_ones(ids.shape)
-                self.model.generate(ids, attention_mask=mask, max_new_tokens=allowed, streamer=reply, **self.settings)
+                settings = self.settings | {"max_new_tokens": allowed}
+                everywhere(self.model, _generate, ids, self.model.generation_config, settings, streamer=reply)
         finally:
             if reply.tokens:
                 reply.end()
@@ -85,6 +86,11 @@ class Decoder:
         else:
             reply.finish_reason = "length"
             terminal.progress(f"the reply was cut at {self.most} tokens; raise --max-new-tokens for more")
+
+
+def _generate(model: Any, ids: Any, config: Any, settings: dict[str, Any], streamer: Reply | None = None) -> None:
+    model.generation_config = config
+    model.generate(ids, attention_mask=ids.new_ones(ids.shape), streamer=streamer, **settings)
 
 
 def _listed(setting: Any) -> list[Any]:

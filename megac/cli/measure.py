@@ -30,16 +30,27 @@ def verify(
     quantize: shared.Quantize = None,
     schedule: shared.Schedule = None,
     drafter: shared.Drafter = None,
+    tensor_parallel: shared.TensorParallel = 1,
     as_json: shared.Json = False,
 ) -> None:
     """Compare tokens and logits with transformers in fp32 at every new position. Exits with 1 on a broken promise."""
     from megac.compiler.options import UNLIMITED_CONTEXT
-    from megac.generation.adapter import engine_of
+    from megac.generation.adapter import engine_of, uncompiled_model
     from megac.measure import verify as measure
     from megac.models.load import load_tokenizer
 
     recipe = shared.Recipe(
-        model, revision, precision, device, dtype, quantize, schedule, max_context, random_weights, drafter
+        model,
+        revision,
+        precision,
+        device,
+        dtype,
+        quantize,
+        schedule,
+        max_context,
+        random_weights,
+        drafter,
+        tensor_parallel,
     )
     source = recipe.source()
     sample = None if text_file is None else text.read_file(text_file)
@@ -64,8 +75,9 @@ def verify(
         raise InputError(
             f"The prompts leave room for {max(room, 0)} new tokens. Lower --new-tokens, or raise --max-context."
         )
-    parity = measure.verify(compiled, [[prompt] for prompt in prompts], new_tokens)
-    loss = _loss(compiled, source, original, random_weights, sample)
+    whole = recipe.whole(compiled)
+    parity = measure.verify(compiled, [[prompt] for prompt in prompts], new_tokens, whole)
+    loss = _loss(compiled, whole or uncompiled_model(compiled), source, original, random_weights, sample)
     if as_json:
         cost = {"quantising": asdict(loss)} if loss else {}
         terminal.show_json({"model": model, "device": str(compiled.device), **asdict(parity), **cost})
@@ -74,16 +86,16 @@ def verify(
     raise typer.Exit(not parity.holds)
 
 
-def _loss(compiled: Any, name: Any, original: str | None, random_weights: bool, sample: str | None) -> Any:
+def _loss(compiled: Any, whole: Any, name: Any, original: str | None, random_weights: bool, sample: str | None) -> Any:
     """What quantising cost, if there is an original to compare with."""
     import torch
 
-    from megac.generation.adapter import engine_of, uncompiled_model
+    from megac.generation.adapter import engine_of
     from megac.measure import loss
     from megac.models import load
     from megac.models.load.quantised import is_quantised
 
-    if not is_quantised(compiled):
+    if not is_quantised(whole):
         if sample is not None or original:
             raise InputError("--text and --original measure what quantising cost. Add --quantize, or leave them out.")
         return None
@@ -99,13 +111,10 @@ def _loss(compiled: Any, name: Any, original: str | None, random_weights: bool, 
     sizes = {each.config.get_text_config(decoder=True).vocab_size for each in (plain, compiled)}
     if len(sizes) > 1 or max(tokens, default=0) >= schedule.vocabulary():
         raise InputError(f"{original or name} and the tokenizer of {name} do not have this model's vocabulary.")
-    if (
-        compiled.device.type == "cuda"
-        and torch.cuda.mem_get_info(compiled.device)[0] > 2 * plain.get_memory_footprint()
-    ):
-        plain.to(compiled.device)
+    if whole.device.type == "cuda" and torch.cuda.mem_get_info(whole.device)[0] > 2 * plain.get_memory_footprint():
+        plain.to(whole.device)
     window = min(loss.WINDOW, engine_of(compiled).traced.tables.positions)
-    return loss.loss(uncompiled_model(compiled), plain, tokens, window)
+    return loss.loss(whole, plain, tokens, window)
 
 
 def bench(
@@ -126,33 +135,38 @@ def bench(
     quantize: shared.Quantize = None,
     schedule: shared.Schedule = None,
     drafter: shared.Drafter = None,
+    tensor_parallel: shared.TensorParallel = 1,
     as_json: shared.Json = False,
 ) -> None:
     """Check generate(), then time it beside the ceiling, cuBLAS and transformers. Needs a GPU."""
     shared.check_alone(batch, drafter)
     if serve and (batch > 1 or compiled or brief):
         raise InputError("--serve times one stream and eight. Leave out --batch, --compiled and --brief.")
+    if tensor_parallel > 1 and (serve or compiled):
+        raise InputError("--tensor-parallel times generate() alone. Leave out --serve and --compiled.")
     if requests and not serve:
         raise InputError("--requests go to the server. Add --serve, or leave them out.")
     from megac.compiler.options import parse_device
+    from megac.generation.adapter import engine_of
     from megac.measure import bench as measure
-    from megac.models.load.quantised import is_quantised
 
     if parse_device(device).type != "cuda":
         raise DeviceError("`megac bench` needs a GPU. `megac generate` prints the CPU executor's speed.")
-    recipe = shared.Recipe(model, revision, precision, device, dtype, quantize, schedule, None, random_weights, drafter)
+    recipe = shared.Recipe(
+        model, revision, precision, device, dtype, quantize, schedule, None, random_weights, drafter, tensor_parallel
+    )
     if serve:
         return bench_server(recipe, context, requests, as_json)
     built = recipe.compiled()
-    result = measure.bench(built, context, batch, compiled, terminal.progress, brief)
+    result = measure.bench(built, context, batch, compiled, terminal.progress, brief, recipe.whole(built))
     if as_json:
         terminal.show_json({"model": model, "random_weights": random_weights, "quantize": quantize, **asdict(result)})
         return
     first, last = result.positions
-    weights = (
-        f"{'random ' * random_weights}{quantize or ('quantised' if is_quantised(built) else result.dtype)} weights"
-    )
-    terminal.show(f"{model}, {weights}, on {result.gpu}, batch {batch}, positions {first} to {last}\n{result.parity}")
+    coded = any(weight.format for weight in engine_of(built).schedule.weights)
+    weights = f"{'random ' * random_weights}{quantize or ('quantised' if coded else result.dtype)} weights"
+    gpus = f"{result.ranks} x " * (result.ranks > 1) + result.gpu
+    terminal.show(f"{model}, {weights}, on {gpus}, batch {batch}, positions {first} to {last}\n{result.parity}")
     table = Table("", *(Column(name, justify="right") for name in ("ms a step", "tokens/s", "GB/s", "of the ceiling")))
     for name, ms in result.ms_per_token.items():
         share = result.ms_per_token["ceiling"] / ms

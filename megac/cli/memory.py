@@ -5,9 +5,10 @@ from math import prod
 from typing import Any
 
 from megac.ir import cost
-from megac.ir.graph import ITEM_BYTES
-from megac.ir.schedule import Schedule
+from megac.ir.graph import ITEM_BYTES, Graph
+from megac.ir.schedule import Schedule, Weight
 from megac.ir.target import MEMORY_BYTES
+from megac.schedule.shard import shard
 
 RESERVE = 10**9  # bytes that are set aside for the driver, CUDA's context and the activations
 
@@ -27,9 +28,10 @@ class Memory:
         return max(0, room // max(1, self.position))
 
 
-def memory_of(checkpoint: Any, schedule: Schedule) -> Memory:
+def memory_of(checkpoint: Any, graph: Graph, schedule: Schedule) -> Memory:
+    """Of one rank, which runs `graph`."""
     packed = (len(set(w.tensors)) * prod(w.shape) * w.column_bytes for w in schedule.weights if w.packed)
-    weights, copies = _sizes(checkpoint.shell, checkpoint.traced.graph)
+    weights, copies = _sizes(checkpoint.shell, graph) if graph.ranks == 1 else (_share_bytes(graph), 0)
     position = cost.cache_bytes(schedule, 1) + 4 * sum(checkpoint.traced.graph.tables.values())
     return Memory(weights, copies + sum(packed), position, 4 * schedule.recurrent)
 
@@ -48,6 +50,21 @@ def quantize_that_fits(checkpoint: Any, memory: Memory, target: str) -> str | No
         if replace(memory, weights=weights, copies=copies).positions(target):
             return name
     return None
+
+
+def ranks_that_fit(checkpoint: Any, memory: Memory, ranks: int, target: str) -> int | None:
+    """The fewest above `ranks`, among the powers of two."""
+    for count in (count for count in (2, 4, 8) if count > ranks):
+        if replace(memory, weights=_share_bytes(shard(checkpoint.traced.graph, count)[0]), copies=0).positions(target):
+            return count
+    return None
+
+
+def _share_bytes(graph: Graph) -> int:
+    weights = (
+        Weight("", (), known.shape or (1,), known.dtype, format=known.format) for known in graph.parameters.values()
+    )
+    return sum(cost.matrix_bytes(weight, prod(weight.shape)) for weight in weights)
 
 
 def _sizes(shell: Any, graph: Any) -> tuple[int, int]:

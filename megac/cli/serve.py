@@ -38,6 +38,7 @@ def serve(
     quantize: Quantize = None,
     schedule: shared.Schedule = None,
     drafter: shared.Drafter = None,
+    tensor_parallel: shared.TensorParallel = 1,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Use seeded random weights: only the config and the tokenizer are read.")
     ] = False,
@@ -57,7 +58,17 @@ def serve(
         from megac.serve import server
 
         recipe = shared.Recipe(
-            model, revision, precision, device, dtype, quantize, schedule, max_context, random_weights, drafter
+            model,
+            revision,
+            precision,
+            device,
+            dtype,
+            quantize,
+            schedule,
+            max_context,
+            random_weights,
+            drafter,
+            tensor_parallel,
         )
         recipe = with_default_format(recipe)
         tokenizer, processor = load.load_tokenizer(recipe.source()), _processor(recipe)
@@ -114,8 +125,10 @@ def why_not_lossless(recipe: shared.Recipe) -> str | None:
     if any(product.stack for _, product in products):
         return "every prompt would wait for all the experts to be unpacked"
     read = sum(2 * node.size * nodes[node.args[0]].size // product.blocks for node, product in products)
-    if read < _LEAST_PACKED_BYTES:
-        return f"packing is known to pay only where a token reads {_LEAST_PACKED_BYTES / 1e9} GB of them or more"
+    if read < recipe.ranks * _LEAST_PACKED_BYTES:
+        return (
+            f"packing is known to pay only where a token reads {_LEAST_PACKED_BYTES / 1e9} GB of them or more on a GPU"
+        )
     return None
 
 
@@ -129,6 +142,9 @@ def _processor(recipe: shared.Recipe) -> Any:
 
     source, _ = load.find(recipe.source())
     if not has_vision(load.load_config(source)):
+        return None
+    if recipe.ranks > 1:
+        terminal.progress("images will be refused, since they go through transformers, which needs the whole model")
         return None
     try:
         with loading(source, "processor"):

@@ -10,7 +10,7 @@ from typer import Argument, Option
 import megac
 from megac.codegen.cache import write_whole
 from megac.errors import InputError
-from megac.ir.block import BATCHES
+from megac.ir.block import BATCHES, MAX_RANKS
 from megac.validator.form import MAX_EXTENT
 
 Model = Annotated[str, Argument(help="A hub id or a folder.", show_default=False)]
@@ -22,6 +22,7 @@ DType = Annotated[str | None, Option(help="bfloat16, float16 or float32. By defa
 Quantize = Annotated[str | None, Option(help="lossless, int8 or int4: store the matrices in fewer bits.")]
 Schedule = Annotated[Path | None, Option(help="A schedule.json, or its folder, to run in place of a fresh schedule.")]
 Drafter = Annotated[str | None, Option(help="Speculate with ngram, with mtp, or with a drafter's hub id or folder.")]
+TensorParallel = Annotated[int, Option(min=1, max=MAX_RANKS, help="Spread the model over this many GPUs.")]
 RandomWeights = Annotated[bool, Option("--random-weights", help="Use seeded random weights: only the config is read.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 AlwaysJson = Annotated[bool, Option("--json", hidden=True)]  # scripts pass it to every command
@@ -70,6 +71,7 @@ class Recipe:
     max_context: int | None = None
     random_weights: bool = False
     drafter: str | None = None
+    ranks: int = 1
 
     def source(self) -> Any:
         from megac.models.load import Source
@@ -85,32 +87,70 @@ class Recipe:
         return Checkpoint(self.source(), options.parse_dtype(self.dtype), options.parse_quantize(self.quantize))
 
     def compiled(self) -> Any:
+        """With several ranks, the others' processes then follow this one until it ends."""
+        if self.ranks == 1:
+            return self._compiled(self.device, None)
+        from megac.cli import launcher
+
+        devices = launcher.devices_for(self.ranks, self.device)
+        self.checkpoint()  # what can be refused is refused before any process starts
+        return launcher.lead(self._compiled, devices)
+
+    def whole(self, compiled: Any) -> Any:
+        """With several ranks, the model under transformers: on this one's GPU if there is room, else on the CPU."""
+        import torch
+
+        from megac.compiler import options
+        from megac.models.load.prepare import placed
+
+        if self.ranks == 1:
+            return None
+        if self.random_weights:
+            whole = self._random(compiled.device, roomy=True)
+            return placed(whole, whole.device, None, options.parse_quantize(self.quantize))
+        checkpoint = self.checkpoint()
+        return checkpoint.load(compiled.device if _has_room(compiled.device, checkpoint.plain) else torch.device("cpu"))
+
+    def _random(self, device: Any, roomy: bool) -> Any:
+        """With `roomy`, the weights lie on the CPU unless they leave the GPU room for a rank's share."""
+        from megac.compiler import options
+        from megac.models import load
+        from megac.runtime.memory import room_for
+
+        config, dtype = load.load_config(self.source()), options.parse_dtype(self.dtype)
+        shell, where = load.load_shell(config, dtype), options.parse_device(device)
+        where = where if not roomy or _has_room(where, shell) else options.parse_device("cpu")
+        advice = "Free some, or take a smaller model or dtype."
+        with room_for("the model's weights", shell.get_memory_footprint(), where, advice):
+            return load.load_random(config, dtype, where)
+
+    def _compiled(self, device: Any, group: Any) -> Any:
         from megac.compiler import options
         from megac.models import load
         from megac.models.drafters import chosen
-        from megac.runtime.memory import room_for
 
         model = self.source()
         drafter: Any = self.drafter
         options.parse_quantize(self.quantize)
         if self.random_weights:
-            config, where, dtype = (
-                load.load_config(model),
-                options.parse_device(self.device),
-                options.parse_dtype(self.dtype),
-            )
-            size = load.load_shell(config, dtype).get_memory_footprint()
-            with room_for("the model's weights", size, where, "Free some, or take a smaller model or dtype."):
-                model = load.load_random(config, dtype, where)
+            model = self._random(device, roomy=group is not None)
             drafter = drafter if drafter in (None, "ngram") else chosen.RandomWeights(load.Source(drafter))
         return megac.compile(
             model,
             precision=self.precision,
             max_context=self.max_context,
-            device=self.device,
+            device=device,
             dtype=self.dtype,
             schedule=self.schedule,
             quantize=self.quantize,
             frozen=True,
             drafter=drafter,
+            process_group=group,
         )
+
+
+def _has_room(device: Any, shell: Any) -> bool:
+    """By the GPU's whole memory, so that all ranks decide alike: random weights depend on where they are made."""
+    import torch
+
+    return device.type == "cuda" and 2 * shell.get_memory_footprint() < 0.9 * torch.cuda.mem_get_info(device)[1]

@@ -49,6 +49,7 @@ def generate(
     quantize: shared.Quantize = None,
     schedule: shared.Schedule = None,
     drafter: shared.Drafter = None,
+    tensor_parallel: shared.TensorParallel = 1,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print the text alone, without the speed.")] = False,
     as_json: shared.Json = False,
 ) -> None:
@@ -56,7 +57,9 @@ def generate(
     prompt, opening, stops = text.read_prompt(prompt, file), _opening(system), decoding.stop_texts(stop)
     if opening and raw:
         raise InputError("--system needs the chat template, which --raw leaves out. Give only one of the two.")
-    recipe = shared.Recipe(model, revision, precision, device, dtype, quantize, schedule, max_context, drafter=drafter)
+    recipe = shared.Recipe(
+        model, revision, precision, device, dtype, quantize, schedule, max_context, False, drafter, tensor_parallel
+    )
     prompter = Prompter(recipe)
     flags = decoding.flags(seed, repetition_penalty, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     if prompter.tokenizer.chat_template and not raw:
@@ -95,10 +98,13 @@ def chat(
     quantize: shared.Quantize = None,
     schedule: shared.Schedule = None,
     drafter: shared.Drafter = None,
+    tensor_parallel: shared.TensorParallel = 1,
 ) -> None:
     """Chat. Ctrl-C cuts a reply short, /reset starts over, /exit or Ctrl-D leaves, and /help says more."""
     said = opening = _opening(system)
-    recipe = shared.Recipe(model, revision, precision, device, dtype, quantize, schedule, max_context, drafter=drafter)
+    recipe = shared.Recipe(
+        model, revision, precision, device, dtype, quantize, schedule, max_context, False, drafter, tensor_parallel
+    )
     stops, prompter = decoding.stop_texts(stop), Prompter(recipe)
     if not prompter.tokenizer.chat_template:
         raise InputError(f"{model} has no chat template. Use `megac generate` for plain text.")

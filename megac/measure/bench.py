@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from megac.errors import InputError, MegacError
 from megac.generation.adapter import engine_of, uncompiled_model
+from megac.generation.leading import everywhere
 from megac.ir import cost
 from megac.ir.ops import Product
 from megac.measure import first_token
@@ -34,12 +35,13 @@ class Benchmark:
     precision: str
     batch: int
     positions: tuple[int, int]
-    bytes_per_token: int  # of a step: the weights, and every sequence's keys and values at the middle position
+    bytes_per_token: int  # of a rank's step: the weights, and every sequence's keys and values at the middle position
     parity: Parity
     ms_per_token: dict[str, float]  # of a step
     efficiency: float  # the ceiling's time over megac's
     ms_to_first_token: dict[str, float]  # for prompts as long as the first position
     rounds: list[Round] = field(default_factory=list)  # with a drafter: for each length of draft
+    ranks: int = 1
 
 
 def bench(
@@ -49,17 +51,32 @@ def bench(
     compiled: bool,
     progress: Callable[[str], None],
     brief: bool = False,
+    whole: PreTrainedModel | None = None,
 ) -> Benchmark:
     """Time positions `context` to `context + SPAN`. A model that breaks its promise gets no time.
 
-    `brief` times only greedy decoding and its baselines, and takes fewer repeats.
+    `brief` times only greedy decoding and its baselines, and takes fewer repeats. A model that is spread over ranks is
+    checked against the `whole` one, and has no baselines.
     """
-    schedule, original = engine_of(model).schedule, uncompiled_model(model)
+    schedule = engine_of(model).schedule
     if context + SPAN > schedule.max_context:
         raise InputError(
             f"This takes {context + SPAN} tokens, and the model has room for {schedule.max_context}. Lower --context."
         )
     prompts = random_prompts(model, [context - 1] * batch)
+    with torch.cuda.device(model.device):
+        progress("checking the timed tokens against the reference")
+        parity = verify(model, [prompts], SPAN + 1, whole)
+        if not parity.holds:
+            raise MegacError(f"{parity} A wrong result is not timed.")
+        torch.cuda.empty_cache()
+        progress("timing")
+    return everywhere(model, _timed, prompts, parity, compiled, brief)
+
+
+def _timed(model: PreTrainedModel, prompts: Rows, parity: Parity, compiled: bool, brief: bool) -> Benchmark:
+    schedule, original = engine_of(model).schedule, uncompiled_model(model)
+    batch, context, alone = len(prompts), len(prompts[0]) + 1, schedule.ranks == 1
     size = cost.weight_bytes(schedule) + batch * cost.attended_bytes(schedule, context + SPAN // 2)
     variants: dict[str, dict[str, Any]] = {
         "megac": {},
@@ -69,19 +86,13 @@ def bench(
     }
     variants = {"megac": {}} if brief else variants
     with torch.cuda.device(model.device):
-        progress("checking the timed tokens against the reference")
-        parity = verify(model, [prompts], SPAN + 1)
-        if not parity.holds:
-            raise MegacError(f"{parity} A wrong result is not timed.")
-        torch.cuda.empty_cache()
-        progress("timing")
         steps = {"ceiling": ceiling_seconds(size, model.device)}
         steps |= first_token.medians(
             {name: partial(step_seconds, model, prompts, s, SPAN) for name, s in variants.items()},
             3 if brief else 7,
             warm=1,
         )
-        baselines = not is_quantised(model)  # which they would dequantise for every product
+        baselines = alone and not is_quantised(model)  # which they would dequantise for every product
         if baselines:
             steps |= {
                 "cuBLAS products": _cublas_seconds(model, batch),
@@ -91,17 +102,28 @@ def bench(
             static = partial(step_seconds, original, prompts, {"cache_implementation": "static"}, SPAN)
             steps |= first_token.medians({"transformers, compiled": static}, 3, warm=1)
         has_room = context + SPAN < schedule.max_context
-        if not brief and batch == 1 and has_room and engine_of(model).fits_most_rows(False, context):
+        if alone and not brief and batch == 1 and has_room and engine_of(model).fits_most_rows(False, context):
             steps |= first_token.steps_by_rows(model, context)
         by_length: list[Round] = []
-        if engine_of(model).drafter:
+        if alone and engine_of(model).drafter:
             steps["the kernel, with no drafter"], by_length = rounds(model, context, size / steps["ceiling"])
         firsts = {} if brief else _first_tokens(model, context, batch, baselines)
     times, first_times = ({name: 1000 * seconds for name, seconds in found.items()} for found in (steps, firsts))
     gpu, dtype = torch.cuda.get_device_name(model.device), str(model.dtype).removeprefix("torch.")
     efficiency, span = times["ceiling"] / times["megac"], (context, context + SPAN)
     return Benchmark(
-        gpu, dtype, schedule.precision, batch, span, size, parity, times, efficiency, first_times, by_length
+        gpu,
+        dtype,
+        schedule.precision,
+        batch,
+        span,
+        size,
+        parity,
+        times,
+        efficiency,
+        first_times,
+        by_length,
+        schedule.ranks,
     )
 
 

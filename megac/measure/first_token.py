@@ -83,8 +83,9 @@ def after_a_turn(model: PreTrainedModel, kept: int, new: int, batch: int, frozen
 
 @contextmanager
 def _frozen(model: PreTrainedModel, frozen: bool) -> Iterator[None]:
-    weights = engine_of(model).weights
-    before, weights.frozen = weights.frozen, frozen
+    """The shares of a model that is spread over ranks cannot change, so those stay frozen."""
+    weights = (engine := engine_of(model)).weights
+    before, weights.frozen = weights.frozen, frozen or engine.schedule.ranks > 1
     try:
         yield
     finally:

@@ -14,6 +14,7 @@ from megac.engine.lockstep import lockstep
 from megac.engine.sequence import Rules
 from megac.engine.session import open_session
 from megac.generation.adapter import engine_and_weights, engine_of, uncompiled_model
+from megac.generation.leading import everywhere
 from megac.generation.past import name_in_forward
 from megac.ir.speculation import TARGET_PROGRAMS
 from megac.models.live.twin import reference_of, twin
@@ -28,6 +29,7 @@ EXACT_RMS = 1e-3  # of the logits' range: far above fp32's noise, and a guard ag
 CHUNK = 256  # tokens that transformers is fed at a time
 
 Rows = list[list[int]]
+_Generation = tuple[list[int], list[int], torch.Tensor, bool]
 
 _SETTINGS = {name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers_"))}
 
@@ -80,15 +82,17 @@ def continuation(model: PreTrainedModel, prompt: list[int], new_tokens: int) -> 
     return greedy(model, [prompt], new_tokens)[0].tolist()
 
 
-def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Parity:
+def verify(
+    model: PreTrainedModel, batches: list[Rows], new_tokens: int, whole: PreTrainedModel | None = None
+) -> Parity:
     """Generate from each batch of prompts, feed the same tokens to transformers, and compare at every new position.
 
     With fp32 weights the two precisions are one, and transformers has no rounding error to compare
-    with, so the "exact" promise is checked.
+    with, so the "exact" promise is checked. A model that is spread over ranks needs the `whole` one.
     """
     exact = engine_of(model).dtype is torch.float32
-    original, switch = uncompiled_model(model), engine_of(model).traced.tables.switch
-    if engine_of(model).traced.graph.copies:  # transformers' default for experts fails on odd sizes too
+    original, switch = whole or uncompiled_model(model), engine_of(model).traced.tables.switch
+    if whole or engine_of(model).traced.graph.copies:  # transformers' default for experts fails on odd sizes too
         original = twin(original, lambda tensor: tensor, lambda tensor: tensor)
         original.set_experts_implementation("eager")
     positions = agreeing = ties = 0
@@ -97,7 +101,7 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     with room_for("the fp32 reference", None, model.device, "Verify on a larger GPU."), true_fp32(model.device):
         reference = reference_of(original)
         for prompt, tokens, logits, same_tokens in _generations(model, batches, new_tokens):
-            follows &= same_tokens
+            follows, logits = follows and same_tokens, logits.to(original.device)
             baseline = None if exact else logits_of(original, prompt, tokens, switch)
             for expected in logits_of(reference, prompt, tokens, switch):
                 ours, logits = logits[: len(expected)], logits[len(expected) :]
@@ -117,25 +121,26 @@ def verify(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Pari
     return Parity("exact" if exact else "fast", holds, positions, agreeing, ties, error, allowed, follows)
 
 
-def _generations(
-    model: PreTrainedModel, batches: list[Rows], new_tokens: int
-) -> Iterator[tuple[list[int], list[int], torch.Tensor, bool]]:
+def _generations(model: PreTrainedModel, batches: list[Rows], new_tokens: int) -> Iterator[_Generation]:
+    for prompts in batches:
+        yield from everywhere(model, _generate, prompts, new_tokens)
+
+
+def _generate(model: PreTrainedModel, prompts: Rows, new_tokens: int) -> list[_Generation]:
     """Each prompt; its tokens; their logits, from a second run; and whether that chose the same tokens.
 
     The second run takes a launch a token. With a drafter both runs speculate, with drafts of the greatest length.
     """
-    for prompts in batches:
-        if (drafter := engine_of(model).drafter) and len(prompts) == 1:
-            (whole,) = greedy(model, prompts, new_tokens, num_assistant_tokens_schedule="constant").tolist()
-            drafting = Drafting(drafter, fixed=True)
-            tokens, logits = _in_rounds(model, prompts[0], new_tokens, drafting)
-            yield prompts[0], whole, logits, tokens == whole and tokens[-new_tokens:] == logits.argmax(1).tolist()
-            continue
-        whole = greedy(model, prompts, new_tokens).tolist()
-        stepped = greedy(model, prompts, new_tokens, output_logits=True, return_dict_in_generate=True, use_cache=False)
-        for k, prompt in enumerate(prompts):
-            logits = torch.stack([step[k] for step in stepped.logits])
-            yield prompt, whole[k], logits, stepped.sequences[k].tolist() == whole[k]
+    if (drafter := engine_of(model).drafter) and len(prompts) == 1:
+        (whole,) = greedy(model, prompts, new_tokens, num_assistant_tokens_schedule="constant").tolist()
+        tokens, logits = _in_rounds(model, prompts[0], new_tokens, Drafting(drafter, fixed=True))
+        return [(prompts[0], whole, logits, tokens == whole and tokens[-new_tokens:] == logits.argmax(1).tolist())]
+    whole = greedy(model, prompts, new_tokens).tolist()
+    stepped = greedy(model, prompts, new_tokens, output_logits=True, return_dict_in_generate=True, use_cache=False)
+    return [
+        (prompt, whole[k], torch.stack([step[k] for step in stepped.logits]), stepped.sequences[k].tolist() == whole[k])
+        for k, prompt in enumerate(prompts)
+    ]
 
 
 @torch.no_grad()

@@ -9,13 +9,15 @@ from typing import Any, Literal
 
 import torch
 
+from megac.engine import followers
 from megac.engine.batcher import Batcher, Logprobs, Outcome
 from megac.engine.sequence import Rules, Sequence
 from megac.engine.warm import warm_batcher
 from megac.errors import DeviceError, InputError, MegacError, UnsupportedModelError
-from megac.generation.adapter import cache_for_media, engine_and_weights
+from megac.generation.adapter import cache_for_media, engine_and_weights, engine_of
 from megac.generation.drafts import own_drafting
 from megac.generation.fallback import reason_in_trace
+from megac.generation.leading import everywhere
 from megac.runtime.memory import room_for
 
 
@@ -52,18 +54,29 @@ class Ticket:
         self._worker.withdraw(self)
 
 
+def _warm_and_serve(model: Any, serve: Callable[[], None] | None = None) -> None:
+    """In tensor parallel, the ranks that have nothing to `serve` follow the first."""
+    engine, weights = engine_and_weights(model)
+    drafting = own_drafting(model, engine)
+    with room_for("a step", None, engine.backend.device, "Free some."), torch.no_grad():
+        warm_batcher(engine, weights, drafting)
+        with engine.serving(weights):
+            engine.weights.verify()
+            serve() if serve else followers.follow(engine, drafting)
+
+
 class Worker:
     """The model's weights must stay as they are while it runs."""
 
     def __init__(self, model: Any, max_queue: int) -> None:
         self._model, self._max_queue = model, max_queue
-        self._engine, self._weights = engine_and_weights(model)
+        self._engine = engine_of(model)
         if reason := reason_in_trace(self._engine.traced, rows=1):
             raise UnsupportedModelError(
                 f"megac's kernel cannot serve {reason}, and the server has no other way to run."
             )
         self._drafting = own_drafting(model, self._engine)
-        self._batcher = Batcher(self._engine)
+        self._batcher = (followers.Leader if self._engine.backend.ranks.count > 1 else Batcher)(self._engine)
         self.vocabulary, self.context = self._engine.schedule.vocabulary(), self._engine.schedule.max_context
         self.device = self._engine.backend.device
         self.ready = threading.Event()
@@ -104,14 +117,8 @@ class Worker:
     def run(self) -> None:
         """Warm up, and then serve until `stop`, or until the device fails. Either way each open order gets an error."""
         reason: Exception = DeviceError("The server stopped before the reply had ended.")
-        room = room_for("a step", None, self.device, "Free some.")
         try:
-            with room, torch.no_grad():
-                warm_batcher(self._engine, self._weights, self._drafting)
-                with self._engine.serving(self._weights):
-                    self._engine.weights.verify()
-                    self.ready.set()
-                    self._serve()
+            everywhere(self._model, _warm_and_serve, serve=self._serve)
         except Exception as error:
             reason = error
             raise
@@ -122,15 +129,16 @@ class Worker:
                 ticket.deliver(reason)
 
     def _serve(self) -> None:
+        self.ready.set()
         try:
             while True:
-                while not self._batcher.sequences or not self._commands.empty():
+                while not self._batcher.busy or not self._commands.empty():
                     if (command := self._commands.get()) is None:
                         return
                     command()
                 self._advance()
         finally:
-            self._batcher.pause()
+            self._batcher.end()
 
     def _advance(self) -> None:
         """Its locals end with it, and so hold no finished sequence's cache."""
