@@ -116,10 +116,12 @@ def lender(whole: PreTrainedModel, shell: PreTrainedModel, device: torch.device)
     """The same, but for the embedding and the head, which a trained drafter borrows. Each rank has a whole drafter."""
     model = without_weights(shell, device)
     moved: dict[int, torch.nn.Parameter] = {}
-    for part in PreTrainedModel.get_input_embeddings, PreTrainedModel.get_output_embeddings:
-        source, own = (getattr(each, part.__name__)() for each in (whole, model))
+    embeddings = whole.get_input_embeddings(), model.get_input_embeddings()
+    heads = whole.get_output_embeddings(), model.get_output_embeddings()
+    for source, own in embeddings, heads:
         for name, parameter in source.named_parameters():
             if id(parameter) not in moved:
                 moved[id(parameter)] = torch.nn.Parameter(parameter.detach().to(device, shell.dtype), False)
-            setattr(own.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2], moved[id(parameter)])
+            path, _, attribute = name.rpartition(".")
+            setattr(own.get_submodule(path), attribute, moved[id(parameter)])
     return model

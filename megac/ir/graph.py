@@ -3,6 +3,7 @@
 Nodes are in topological order and name their arguments by place. The last node is the logits.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -164,6 +165,16 @@ class Node:
     module: str  # where in the model it came from
 
 
+def weights_read(nodes: Iterable[Node]) -> list[str]:
+    """The parameters that these nodes name, in their order."""
+    found = []
+    for node in nodes:
+        match node.operation:
+            case MatVec(name) | Rows(name) | Source("weight" | "embedding", name):
+                found.append(name)
+    return found
+
+
 @dataclass(frozen=True)
 class Format:
     """How a matrix is coded: a weight is its code, less the zero point, times its group's scale.
@@ -184,6 +195,11 @@ class Format:
     def depth(self) -> int:
         """The rows that share a byte."""
         return 2 if self.codes in ("int4", "mxfp4") else 1
+
+    @property
+    def zero_code(self) -> int:
+        """The code for 0, where the groups have no zero points of their own."""
+        return {"int8": 128, "int4": 8}.get(self.codes, 0)
 
     @property
     def word_columns(self) -> int:

@@ -177,7 +177,7 @@ class Coded(torch.Tensor):
             numbers = codes.new_tensor([*_E2M1, *(-x for x in _E2M1)], dtype=torch.float32)[groups.int()]
             scales = scales.view(torch.float8_e8m0fnu).float()
         else:
-            numbers = groups.float().sub_((128 if format.depth == 1 else 8) if zeros is None else zeros[..., None])
+            numbers = groups.float().sub_(format.zero_code if zeros is None else zeros[..., None])
         return self._in_input_order(numbers.mul_(scales[..., None]).flatten(1)[:, : codes.shape[1]], units)
 
     def rows(self, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:

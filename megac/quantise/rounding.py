@@ -31,7 +31,7 @@ def quantised(
 
 def _by_rows(piece: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
     scales = (piece.abs().amax(1, keepdim=True) / 127).clamp_(min=1e-30)
-    return (piece / scales).round_().add_(128).to(torch.uint8), scales, None
+    return (piece / scales).round_().add_(INT8.zero_code).to(torch.uint8), scales, None
 
 
 def _by_groups(piece: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

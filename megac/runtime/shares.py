@@ -7,8 +7,6 @@ from megac.ir.graph import Format, Parameter, Share
 from megac.quantise.coded import Coded, Use
 from megac.quantise.lossless import lossless
 
-_ZERO_CODES = {"int8": 128, "int4": 8, "fp8": 0, "mxfp4": 0}  # where the groups have no zero points
-
 
 @torch.inference_mode(False)  # it outlives the call
 def share_of(whole: torch.Tensor, share: Share, own: Parameter, rank: int, device: torch.device) -> torch.Tensor:
@@ -37,7 +35,7 @@ def _copy_codes(whole: Coded, made: Coded, expert: int, by_rows: bool, places: t
     else:
         groups = _padded(groups[places], made.format, made.shape[-1])
         codes = pad(codes[:, places], (0, len(groups) - len(places)))
-        codes[:, :repeated] = _ZERO_CODES[format.codes] if zeros is None else zeros[:, groups[:repeated]]
+        codes[:, :repeated] = format.zero_code if zeros is None else zeros[:, groups[:repeated]]
         own = groups.sort().values[:: made.format.group or len(groups)]
         scales, zeros = scales[:, own], None if zeros is None else zeros[:, own]
     if format.ordered:

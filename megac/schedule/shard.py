@@ -35,6 +35,7 @@ from megac.ir.graph import (
     Source,
     Sum,
     View,
+    weights_read,
 )
 from megac.ir.index import IDENTITY, Index, Ints, Mask, fit
 
@@ -101,7 +102,7 @@ class _Attempt:
             self.places[place] = self.add(part.operation, args, count, node.module)
         exports = tuple(self.taken(_Want(place), frozenset()) for place in graph.exports)
         known = graph.parameters | self.parameters
-        used = {name: known[name] for node in self.nodes if (name := _weight_of(node.operation))}
+        used = {name: known[name] for name in weights_read(self.nodes)}
         return Graph(tuple(self.nodes), used, graph.tables, {}, exports, self.ranks, size * gathers)
 
     def windows(self, size: int, width: int) -> Ints:
@@ -301,13 +302,6 @@ def _whole(node: Node) -> _Part:
         first = join.index.over(0, node.size) < join.bound
         return _Part(join, [_Want(node.args[0], care=first), _Want(node.args[1], care=~first)])
     return _Part(node.operation, list(map(_Want, node.args)))
-
-
-def _weight_of(operation: Operation) -> str | None:
-    match operation:
-        case MatVec(name) | Rows(name) | Source("weight" | "embedding", name):
-            return name
-    return None
 
 
 def _rounded(count: int, step: int) -> int:

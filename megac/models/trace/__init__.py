@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from megac.collector import no_collection
 from megac.errors import UnsupportedModelError
-from megac.ir.graph import ITEM_BYTES, DType, Graph, MatVec, Node, Parameter, Rows, Source
+from megac.ir.graph import ITEM_BYTES, DType, Graph, Parameter, weights_read
 from megac.models.live.adapters import named_scales
 from megac.models.live.patches import has_users_code
 from megac.models.trace.cache_layers import CacheLayers, cache_layers, cache_windows
@@ -67,7 +67,7 @@ def _trace(model: PreTrainedModel, start: int, exported: tuple[int, ...], embedd
     tensors, copies = translator.matrices.tensors, translator.matrices.copies
     check_tokenwise(captured, capture(model, MANY, start, 1, exported, embedded))
     layers = cache_layers(model, nodes, captured, windows)
-    used = _weights(nodes)
+    used = weights_read(nodes)
     names = [copies[name][0].tensor if name in copies else name for name in [*used, *tables.lookups.values()]]
     known = {name: _parameter(name, tensors[name]) for name in [*names, *derived.parameters()]}
     made = {name: Parameter(shape, known[copy.tensor].dtype) for name, (copy, shape) in copies.items()}
@@ -91,15 +91,6 @@ def _mixes_rows(model: PreTrainedModel, captured: Capture, start: int, exported:
     except UnsupportedModelError:
         return True
     return False
-
-
-def _weights(nodes: tuple[Node, ...]) -> list[str]:
-    found = []
-    for node in nodes:
-        match node.operation:
-            case MatVec(name) | Rows(name) | Source("weight" | "embedding", name):
-                found.append(name)
-    return found
 
 
 def _parameter(name: str, tensor: torch.Tensor) -> Parameter:
