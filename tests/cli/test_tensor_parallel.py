@@ -16,8 +16,9 @@ from megac.errors import DeviceError
 from megac.runtime.group import OVERLAP
 from tests import real
 from tests.ranks.threads import on_each, team
-from tests.serve.servers import as_a_process, smollm2_tokenizer, until
+from tests.serve.servers import as_a_process, smollm2_tokenizer
 from tests.serve.test_models import talker as wordy
+from tests.waiting import until
 
 LARGE = real.SHAPES.parent / "larger" / "llama-3.1-70b"
 ENVIRONMENT = {OVERLAP: "1"}

@@ -17,8 +17,8 @@ from megac.runtime import group as groups
 from tests import tiny
 from tests.marks import slow
 from tests.ranks.processes import on_each
-from tests.serve.servers import until
 from tests.speculation import drafters, targets
+from tests.waiting import until
 
 PROMPT = torch.tensor([list(range(3, 15))])
 

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -27,6 +26,7 @@ from megac.errors import DeviceError  # noqa: E402
 from megac.serve import server, sockets  # noqa: E402
 from megac.serve.worker import Token  # noqa: E402
 from tests import real  # noqa: E402
+from tests.waiting import until  # noqa: E402
 
 NAME = "tiny"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -35,13 +35,6 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @cache
 def smollm2_tokenizer():
     return AutoTokenizer.from_pretrained(real.smollm2_cut())
-
-
-def until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.005)
 
 
 class Client:

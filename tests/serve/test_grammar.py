@@ -3,16 +3,17 @@
 import json
 from functools import cache
 
-import jsonschema
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from megac.errors import InputError
-from megac.serve.grammar import Grammars
 from megac.serve.schemas import MOST_PROPERTIES, MOST_SCHEMA_BYTES, MOST_SCHEMA_DEPTH
 from tests.serve.templates import TOOLS, WEATHER, dialect_of, encode, parsed, prompt_of, read, sentencepiece, tool
+
+jsonschema = pytest.importorskip("jsonschema")
+Grammars = pytest.importorskip("megac.serve.grammar").Grammars
 
 WIDTH = 49200
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"

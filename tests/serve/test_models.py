@@ -11,8 +11,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import megac
 from tests import tiny
 from tests.generation import test_seeing as seeing
-from tests.serve.servers import HELLO, on_a_thread, smollm2_tokenizer, until
+from tests.serve.servers import HELLO, on_a_thread, smollm2_tokenizer
 from tests.serve.test_requests import data_url, image, refusal, user
+from tests.waiting import until
 
 PROMPT = [504, 3575, 282, 4649, 314]
 

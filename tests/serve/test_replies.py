@@ -12,8 +12,9 @@ import pytest
 
 from megac.engine.batcher import Logprobs
 from megac.errors import DeviceError, InputError
-from tests.serve.servers import HELLO, NAME, Token, openai, server, smollm2_tokenizer, until, with_a_puppet
+from tests.serve.servers import HELLO, NAME, Token, openai, server, smollm2_tokenizer, with_a_puppet
 from tests.serve.test_requests import WEATHER, refusal
+from tests.waiting import until
 
 WORD = Token(smollm2_tokenizer().encode(" word")[0], None, 0, None)
 END = Token(2, "stop", 0, None)
