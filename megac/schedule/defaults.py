@@ -66,10 +66,10 @@ def _queue(layer: _Layer, target: Target, rows: int) -> tuple[int, int]:
     """
     if not target.bulk_copies or layer.slots_a_phase < 1:
         return 3 if rows == 1 and not layer.balanced else 2, 0
-    if layer.slots_a_phase >= _LARGE_PHASE:
+    if layer.slots_a_phase >= _LARGE_PHASE and (rows == 1 or layer.routed or not layer.bytewide):
         return 6 if rows == 1 else 4, 2
     if rows > 1:
-        return 2, int(rows == max(block.BATCHES) and not layer.routed)
+        return 2, int(not layer.routed)
     if layer.int4 and not layer.routed:
         return (4, 1) if layer.balanced else (3, 2)
     return 4, 2
@@ -85,7 +85,8 @@ def _chunk(layer: _Layer, rows: int) -> int | None:
 def with_defaults(knobs: Knobs, program: Program, target: Target, precision: Precision, variant: Variant) -> Knobs:
     layer, alone = _layer(program, knobs.sms or target.sms), variant.batch == 1
     in_flight, ahead = _queue(layer, target, variant.batch)
-    if layer.lossless:  # which fills 3/4 of a slot
+    # Lossless weights fill 3/4 of a slot. Several rows of a large phase are bound by staging, and lose by more slots.
+    if layer.lossless and (alone or layer.slots_a_phase < _LARGE_PHASE):
         in_flight, ahead = round(in_flight * 4 / 3), round(ahead * 4 / 3)
     has_room = precision == "fast" and target.shared_bytes >= _ROOMY_BYTES
     rules = {

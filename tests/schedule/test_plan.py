@@ -4,8 +4,12 @@ from megac import UnsupportedModelError
 from megac.ir import cost
 from megac.ir.expr import totals
 from megac.ir.ops import Product
-from megac.schedule.knobs import Variant
-from tests import tiny
+from megac.ir.target import TARGETS
+from megac.models.load import load_config
+from megac.models.load.prepare import Checkpoint
+from megac.schedule.knobs import Knobs, Variant
+from megac.schedule.plan import plan
+from tests import real, tiny
 
 
 def kinds(stage):
@@ -70,3 +74,23 @@ def test_a_batchs_parts_take_no_more_room_than_one_sequences():
     model = tiny.build("llama", num_attention_heads=64, num_key_value_heads=1, head_dim=128, num_hidden_layers=1)
     one, eight = (tiny.lower(model, "fast", 1 << 15, variant=Variant(n), splits=128 // n).schedule for n in (1, 8))
     assert eight.arena.words < 1.2 * one.arena.words
+
+
+@pytest.mark.parametrize(
+    ("shape", "quantize", "queues"),
+    [
+        ("qwen3-8b", None, [(6, 2), (4, 2), (4, 2)]),
+        ("qwen3-8b", "lossless", [(8, 3), (4, 2), (4, 2)]),
+        ("qwen3-8b", "int8", [(6, 2), (2, 1), (2, 1)]),
+        ("llama-3.2-1b", "lossless", [(5, 3), (3, 1), (3, 1)]),
+        ("qwen2.5-0.5b", None, [(4, 2), (2, 1), (2, 1)]),
+        ("olmoe-1b-7b", None, [(4, 2), (2, 0), (2, 0)]),
+    ],
+)
+def test_the_slots_in_flight_follow_the_rows_and_the_weights(shape, quantize, queues, tmp_path):
+    config = load_config(real.SHAPES / shape)
+    config.num_hidden_layers, config.layer_types = 2, ["full_attention"] * 2
+    config.save_pretrained(tmp_path)
+    graph = Checkpoint(tmp_path, None, quantize).traced.graph
+    rings = [plan(graph, TARGETS["h100"], "fast", 256, Knobs(), Variant(rows)).ring for rows in (1, 4, 8)]
+    assert [(ring.in_flight, ring.ahead) for ring in rings] == queues
