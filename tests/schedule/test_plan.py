@@ -5,11 +5,10 @@ from megac.ir import cost
 from megac.ir.expr import totals
 from megac.ir.ops import Product
 from megac.ir.target import TARGETS
-from megac.models.load import load_config
-from megac.models.load.prepare import Checkpoint
 from megac.schedule.knobs import Knobs, Variant
 from megac.schedule.plan import plan
-from tests import real, tiny
+from tests import tiny
+from tests.codegen.test_targets import graph_of
 
 
 def kinds(stage):
@@ -87,10 +86,7 @@ def test_a_batchs_parts_take_no_more_room_than_one_sequences():
         ("olmoe-1b-7b", None, [(4, 2), (2, 0), (2, 0)]),
     ],
 )
-def test_the_slots_in_flight_follow_the_rows_and_the_weights(shape, quantize, queues, tmp_path):
-    config = load_config(real.SHAPES / shape)
-    config.num_hidden_layers, config.layer_types = 2, ["full_attention"] * 2
-    config.save_pretrained(tmp_path)
-    graph = Checkpoint(tmp_path, None, quantize).traced.graph
+def test_the_slots_in_flight_follow_the_rows_and_the_weights(shape, quantize, queues):
+    graph = graph_of(shape, quantize)
     rings = [plan(graph, TARGETS["h100"], "fast", 256, Knobs(), Variant(rows)).ring for rows in (1, 4, 8)]
     assert [(ring.in_flight, ring.ahead) for ring in rings] == queues
